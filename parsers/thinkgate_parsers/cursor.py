@@ -1,0 +1,207 @@
+"""The only code that sees how the text was split.
+
+Each reading method is a generator that suspends until more input cannot change its answer. So a reader written on
+top of it gives the same result for every split. Consumed text is never scanned again, except after `rewind`.
+"""
+
+import re
+from collections.abc import Callable, Generator, Iterable
+from functools import lru_cache
+from typing import TypeVar
+
+T = TypeVar("T")
+Step = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+SPACE = re.compile(r"\s*")
+
+
+class Malformed(Exception):
+    """The text does not fit the format. Readers raise it among themselves; it never leaves the parser."""
+
+
+class Stops:
+    """A set of markers to search for. The earliest wins, and then the longest."""
+
+    __slots__ = ("_longest", "markers", "suspect")
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        self.markers = tuple(sorted(set(markers), key=len, reverse=True))
+        self._longest = max(map(len, self.markers), default=0)
+        starts = {re.escape(m[0]) + (rf"(?:{re.escape(m[1])}|\Z)" if m[1:] else "") for m in self.markers}
+        self.suspect = re.compile("|".join(sorted(starts)) or "(?!)").search
+
+    def match(self, text: str, at: int, final: bool) -> str | None:
+        """The marker at this position, "" if there is none, or None if the text ends too soon to say."""
+        if not final and len(text) - at < self._longest:
+            rest = text[at:]
+            for marker in self.markers:
+                if marker != rest and marker.startswith(rest):
+                    return None
+        for marker in self.markers:
+            if text.startswith(marker, at):
+                return marker
+        return ""
+
+    def find(self, text: str, at: int, final: bool) -> tuple[int, str]:
+        """Where plain text ends, and the marker there. It is "" at the end, or where only a marker's start has come."""
+        while suspect := self.suspect(text, at):
+            at = suspect.start()
+            marker = self.match(text, at, final)
+            if marker != "":
+                return at, marker or ""
+            at += 1
+        return len(text), ""
+
+
+@lru_cache(maxsize=4096)
+def _stops(markers: tuple[str, ...]) -> Stops:
+    return Stops(markers)
+
+
+class Cursor:
+    __slots__ = ("_at", "_mark", "_received", "_shortcut", "_sink", "_tape", "_text", "cut", "ended", "starved")
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = self._mark = self._received = 0
+        self._tape: list[str] | None = None
+        self._sink: Sink | None = None  # where text goes, while a reader waits in the middle of a flow
+        self._shortcut: Callable[[str], object] | None = None  # true for a delta that the reader must look at
+        self.ended = False
+        self.cut = False  # it ended at the token limit
+        self.starved = False  # a read failed only because the text had ended
+
+    @property
+    def position(self) -> int:
+        return self._received - self.unread
+
+    @property
+    def unread(self) -> int:
+        return len(self._text) - self._at
+
+    def push(self, text: str) -> bool:
+        """Adds input, and says whether the reader has to be resumed. Most deltas go straight to its sink."""
+        self._received += len(text)
+        if self._shortcut is None or self._sink is None or self._shortcut(text):
+            self._text += text
+            return True
+        if self._tape is not None:
+            self._tape.append(text)
+        self._sink(text)
+        return False
+
+    def flow(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+        """Passes text on up to a marker, which is consumed and returned. Returns "" at the end of the text."""
+        marker = yield from self.flow_before(markers, sink)
+        self._at += len(marker)
+        return marker
+
+    def flow_before(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+        stops = _stops(markers)
+        while True:
+            start = self._at
+            self._at, marker = stops.find(self._text, start, self.ended)
+            if self._at > start:
+                sink(self._text[start : self._at])
+            if marker or self.ended:
+                self.starved = not marker
+                return marker
+            self._settle()
+            self._sink, self._shortcut = sink, None if self._text else stops.suspect
+            yield
+            self._sink = self._shortcut = None
+
+    def pour(self, pattern: re.Pattern[str], sink: Sink) -> Step[None]:
+        """Passes on the longest run of a repeating pattern."""
+        while True:
+            match = pattern.match(self._text, self._at)
+            if match and match[0]:
+                self._at = match.end()
+                sink(match[0])
+            if self._at < len(self._text):
+                return
+            if self.ended:
+                self.starved = True
+                return
+            self._settle()
+            self._sink, self._shortcut = sink, lambda text: not pattern.fullmatch(text)
+            yield
+            self._sink = self._shortcut = None
+
+    def run(self, pattern: re.Pattern[str]) -> Step[str]:
+        pieces: list[str] = []
+        yield from self.pour(pattern, pieces.append)
+        return "".join(pieces)
+
+    def peek(self, markers: tuple[str, ...]) -> Step[str]:
+        stops = _stops(markers)
+        while (marker := stops.match(self._text, self._at, self.ended)) is None:
+            self._settle()
+            yield
+        if self.ended and not marker and stops.match(self._text, self._at, final=False) is None:
+            self.starved = True
+        return marker
+
+    def take(self, markers: tuple[str, ...]) -> Step[str]:
+        marker = yield from self.peek(markers)
+        self._at += len(marker)
+        return marker
+
+    def take_spaced(self, markers: tuple[str, ...]) -> Step[str]:
+        yield from self.run(SPACE)
+        return (yield from self.take(markers))
+
+    def expect(self, markers: tuple[str, ...]) -> Step[None]:
+        """Consumes whitespace and then one of the markers, if there are any."""
+        if not (yield from self.take_spaced(markers)) and markers:
+            raise Malformed
+
+    def characters(self, count: int) -> Step[str]:
+        """Fewer come back only at the end of the text."""
+        while self.unread < count and not self.ended:
+            self._settle()
+            yield
+        text = self._text[self._at : self._at + count]
+        self._at += len(text)
+        self.starved |= len(text) < count
+        return text
+
+    def at_end(self) -> Step[bool]:
+        while not self.unread and not self.ended:
+            self._settle()
+            yield
+        return not self.unread
+
+    def record(self) -> None:
+        """Starts to keep consumed text, in case it has to be given back."""
+        self._tape, self._mark, self.starved = [], self._at, False
+
+    def recorded(self) -> str:
+        """Stops recording, and returns what was consumed meanwhile."""
+        tape, self._tape = self._tape or [], None
+        return "".join(tape) + self._text[self._mark : self._at]
+
+    def rewind(self) -> None:
+        """Stops recording, and makes what was consumed meanwhile unread again."""
+        if self._tape:
+            self._text, self._mark = "".join(self._tape) + self._text[self._mark :], 0
+        self._at, self._tape, self.starved = self._mark, None, False
+
+    def discard_unread(self) -> int:
+        count = self.unread
+        self._settle()
+        self._text, self._received = "", self._received - count
+        return count
+
+    def release_unread(self) -> None:
+        """Treats the held start of a possible marker as plain text."""
+        if self._sink is not None and self.unread:
+            self._sink(self._text[self._at :])
+            self._at = len(self._text)
+
+    def _settle(self) -> None:
+        if self._tape is not None and self._at > self._mark:
+            self._tape.append(self._text[self._mark : self._at])
+        self._text = self._text[self._at :]
+        self._at = self._mark = 0

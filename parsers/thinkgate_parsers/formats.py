@@ -1,0 +1,177 @@
+"""The schema of a format. Built-in, hand-written and learned formats are all instances of it.
+
+A marker is a literal, spelt as the model writes it. Whitespace at its ends is framing: it is written back into
+prompts, and a reader accepts any amount of it, or none. Where a marker has several spellings, the first is written.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+
+NAME, ID, INDEX, NUMBER, KEY = "$name", "$id", "$index", "$number", "$key"
+PLACEHOLDERS = (NAME, ID, INDEX, NUMBER)
+
+Marker = Annotated[str, StringConstraints(pattern=r"\S")]
+Spellings = Annotated[tuple[Marker, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
+Required = Annotated[Spellings, Field(min_length=1)]
+Head = tuple[str | Annotated[tuple[str, ...], Field(min_length=1)], ...]
+
+
+@lru_cache(maxsize=4096)
+def solid(*markers: str) -> tuple[str, ...]:
+    """Markers without their framing whitespace."""
+    return tuple(marker.strip() for marker in markers if marker.strip())
+
+
+def written(spellings: tuple[str, ...]) -> str:
+    return spellings[0] if spellings else ""
+
+
+class Description(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Pair(Description):
+    open: Required
+    close: Required
+
+
+class Answer(Description):
+    """Markers around the answer that belong to no field. They are matched exactly, whitespace included."""
+
+    open: Spellings = ()
+    close: Spellings = ()
+
+
+class Section(Description):
+    """What surrounds a run of calls."""
+
+    open: Spellings = ()
+    close: Spellings = ()
+    listed: bool | Literal["maybe"] = False  # the calls stand in [brackets, with commas]
+    optional: bool = False  # a call's own opener is enough
+    per_call: bool = False  # each call is written in a section of its own
+    atomic: bool = False  # no call counts until the list has closed
+    drops_text: bool = False  # text between its calls is noise
+
+
+class Call(Description):
+    open: Spellings = ()
+    head: Head = ()  # literals and placeholders before the arguments; an inner list is optional
+    close: Spellings = ()
+    separator: str = ""
+
+
+class Envelope(Description):
+    """The call is one JSON object that holds its name and its arguments."""
+
+    name: Required = ("name",)
+    arguments: Required = ("arguments", "parameters")
+    keyed: bool = False  # the name is the only key, and the arguments are its value
+    index: str = ""  # a key that numbers the call
+
+
+class Notation(Description):
+    """The punctuation of an object literal. The defaults are JSON's."""
+
+    open: Marker = "{"
+    close: Marker = "}"
+    assign: Marker = ":"
+    quotes: Required = ('"',)
+    escapes: Literal["json", "python", "none"] = "json"
+    bare_keys: bool = False
+
+
+class TypeLabel(Description):
+    """A word after the key that says whether the value is raw text or JSON."""
+
+    string: Marker
+    other: str = ""  # by default, the name of the value's JSON type
+    end: Marker
+
+
+class Tags(Description):
+    open: Marker
+    key_end: Annotated[str, StringConstraints(min_length=1)]
+    type: TypeLabel | None = None
+    value_open: str = ""
+    close: Marker  # may hold $key
+    padding: str = ""  # framing, once on each side of a value
+    unclosed: Literal["never", "line", "call"] = "never"  # what else may end a value whose closer is missing
+    verbatim: Pair | None = None
+    escaped_keys: bool = False
+    item: str = ""  # values nest, and this key marks a list's entries
+
+
+class Arguments(Description):
+    literal: Notation = Notation()
+    tagged: Tags | None = None
+
+
+class Channels(Description):
+    """The turn is a series of messages, and each one's header says where its body goes."""
+
+    start: Marker
+    body: Required  # what ends a header
+    close: Required
+    reasoning: Spellings = ()  # these three are words of a header
+    answer: Spellings = ()
+    calls: Spellings = ()
+    tool: str = ""  # a word that begins so names a tool
+    foreign: str = ""  # any other word that begins so addresses something the client does not have
+    answer_header: str
+    call_header: str  # may hold $name
+
+
+class Format(Description):
+    reasoning: Pair | None = None
+    answer: Answer = Answer()
+    channels: Channels | None = None
+    section: Section = Section()
+    call: Call = Call()
+    envelope: Envelope | None = None
+    arguments: Arguments = Arguments()
+    unmarked: bool = False  # a turn may begin with a call that has no opener
+    trim: bool = True  # whitespace between text and a call is framing
+    ids: Literal["openai", "nine", "indexed"] = "openai"
+    end: Spellings = ()  # end-of-turn tokens, dropped if an engine shows them
+    hints: Spellings = ()  # text that gives the format away in a template that prints no calls
+
+    @model_validator(mode="after")
+    def _can_be_read(self) -> Self:
+        if not (self.envelope or NAME in self.call.head or self.channels):
+            raise ValueError("a call needs a name: put $name in call.head, or give an envelope")
+        if not (self.openers or self.unmarked or self.channels):
+            raise ValueError("a call needs an opener: give call.open or section.open, or set unmarked")
+        if self.arguments.tagged and not self.call.close:
+            raise ValueError("tagged arguments need call.close")
+        return self
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """The markers at which prose gives way to calls."""
+        bare = self.section.optional or not self.section.open
+        return solid(*self.section.open, *(self.call.open if bare else ()))
+
+    @property
+    def writes_json(self) -> bool:
+        return self.arguments.tagged is None and self.arguments.literal == JSON
+
+    def markers(self) -> list[str]:
+        """Every literal that a reader looks for, apart from the end tokens."""
+        parts = self.model_dump(exclude={"end", "hints", "ids", "envelope"}, exclude_defaults=True)
+        return list(dict.fromkeys(solid(*_strings(parts))))
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _strings(part)
+
+
+JSON = Notation()
+PYTHON = Notation(quotes=('"', "'", '"""', "'''"), escapes="python")

@@ -1,0 +1,140 @@
+"""Reads an object literal in any notation and writes it as JSON, as it arrives. JSON passes through unchanged."""
+
+import re
+from json.encoder import encode_basestring
+
+from .cursor import SPACE, Cursor, Malformed, Sink, Step
+from .formats import Notation
+
+MAX_DEPTH = 64
+
+_WORD = re.compile(r"[\w.+-]*")
+_BARE_KEY = re.compile(r"[^:=,{}()\[\]<\"'\n]*")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_HEX = re.compile(r"[0-9a-fA-F]+")
+_JSON_TEXT = re.compile(r'[^"\\\x00-\x1f]*(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\\x00-\x1f]*)*')
+_KEYWORDS = {"true": "true", "false": "false", "null": "null"}
+_PYTHON_KEYWORDS = _KEYWORDS | {"True": "true", "False": "false", "None": "null"}
+_JSON_ESCAPES = {letter: "\\" + letter for letter in '"\\/bfnrt'}
+_PYTHON_ESCAPES = _JSON_ESCAPES | {"'": "'", "\n": "", "a": "\\u0007", "v": "\\u000b", "0": "\\u0000"}
+_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+
+
+def escaped(text: str) -> str:
+    """Text as it stands between the quotes of a JSON string."""
+    return encode_basestring(text)[1:-1]
+
+
+def translate(text: str, notation: Notation) -> str | None:
+    """One whole value as JSON, or None if the text is not one."""
+    cursor, pieces = Cursor(), list[str]()
+    cursor.push(text.strip())
+    cursor.ended = True
+    try:
+        next(LiteralReader(cursor, notation, pieces.append).value(), None)
+    except Malformed:
+        return None
+    return None if cursor.unread else "".join(pieces)
+
+
+class LiteralReader:
+    def __init__(self, cursor: Cursor, notation: Notation, emit: Sink) -> None:
+        self._cursor, self._notation, self._emit = cursor, notation, emit
+        self._is_json = notation.escapes == "json"
+
+    def arguments(self) -> Step[None]:
+        """Reads the whole object, but leaves its closing brace for the caller to send."""
+        yield from self._cursor.expect((self._notation.open,))
+        self._emit("{")
+        yield from self._entries(self._notation.close, self._notation.assign, 1)
+
+    def value(self, depth: int = 1) -> Step[None]:
+        if depth > MAX_DEPTH:
+            raise Malformed
+        opener = yield from self._cursor.take(("{", "[", *(() if self._is_json else ("(",)), *self._notation.quotes))
+        if opener in self._notation.quotes:
+            yield from self._string(opener)
+        elif opener == "{":
+            self._emit("{")
+            yield from self._entries("}", ":", depth)
+            self._emit("}")
+        elif opener:
+            self._emit("[")
+            yield from self._entries("]" if opener == "[" else ")", "", depth)
+            self._emit("]")
+        else:
+            word = yield from self._cursor.run(_WORD)
+            keywords = _KEYWORDS if self._is_json else _PYTHON_KEYWORDS
+            if word not in keywords and not _NUMBER.fullmatch(word):
+                raise Malformed
+            self._emit(keywords.get(word, word))
+
+    def _entries(self, closer: str, assign: str, depth: int) -> Step[None]:
+        """The members of an object or, with no `assign`, of a list."""
+        yield from self._space()
+        if (yield from self._cursor.take((closer,))):
+            return
+        while True:
+            if assign:
+                yield from self._key(assign)
+            yield from self.value(depth + 1)
+            yield from self._space()
+            punctuation = yield from self._cursor.take((",", closer))
+            if not punctuation:
+                raise Malformed
+            if punctuation == closer or (not self._is_json and (yield from self._cursor.take_spaced((closer,)))):
+                return
+            self._emit("," if self._is_json else ", ")
+            yield from self._space()
+
+    def _key(self, assign: str) -> Step[None]:
+        if quote := (yield from self._cursor.take(self._notation.quotes)):
+            yield from self._string(quote)
+        elif (key := (yield from self._cursor.run(_BARE_KEY)).strip()) and self._takes_bare(key):
+            self._emit(encode_basestring(key))
+        else:
+            raise Malformed
+        yield from self._cursor.expect((assign,))
+        self._emit(":" if self._is_json else ": ")
+        yield from self._space()
+
+    def _takes_bare(self, key: str) -> bool:
+        return self._notation.bare_keys or (not self._is_json and bool(_NUMBER.fullmatch(key)))
+
+    def _space(self) -> Step[None]:
+        space = yield from self._cursor.run(SPACE)
+        if space and self._is_json:
+            if space.strip(" \t\r\n"):
+                raise Malformed
+            self._emit(space)
+
+    def _string(self, quote: str) -> Step[None]:
+        cursor, emit = self._cursor, self._emit
+        emit('"')
+        stops = (quote,) if self._notation.escapes == "none" else (quote, "\\")
+        while True:
+            if self._is_json:
+                yield from cursor.pour(_JSON_TEXT, emit)
+                marker = yield from cursor.take(stops)
+            else:
+                marker = yield from cursor.flow(stops, lambda text: emit(escaped(text)))
+            if marker == quote:
+                emit('"')
+                return
+            if not marker:
+                raise Malformed
+            emit((yield from self._escape()))
+
+    def _escape(self) -> Step[str]:
+        letter = yield from self._cursor.characters(1)
+        simple = _JSON_ESCAPES if self._is_json else _PYTHON_ESCAPES
+        if letter in simple:
+            return simple[letter]
+        if not letter or (self._is_json and letter != "u"):
+            raise Malformed
+        if letter not in _HEX_DIGITS:
+            return escaped("\\" + letter)  # Python keeps the backslash of an unknown escape
+        digits = yield from self._cursor.characters(_HEX_DIGITS[letter])
+        if len(digits) < _HEX_DIGITS[letter] or not _HEX.fullmatch(digits) or int(digits, 16) > 0x10FFFF:
+            raise Malformed
+        return chr(int(digits, 16)) if int(digits, 16) > 0xFFFF else "\\u" + digits[-4:].zfill(4)

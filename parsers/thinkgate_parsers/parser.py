@@ -1,0 +1,108 @@
+"""The parser: text goes in as it arrives, and events come out. It serves one reply and is never reset."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .catalog import find_format
+from .channels import ChannelReader, open_message
+from .cursor import Cursor
+from .events import CallAbort, CallEnd, CallStart, Event, merged
+from .formats import Format, solid
+from .inline import InlineReader
+from .message import Message, fold
+from .output import Output
+from .state import Point, Thinking, Turn, thinking_mode
+
+
+class Parser:
+    """`prompt` is the rendered prompt, whose end sets the thinking mode. `tools` are in OpenAI's shape."""
+
+    def __init__(
+        self,
+        format: Format | str,
+        *,
+        prompt: str = "",
+        tools: Iterable[Mapping[str, Any]] = (),
+        whole_calls: bool = False,
+        only_offered: bool = False,
+        first_index: int = 0,
+    ) -> None:
+        format = find_format(format) if isinstance(format, str) else format
+        functions = (tool.get("function", tool) for tool in tools)
+        schemas = {function["name"]: function.get("parameters") for function in functions}
+        self._cursor = Cursor()
+        self._output = Output(format, expects_calls=bool(schemas), whole_calls=whole_calls, first_index=first_index)
+        mode = Thinking.UNDECIDED if format.channels else thinking_mode(prompt, format.reasoning)
+        self._turn = Turn(format, self._cursor, self._output, schemas, only_offered, mode)
+        if format.channels:
+            self._reader = ChannelReader(self._turn, format.channels).read()
+            self.prefill(open_message(prompt, format.channels))
+        else:
+            self._reader = InlineReader(self._turn).read()
+
+    def feed(self, text: str) -> list[Event]:
+        if text and self._cursor.push(text):
+            next(self._reader, None)
+        events, self._output.events = self._output.events, []
+        return merged(events) if len(events) > 1 else events
+
+    def finish(self, *, cut: bool = False) -> list[Event]:
+        """Ends the reply. `cut` says that the token limit ended it, and not the model."""
+        self._cursor.ended, self._cursor.cut = True, cut
+        next(self._reader, None)
+        self._output.finish()
+        return self.feed("")
+
+    def prefill(self, text: str) -> None:
+        """Reads the part of the turn that the client wrote. Only a call that it leaves open is reported."""
+        events = self.feed(text)
+        self._cursor.release_unread()
+        events += self.feed("")
+        self._output.forget_whitespace()
+        edges = [at for at, event in enumerate(events) if isinstance(event, CallStart | CallEnd | CallAbort)]
+        if edges and isinstance(events[edges[-1]], CallStart):
+            self._output.events = events[edges[-1] :]
+
+    @property
+    def thinking(self) -> Thinking:
+        return self._turn.thinking
+
+
+class SteerableParser(Parser):
+    """A parser for a caller that takes generation over part-way, to constrain or to cut short what comes next."""
+
+    def pause_at(self, point: Point | None) -> None:
+        """On reaching the point, the parser throws away the rest of that delta. The next `feed` goes on from there."""
+        self._turn.pause_at, self._turn.discarded = point, None
+
+    @property
+    def discarded(self) -> int | None:
+        """How many characters the pause threw away, or None until it happens."""
+        return self._turn.discarded
+
+    @property
+    def calling(self) -> str:
+        """The name of the call being read."""
+        return self._output.calling
+
+    @property
+    def can_close_reasoning(self) -> bool:
+        """True in reasoning, but not in the middle of a marker or of a call."""
+        return self._turn.thinking is Thinking.OPEN and not self._turn.drafting and not self._cursor.unread
+
+    def reasoning_closer(self, prompt: str) -> str:
+        format = self._turn.format
+        if format.channels:
+            return format.channels.close[0] + format.channels.start
+        assert format.reasoning
+        opened = self._turn.reasoning_opener or prompt[-1000:].rstrip()
+        pairs = zip(solid(*format.reasoning.open), format.reasoning.close, strict=False)
+        return next((closer for opener, closer in pairs if opened.endswith(opener)), format.reasoning.close[0])
+
+
+def parse(
+    text: str, format: Format | str, *, prompt: str = "", tools: Iterable[Mapping[str, Any]] = (), cut: bool = False
+) -> Message:
+    """A whole reply, through the same parser."""
+    parser = Parser(format, prompt=prompt, tools=tools, whole_calls=True)
+    return fold(parser.feed(text) + parser.finish(cut=cut))

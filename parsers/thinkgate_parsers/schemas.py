@@ -1,0 +1,72 @@
+"""What a tool's JSON Schema says about one value: the types it may have, and the schemas of its parts."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+_BRANCHES = ("anyOf", "oneOf", "allOf")
+
+
+def json_type(value: object) -> str:
+    names = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
+    return names.get(type(value), "null")
+
+
+def resolve(root: object, reference: str) -> object:
+    """What a local `$ref` points at, or None."""
+    anchor, *path = unquote(reference).split("/")
+    node = root if anchor == "#" else None
+    for step in path:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+            node = node[int(key)]
+        else:
+            node = node.get(key) if isinstance(node, Mapping) else None
+    return node
+
+
+class Shape:
+    """The alternatives that a value may fit. Schemas come from clients, so any part may be missing or wrong."""
+
+    def __init__(self, root: object, schemas: list[Any] | None = None) -> None:
+        self._root = root
+        self._options = list(self._expand([root] if schemas is None else schemas))
+
+    @property
+    def types(self) -> frozenset[str]:
+        """Empty when the schema does not say."""
+        found: set[str] = set()
+        for option in self._options:
+            declared = option.get("type")
+            if declared is not None:
+                found.update(str(name) for name in (declared if isinstance(declared, list) else [declared]))
+            elif isinstance(option.get("enum"), list):
+                found.update(map(json_type, option["enum"]))
+            elif "const" in option:
+                found.add(json_type(option["const"]))
+            elif "properties" in option or "items" in option:
+                found.add("object" if "properties" in option else "array")
+            if option.get("nullable") is True:
+                found.add("null")
+        return frozenset(found | {"integer"} if "number" in found else found)
+
+    def member(self, key: str) -> "Shape":
+        declared = [o["properties"].get(key) for o in self._options if isinstance(o.get("properties"), Mapping)]
+        others = [option.get("additionalProperties") for option in self._options]
+        return Shape(self._root, declared if any(schema is not None for schema in declared) else others)
+
+    def item(self) -> "Shape":
+        return Shape(self._root, [option.get("items") for option in self._options])
+
+    def _expand(self, pending: list[Any]) -> Iterator[Mapping[str, Any]]:
+        seen: set[int] = set()  # references may form a loop
+        while pending:
+            schema = pending.pop()
+            if isinstance(schema, Mapping) and id(schema) not in seen:
+                seen.add(id(schema))
+                yield schema
+                if isinstance(schema.get("$ref"), str):
+                    pending.append(resolve(self._root, schema["$ref"]))
+                for keyword in _BRANCHES:
+                    if isinstance(schema.get(keyword), list):
+                        pending += schema[keyword]

@@ -1,0 +1,67 @@
+"""What the readers of one turn share. It belongs to one choice of one request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from .cursor import SPACE, Cursor, Sink, Step
+from .formats import Format, Pair, solid
+from .output import Output
+
+
+class Thinking(Enum):
+    OPEN = "open"
+    CLOSED = "closed"
+    UNDECIDED = "left to the model"
+
+
+class Point(Enum):
+    """A place at which generation can be taken over."""
+
+    REPLY = "whatever follows the reasoning"
+    PROSE = "the answer, unless it is a call"
+    ARGUMENTS = "a call's arguments"
+
+
+def thinking_mode(prompt: str, markers: Pair | None) -> Thinking:
+    """Only the prompt's end counts: earlier turns and users' text hold the same markers."""
+    tail = prompt[-1000:].rstrip()
+    if markers is None or tail.endswith(solid(*markers.close)):
+        return Thinking.CLOSED
+    return Thinking.OPEN if tail.endswith(solid(*markers.open)) else Thinking.UNDECIDED
+
+
+@dataclass(slots=True)
+class Turn:
+    format: Format
+    cursor: Cursor
+    output: Output
+    tools: Mapping[str, object]  # each name's parameters
+    only_offered: bool
+    thinking: Thinking
+    reasoning_opener: str = ""
+    drafting: bool = False  # inside what may be a call, in the middle of reasoning
+    pause_at: Point | None = None
+    discarded: int | None = None  # how much text the last pause threw away
+
+    def reach(self, point: Point) -> Step[None]:
+        if point is self.pause_at and not self.cursor.ended and not self.drafting:
+            self.pause_at, self.discarded = None, self.cursor.discard_unread()
+            yield
+
+    def flow(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+        """Passes text on up to a marker, which is left unread. An end token is dropped where it ends the turn."""
+        cursor, channels = self.cursor, self.format.channels
+        while (marker := (yield from cursor.flow_before(markers + self.format.end, sink))) and marker not in markers:
+            yield from cursor.take((marker,))
+            space = yield from cursor.run(SPACE)
+            if (yield from cursor.at_end()) or (channels and (yield from cursor.peek((channels.start,)))):
+                return ""
+            sink(marker + space)
+        return marker
+
+    def has_stopped(self) -> Step[bool]:
+        """Whether the model ended its turn here, of its own accord."""
+        yield from self.cursor.take_spaced(self.format.end)
+        yield from self.cursor.run(SPACE)
+        return (yield from self.cursor.at_end()) and not self.cursor.cut

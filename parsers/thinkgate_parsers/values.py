@@ -1,0 +1,62 @@
+"""Gives a tag's raw value its JSON type. A value streams from the moment that it can only be a string."""
+
+import re
+from json.encoder import encode_basestring
+
+from .cursor import Sink
+from .formats import JSON, PYTHON
+from .literals import escaped, translate
+
+STRING = frozenset({"string"})
+ANYTHING = frozenset({"string", "null", "boolean", "integer", "number", "object", "array"})
+
+_WORDS = {"null": ("null", "None"), "boolean": ("true", "false", "True", "False")}
+_NUMERIC = re.compile(r"-?[0-9.eE+-]*")
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(\.0+)?")
+_FIRST_CHARACTERS = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
+_UNDECIDED_FOR = 64  # characters; a value that is still undecided then waits for its end
+
+
+class Value:
+    def __init__(self, types: frozenset[str], emit: Sink, *, is_json: bool = False) -> None:
+        self._types, self._emit, self._is_json = types or ANYTHING, emit, is_json
+        self._declared = bool(types)
+        self._held: list[str] | None = []
+        self._size = 0
+
+    def add(self, text: str) -> None:
+        if self._held is None:
+            self._emit(escaped(text))
+            return
+        self._held.append(text)
+        if self._size < _UNDECIDED_FOR and self._is_plainly_text(start := "".join(self._held)):
+            self._held = None
+            self._emit('"' + escaped(start))
+        self._size += len(text)
+
+    def close(self) -> None:
+        self._emit('"' if self._held is None else self._converted("".join(self._held)))
+
+    def _is_plainly_text(self, start: str) -> bool:
+        if self._is_json or "string" not in self._types:
+            return False
+        start, types = start.strip(), self._types
+        return not (
+            any(word.startswith(start) for kind in _WORDS.keys() & types for word in _WORDS[kind])
+            or ("integer" in types and _NUMERIC.fullmatch(start))
+            or ("object" in types and start[:1] in "{")
+            or ("array" in types and start[:1] in "[")
+        )
+
+    def _converted(self, text: str) -> str:
+        """Text that fits none of the allowed types stays text: the client can then say what is wrong with it."""
+        guesses = text.strip().startswith("(") or (not self._declared and text.strip() == "None")
+        value = None if guesses else translate(text, JSON) or translate(text, PYTHON)
+        if value is None:
+            return encode_basestring(text)
+        if self._is_json:
+            return value
+        if "integer" in self._types and (whole := _WHOLE_NUMBER.fullmatch(value)):
+            return value if "number" in self._types else whole[1]
+        kind = _FIRST_CHARACTERS.get(value[0], "number")
+        return value if kind in self._types and kind != "string" else encode_basestring(text)
