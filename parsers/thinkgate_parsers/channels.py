@@ -69,9 +69,11 @@ class ChannelReader:
         channels, words = self._channels, _WORDS.findall(header)
         labels = channels.reasoning + channels.answer
         others = [word for word in words if word not in labels]
-        tools = [word.removeprefix(channels.tool) for word in others if channels.tool and word.startswith(channels.tool)]
+        tools = [
+            word.removeprefix(channels.tool) for word in others if channels.tool and word.startswith(channels.tool)
+        ]
         if tools or any(word in channels.calls for word in words):
-            return Route.CALLS if self._turn.tools else Route.ANSWER, tools[0] if tools else ""
+            return Route.CALLS if self._turn.expects_calls else Route.ANSWER, tools[0] if tools else ""
         if channels.foreign and any(word.startswith(channels.foreign) for word in others):
             return Route.NOWHERE, ""
         is_reasoning = any(word in channels.reasoning for word in words)

@@ -66,7 +66,7 @@ class FrameReader:
         return name
 
     def _check(self, name: str, marked: bool) -> None:
-        must_be_offered = self._turn.only_offered or not marked
+        must_be_offered = self._turn.only_offered or (not marked and self._turn.tools)
         if not _NAME.fullmatch(name) or (must_be_offered and name not in self._turn.tools):
             raise Malformed
 

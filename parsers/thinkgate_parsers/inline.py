@@ -10,7 +10,7 @@ class InlineReader:
     def __init__(self, turn: Turn) -> None:
         self._turn, self._cursor, self._output, self._format = turn, turn.cursor, turn.output, turn.format
         self._calls = CallReader(turn)
-        self._openers = turn.format.openers if turn.tools else ()
+        self._openers = turn.format.openers if turn.expects_calls else ()
 
     def read(self) -> Step[None]:
         if self._format.reasoning:
@@ -52,7 +52,7 @@ class InlineReader:
         yield from turn.reach(Point.REPLY)
         wrapped = yield from cursor.take(format.answer.open)
         if not (yield from cursor.peek(self._openers)):
-            if format.unmarked and turn.tools and not wrapped:
+            if format.unmarked and turn.expects_calls and not wrapped:
                 start = cursor.position
                 yield from self._calls.read(marked=False)
                 if cursor.position == start:

@@ -9,14 +9,14 @@ _NEWLINES = "\r\n"
 
 
 class Output:
-    def __init__(self, format: Format, *, expects_calls: bool, whole_calls: bool, first_index: int) -> None:
+    def __init__(self, format: Format, *, expects_calls: bool, whole_calls: bool) -> None:
         self.events: list[Event] = []
         self.fences = Fences() if expects_calls else None
         self.calling = ""  # the name of the call being read
         self._format = format
         self._trims = expects_calls and format.trim
         self._whole_calls = whole_calls
-        self._index = first_index
+        self.index = 0  # of the next call, over the whole conversation
         self._held: list[Event] | None = None
         self._call_sent = self._after_call = False
         self._space: list[str] = []  # whitespace that is framing if a call comes next
@@ -72,8 +72,8 @@ class Output:
             self.hold()
         self.calling = name
         self._call_sent |= self._held is None
-        self._add(CallStart(new_id(self._format, name, self._index), name))
-        self._index += 1
+        self._add(CallStart(new_id(self._format, name, self.index), name))
+        self.index += 1
 
     def arguments(self, text: str) -> None:
         (self.events if self._held is None else self._held).append(CallArguments(text))

@@ -13,27 +13,31 @@ from .message import Message, fold
 from .output import Output
 from .state import Point, Thinking, Turn, thinking_mode
 
+Tools = Iterable[Mapping[str, Any]] | None
+
 
 class Parser:
-    """`prompt` is the rendered prompt, whose end sets the thinking mode. `tools` are in OpenAI's shape."""
+    """`prompt` is the rendered prompt, whose end sets the thinking mode.
+
+    `tools` are in OpenAI's shape. With an empty list, call-shaped text is content. With None, any call counts.
+    """
 
     def __init__(
         self,
         format: Format | str,
         *,
         prompt: str = "",
-        tools: Iterable[Mapping[str, Any]] = (),
+        tools: Tools = None,
         whole_calls: bool = False,
-        only_offered: bool = False,
-        first_index: int = 0,
     ) -> None:
         format = find_format(format) if isinstance(format, str) else format
-        functions = (tool.get("function", tool) for tool in tools)
+        functions = (tool.get("function", tool) for tool in tools or ())
         schemas = {function["name"]: function.get("parameters") for function in functions}
+        expects_calls = tools is None or bool(schemas)
         self._cursor = Cursor()
-        self._output = Output(format, expects_calls=bool(schemas), whole_calls=whole_calls, first_index=first_index)
+        self._output = Output(format, expects_calls=expects_calls, whole_calls=whole_calls)
         mode = Thinking.UNDECIDED if format.channels else thinking_mode(prompt, format.reasoning)
-        self._turn = Turn(format, self._cursor, self._output, schemas, only_offered, mode)
+        self._turn = Turn(format, self._cursor, self._output, schemas, expects_calls, mode, prompt[-200:].rstrip())
         if format.channels:
             self._reader = ChannelReader(self._turn, format.channels).read()
             self.prefill(open_message(prompt, format.channels))
@@ -71,6 +75,13 @@ class Parser:
 class SteerableParser(Parser):
     """A parser for a caller that takes generation over part-way, to constrain or to cut short what comes next."""
 
+    def accept_only_offered(self) -> None:
+        """A call to any other tool is then text."""
+        self._turn.only_offered = True
+
+    def number_calls_from(self, index: int) -> None:
+        self._output.index = index
+
     def pause_at(self, point: Point | None) -> None:
         """On reaching the point, the parser throws away the rest of that delta. The next `feed` goes on from there."""
         self._turn.pause_at, self._turn.discarded = point, None
@@ -90,19 +101,17 @@ class SteerableParser(Parser):
         """True in reasoning, but not in the middle of a marker or of a call."""
         return self._turn.thinking is Thinking.OPEN and not self._turn.drafting and not self._cursor.unread
 
-    def reasoning_closer(self, prompt: str) -> str:
+    def reasoning_closer(self) -> str:
         format = self._turn.format
         if format.channels:
             return format.channels.close[0] + format.channels.start
         assert format.reasoning
-        opened = self._turn.reasoning_opener or prompt[-1000:].rstrip()
+        opened = self._turn.reasoning_opener
         pairs = zip(solid(*format.reasoning.open), format.reasoning.close, strict=False)
         return next((closer for opener, closer in pairs if opened.endswith(opener)), format.reasoning.close[0])
 
 
-def parse(
-    text: str, format: Format | str, *, prompt: str = "", tools: Iterable[Mapping[str, Any]] = (), cut: bool = False
-) -> Message:
+def parse(text: str, format: Format | str, *, prompt: str = "", tools: Tools = None, cut: bool = False) -> Message:
     """A whole reply, through the same parser."""
     parser = Parser(format, prompt=prompt, tools=tools, whole_calls=True)
     return fold(parser.feed(text) + parser.finish(cut=cut))

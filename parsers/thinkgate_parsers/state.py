@@ -37,9 +37,10 @@ class Turn:
     cursor: Cursor
     output: Output
     tools: Mapping[str, object]  # each name's parameters
-    only_offered: bool
+    expects_calls: bool
     thinking: Thinking
-    reasoning_opener: str = ""
+    reasoning_opener: str  # or the end of the prompt, until the model writes one
+    only_offered: bool = False
     drafting: bool = False  # inside what may be a call, in the middle of reasoning
     pause_at: Point | None = None
     discarded: int | None = None  # how much text the last pause threw away
