@@ -1,0 +1,122 @@
+"""The configuration's schema. docs/configuration.md describes each key."""
+
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, SecretStr, Tag
+
+from thinkgate_parsers import Format
+from thinkgate_parsers.catalog import format_name
+from thinkgate_parsers.formats import Pair
+
+EngineKind = Literal["auto", "vllm", "lmdeploy", "trtllm", "llamacpp", "sglang", "transformers", "generic"]
+Seconds = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+
+# These tags tell the branches of a union apart, and are left out of error messages.
+WORD, MAPPING = "<word>", "<mapping>"
+_BY_SHAPE = Discriminator(lambda value: WORD if isinstance(value, str) else MAPPING)
+
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", url):
+        raise ValueError("expected a URL such as http://127.0.0.1:8000")
+    if parts.username or parts.query or parts.fragment:
+        raise ValueError("the URL must hold no credentials and no query; give a key with upstream_key")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _key(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("a key must be printable ASCII with no spaces, and not empty")
+    return key
+
+
+def _store_url(url: str) -> str:
+    if "://" in url and urlsplit(url).scheme not in ("redis", "rediss", "unix"):
+        raise ValueError("expected a file path, a redis:// URL or none")
+    return url
+
+
+Key = Annotated[SecretStr, AfterValidator(_key)]
+FormatName = Annotated[str, AfterValidator(lambda name: name if name == "auto" else format_name(name))]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Sampling(BaseModel):
+    """The same fields serve as a model's defaults and in a request."""
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, gt=0, le=100)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+
+
+class SamplingDefaults(Settings, Sampling):
+    pass
+
+
+class Timeouts(Settings):
+    connect: Seconds = 10
+    first_token: Seconds = 600
+    idle: Seconds = 300
+
+
+class ModelConfig(Settings):
+    upstream: Annotated[str, AfterValidator(_base_url)]
+    upstream_model: str | None = None
+    upstream_key: Key | None = None
+    upstream_ca: str | None = None
+    engine: EngineKind = "auto"
+    template: str | None = None
+    template_kwargs: dict[str, Any] = {}
+    parser: Annotated[Annotated[FormatName, Tag(WORD)] | Annotated[Format, Tag(MAPPING)], _BY_SHAPE] = "auto"
+    reasoning: Annotated[Annotated[Literal["auto", "none"], Tag(WORD)] | Annotated[Pair, Tag(MAPPING)], _BY_SHAPE] = (
+        "auto"
+    )
+    tool_calls: Literal["incremental", "whole"] = "incremental"
+    escape_markers: bool = True
+    context_size: Count | None = None
+    max_tokens: Count | None = None
+    thinking_budget: int | None = Field(default=None, ge=0)
+    sampling: SamplingDefaults = SamplingDefaults()
+    timeouts: Timeouts = Timeouts()
+
+
+class Limits(Settings):
+    body_mb: Annotated[float, Field(gt=0)] = 64
+    reply_mb: Annotated[float, Field(gt=0)] = 32
+    frame_mb: Annotated[float, Field(gt=0)] = 16
+    choices: Count = 128
+    concurrent_requests: Count | None = None
+
+
+class StoreConfig(Settings):
+    url: Annotated[str, AfterValidator(_store_url)] | None = Field(default=None, repr=False)
+    retention_days: Annotated[float, Field(gt=0)] = 30
+    max_mb: Annotated[float, Field(gt=0)] = 1024
+
+
+class Config(Settings):
+    models: dict[str, ModelConfig] = Field(min_length=1)
+    api_keys: list[Key] = []
+    cors_origins: list[str] = []
+    reasoning_field: Literal["reasoning_content", "reasoning"] = "reasoning_content"
+    responses_reasoning: Literal["both", "summary"] = "both"
+    store: Annotated[StoreConfig, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)] = StoreConfig()
+    limits: Limits = Limits()
+    heartbeat: Seconds = 10
+    shutdown_grace: Seconds = 30
+    inspector: bool = True
+
+
+EVERY_MODEL = "*"  # as a model's name: each model that the engine lists
+MB = 2**20

@@ -1,0 +1,1 @@
+"""Loads a chat template, probes its habits, fits a conversation to it and renders the prompt."""
