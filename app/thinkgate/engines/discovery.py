@@ -1,0 +1,39 @@
+"""Asks a server what it is, and what it serves."""
+
+from ..config import ModelConfig
+from ..errors import SetupError
+from ..request import Json
+from .base import Engine
+from .client import Client
+from .llamacpp import LlamaCpp
+from .lmdeploy import Lmdeploy
+from .sglang import Sglang
+from .transformers import Transformers
+from .trtllm import Trtllm
+from .vllm import Vllm
+
+ENGINES: dict[str, type[Engine]] = {
+    engine.kind: engine for engine in (Vllm, Sglang, Lmdeploy, Trtllm, LlamaCpp, Transformers, Engine)
+}
+
+
+async def list_models(client: Client) -> dict[str, Json]:
+    entries = (await client.ask("/v1/models")).get("data")
+    listed = entries if isinstance(entries, list) else []
+    return {entry["id"]: entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str)}
+
+
+async def discover(client: Client, name: str, config: ModelConfig) -> Engine:
+    listed = await list_models(client)
+    if not config.upstream_model and name not in listed and len(listed) > 1:
+        raise SetupError(
+            f"the engine serves several models ({', '.join(listed)}). "
+            "Choose one with `upstream_model:` in the config, or with --upstream-model"
+        )
+    model = config.upstream_model or (name if name in listed else next(iter(listed), name))
+    listing = listed.get(model) or {key: value for key, value in next(iter(listed.values()), {}).items() if key != "id"}
+    kind = ENGINES.get(config.engine) or next((kind for kind in ENGINES.values() if kind.recognises(listing)), Engine)
+    engine = kind(client, model, listing)
+    await engine.discover()
+    engine.context_size = config.context_size or engine.context_size
+    return engine

@@ -1,0 +1,16 @@
+from ..request import Json
+from .base import KEEP_SPECIAL_TOKENS, Engine, Job, same_names
+
+
+class Lmdeploy(Engine):
+    kind = "lmdeploy"
+    # It accepts the other penalties, but they have no effect.
+    sampling_names = same_names("temperature", "top_p", "seed", "top_k", "min_p", "repetition_penalty")
+
+    async def body(self, job: Job) -> Json:
+        # It removes a doubled BOS itself. A null limit means none, where leaving it out once meant 16.
+        return self.common(job) | KEEP_SPECIAL_TOKENS | {"max_tokens": job.max_tokens}
+
+    async def count(self, job: Job) -> int:
+        question = {"input": job.prompt.removeprefix(job.bos), "add_bos": True}
+        return int((await self.client.ask("/v1/encode", question)).get("length") or await super().count(job))

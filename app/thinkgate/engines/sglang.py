@@ -1,0 +1,36 @@
+import json
+import re
+
+from ..errors import ApiError
+from ..request import Json
+from .base import ALL_SAMPLING, Engine, Job, running_usage, same_names
+
+
+class Sglang(Engine):
+    kind = "sglang"
+    sampling_names = same_names(*ALL_SAMPLING)
+    top_k_off = -1
+    constrains = has_logprobs = True
+
+    async def discover(self) -> None:
+        info = await self.client.ask("/model_info") or await self.client.ask("/get_model_info")
+        self.model_path = info.get("tokenizer_path") or info.get("model_path") or self.model
+        # Its cache may hold less than the model's context.
+        self.context_size = (await self.client.ask("/server_info")).get("max_req_len") or self.context_size
+
+    async def body(self, job: Job) -> Json:
+        # Only ids avoid a second BOS. They also give the length, and the limit has to fit in what is left.
+        question = {"model": self.model, "prompt": job.prompt, "add_special_tokens": job.wants_bos}
+        ids = (await self.client.ask("/tokenize", question)).get("tokens")
+        room = max((self.context_size or 4096) - len(ids or ()), 1)
+        body = self.common(job) | running_usage(job) | {"skip_special_tokens": False}
+        body |= {"prompt": ids or await self.with_one_bos(job), "max_tokens": min(job.max_tokens or room, room)}
+        if job.schema is not None:
+            body["json_schema"] = json.dumps(job.schema)
+        return body
+
+    async def second_try(self, job: Job, body: Json, overflow: ApiError) -> Json | None:
+        """It may reserve tokens of its own, and its refusal shows how many."""
+        sizes = re.search(r"context length is (\d+) tokens.*total of (\d+) tokens", overflow.message)
+        room = body["max_tokens"] - (int(sizes[2]) - int(sizes[1])) - 1 if sizes else 0
+        return body | {"max_tokens": room} if 0 < room < body["max_tokens"] else None

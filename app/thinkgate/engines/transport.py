@@ -1,0 +1,210 @@
+"""An HTTP/1.1 transport for httpx, built for long streams of tiny chunks.
+
+httpx's own yields one HTTP chunk at a time and slows as its pool grows. This one yields everything that has arrived,
+takes a connection in constant time, and arms no timer per read.
+"""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+
+import httptools
+import httpx
+
+_IDLE_EXPIRY = 2.0  # engines close idle connections after 5 s, and must not be the first to
+_HIGH_WATER = 256 * 1024  # beyond this much unread, the engine is made to wait
+_READ_SIZE = 64 * 1024
+
+
+class _Connection(asyncio.BufferedProtocol):
+    def __init__(self, pool: "Transport") -> None:
+        self._pool, self._loop = pool, asyncio.get_running_loop()
+        self._parser = httptools.HttpResponseParser(self)
+        self._waiter: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._deadline = 0.0
+        self._paused = False
+        self.closed = False
+        self.expiry: asyncio.TimerHandle | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.headers: list[tuple[bytes, bytes]] = []
+        self.status = self._unread = 0
+        self.body: list[bytes] = []
+        self.heard = self.complete = self.reusable = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        self._transport = transport
+        self._pool.live.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.close()
+
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return self._pool.buffer
+
+    def buffer_updated(self, size: int) -> None:
+        if self.complete:  # nothing was asked
+            self.close()
+            return
+        self.heard = True
+        self._unread += size
+        try:
+            self._parser.feed_data(self._pool.buffer[:size])
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.close()
+        if self._unread > _HIGH_WATER and not (self.closed or self.complete):
+            self._paused = True
+            self._transport.pause_reading()
+        self._wake()
+
+    def eof_received(self) -> None:
+        sized = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
+        self.complete |= bool(self.status) and not sized
+        self.close()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        self.status = status if status >= 200 else 0
+
+    def on_body(self, data: bytes) -> None:
+        self.body.append(data)
+
+    def on_message_complete(self) -> None:
+        self.complete, self.reusable = bool(self.status), self._parser.should_keep_alive()
+
+    def send(self, data: bytes) -> None:
+        self._reset()
+        self._transport.write(data)
+
+    def take(self) -> bytes:
+        data, self._unread = b"".join(self.body), 0
+        self.body.clear()
+        if self._paused and not self.closed:
+            self._paused = False
+            self._transport.resume_reading()
+        return data
+
+    def change(self, seconds: float) -> asyncio.Future[None]:
+        """Resolves when more arrives. One timer serves many waits: it is moved on only when it fires."""
+        self._deadline = self._loop.time() + seconds
+        if self._timer is None or self._timer.when() > self._deadline:
+            self._arm()
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def close(self) -> None:
+        self.closed = True
+        self._pool.live.discard(self)
+        self._pool.idle.pop(self, None)
+        for timer in (self._timer, self.expiry):
+            if timer:
+                timer.cancel()
+        self._transport.abort()
+        self._wake()
+
+    def _arm(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(self._deadline, self._check_deadline)
+
+    def _check_deadline(self) -> None:
+        self._timer = None
+        if self._waiter and not self._waiter.done():
+            if self._loop.time() < self._deadline:
+                self._arm()
+            else:
+                self._waiter.set_exception(httpx.ReadTimeout("the engine sent nothing"))
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class _Body(httpx.AsyncByteStream):
+    def __init__(self, pool: "Transport", connection: _Connection, timeouts: Mapping[str, float]) -> None:
+        self._pool, self._connection, self._timeouts = pool, connection, timeouts
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        connection = self._connection
+        while True:
+            if connection.body:
+                yield connection.take()
+            elif connection.complete:
+                return
+            elif connection.closed:
+                raise httpx.ReadError("the connection closed before the response was complete")
+            else:
+                await connection.change(self._timeouts["read"])  # the caller may change it between reads
+
+    async def aclose(self) -> None:
+        self._pool.release(self._connection)
+
+
+class Transport(httpx.AsyncBaseTransport):
+    """A pool for one origin."""
+
+    def __init__(self, tls: ssl.SSLContext | None) -> None:
+        self._tls = tls
+        self.buffer = memoryview(bytearray(_READ_SIZE))  # shared, since each read is parsed before the next begins
+        self.live: set[_Connection] = set()
+        self.idle: dict[_Connection, None] = {}
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        head = b"%s %s HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path)
+        data = b"".join([head, *(b"%s: %s\r\n" % header for header in request.headers.raw), b"\r\n", request.content])
+        # A request that got no byte of an answer is safe to send again.
+        with suppress(httpx.WriteError):
+            return await self._exchange(self._reuse() or await self._connect(request), request, data)
+        return await self._exchange(await self._connect(request), request, data)
+
+    async def aclose(self) -> None:
+        for connection in list(self.live):
+            connection.close()
+
+    def release(self, connection: _Connection) -> None:
+        if connection.complete and connection.reusable and not connection.closed:
+            connection.take()
+            self.idle[connection] = None
+            connection.expiry = asyncio.get_running_loop().call_later(_IDLE_EXPIRY, connection.close)
+        else:
+            connection.close()  # this is also what tells an engine to stop generating
+
+    def _reuse(self) -> _Connection | None:
+        connection = self.idle.popitem()[0] if self.idle else None
+        if connection and connection.expiry:
+            connection.expiry.cancel()
+        return connection
+
+    async def _connect(self, request: httpx.Request) -> _Connection:
+        host, port = request.url.raw_host.decode(), request.url.port or (443 if self._tls else 80)
+        try:
+            async with asyncio.timeout(request.extensions["timeout"]["connect"]):
+                loop = asyncio.get_running_loop()
+                return (await loop.create_connection(lambda: _Connection(self), host, port, ssl=self._tls))[1]
+        except TimeoutError:
+            raise httpx.ConnectTimeout("the connection timed out") from None
+        except ssl.SSLError as error:
+            raise httpx.ConnectError(f"TLS failed: {error.reason}") from None
+        except OSError as error:
+            raise httpx.ConnectError(type(error).__name__) from None
+
+    async def _exchange(self, connection: _Connection, request: httpx.Request, data: bytes) -> httpx.Response:
+        timeouts = request.extensions["timeout"]
+        try:
+            connection.send(data)
+            while not connection.status:
+                if connection.closed:
+                    failure = httpx.RemoteProtocolError if connection.heard else httpx.WriteError
+                    raise failure("the connection closed before a valid HTTP response")
+                await connection.change(timeouts["read"])
+        except BaseException:
+            connection.close()
+            raise
+        return httpx.Response(connection.status, headers=connection.headers, stream=_Body(self, connection, timeouts))

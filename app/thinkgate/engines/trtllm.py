@@ -1,0 +1,20 @@
+from ..request import Json
+from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, Job, running_usage, same_names
+
+
+class Trtllm(Engine):
+    """It refuses any field that it does not know, and null in most that it does."""
+
+    kind = "trtllm"
+    sampling_names = same_names(*ALL_SAMPLING)
+    constrains = has_logprobs = True
+
+    @classmethod
+    def recognises(cls, listing: Json) -> bool:
+        return listing.get("owned_by") == "tensorrt_llm"
+
+    async def body(self, job: Job) -> Json:
+        body = self.common(job) | KEEP_SPECIAL_TOKENS | running_usage(job) | {"add_special_tokens": job.wants_bos}
+        if job.schema is not None:
+            body["response_format"] = {"type": "json", "schema": job.schema}  # type json_schema may lose its schema
+        return body

@@ -1,0 +1,27 @@
+from ..errors import ApiError
+from ..request import Json
+from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, Job, running_usage, same_names
+
+
+class Vllm(Engine):
+    kind = "vllm"
+    sampling_names = same_names(*ALL_SAMPLING)
+    top_k_off = -1  # every release takes this; only later ones take 0
+    constrains = has_logprobs = True
+
+    async def body(self, job: Job) -> Json:
+        body = self.common(job) | KEEP_SPECIAL_TOKENS | running_usage(job) | {"add_special_tokens": job.wants_bos}
+        # The default is 16 tokens. The whole context is accepted, and reduced to the room left; more is refused.
+        body["max_tokens"] = min(filter(None, (job.max_tokens, self.context_size)), default=4096)
+        if job.schema is not None:
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": job.schema}}
+        return body
+
+    async def second_try(self, job: Job, body: Json, overflow: ApiError) -> Json | None:
+        """Older releases refuse a limit that does not fit, instead of reducing it."""
+        room = (self.context_size or 0) - await self.count(job)
+        return body | {"max_tokens": room} if 0 < room < body["max_tokens"] else None
+
+    async def count(self, job: Job) -> int:
+        question = {"model": self.model, "prompt": job.prompt, "add_special_tokens": job.wants_bos}
+        return int((await self.client.ask("/tokenize", question)).get("count") or await super().count(job))

@@ -1,0 +1,178 @@
+"""The models that the gateway serves. Each joins a template to an engine, and follows that engine through restarts."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, replace
+
+from .config import EVERY_MODEL, MB, Config, ModelConfig
+from .engines.base import Engine
+from .engines.client import Client
+from .engines.discovery import discover, list_models
+from .errors import ApiError, SetupError
+from .prompt.profile import UNKNOWN_FORMAT, Profile, build_profile
+from .prompt.sources import SUPPLY_ONE, Source, load_source
+from .request import Json
+
+log = logging.getLogger("thinkgate")
+ONLY_MODEL = "default"  # also names the engine's model, where every model is served and there is just one
+_STARTUP_WAIT = 5.0
+_SILENT = "The engine does not answer."
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    """A model as it stands for one request."""
+
+    config: ModelConfig
+    engine: Engine
+    profile: Profile
+    markers: tuple[str, ...]
+    sampling: Json  # the defaults that the engine can honour
+
+
+class Model:
+    def __init__(self, name: str, config: ModelConfig, max_frame: int) -> None:
+        self.name, self.config = name, config
+        self._client = Client(config, max_frame)
+        self._source = load_source(config.template) if config.template else None
+        self._backend: Backend | None = None
+        self._facts: tuple[object, ...] = ()
+        self._stale = True
+        self._asking: asyncio.Task[Backend] | None = None
+        if self._source:
+            build_profile(self._source, config)  # a broken template stops start-up even if the engine is down
+
+    async def backend(self) -> Backend:
+        if self._backend and self._client.connected and not (self._stale or self._asking):
+            return self._backend
+        if self._asking is None:
+            self._asking = asyncio.create_task(self._ask())
+            self._asking.add_done_callback(self._asked)
+        return await asyncio.shield(self._asking)  # other requests may be waiting for the same answer
+
+    async def ping(self) -> None:
+        await list_models(self._client)
+
+    def distrust(self) -> None:
+        """Behind a proxy, an error may be the only sign of a restart."""
+        self._stale = True
+
+    async def close(self) -> None:
+        if self._asking:
+            self._asking.cancel()
+        await self._client.close()
+
+    def _asked(self, task: asyncio.Task[Backend]) -> None:
+        self._asking = None
+        self._stale = task.cancelled() or task.exception() is not None
+
+    async def _ask(self) -> Backend:
+        engine = await discover(self._client, self.name, self.config)
+        facts = (engine.kind, engine.model, engine.model_path, engine.context_size, engine.source)
+        if self._backend and facts == self._facts:
+            return self._backend
+        profile = await asyncio.to_thread(self._profile, engine)
+        engine.context_size = engine.context_size or profile.source.context_size
+        own = self.config.sampling.model_dump(exclude_none=True)
+        if refused := [name for name, value in own.items() if not engine.honours(name, value)]:
+            raise SetupError(f"sampling.{refused[0]}: the engine ({engine.kind}) cannot honour it")
+        sampling = dict(profile.source.sampling) | own
+        self._backend = Backend(self.config, engine, profile, tuple(profile.format.markers()), sampling)
+        self._facts = facts
+        return self._backend
+
+    def _profile(self, engine: Engine) -> Profile:
+        source = self._source or _engines_source(engine)
+        if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt
+            source = replace(source, tokens=tuple((dict(engine.source.tokens) | dict(source.tokens)).items()))
+        return build_profile(source, self.config)
+
+
+def _engines_source(engine: Engine) -> Source:
+    if engine.source and engine.source.text:
+        return engine.source
+    try:
+        return load_source(engine.model_path)
+    except SetupError as error:
+        reason = str(error).removesuffix(f". {SUPPLY_ONE}").rstrip(".")
+        raise SetupError(f"the engine ({engine.kind}) gives no chat template, and {reason}. {SUPPLY_ONE}") from None
+
+
+class Models:
+    def __init__(self, config: Config) -> None:
+        self._max_frame = int(config.limits.frame_mb * MB)
+        self._named: dict[str, Model] = {}
+        self._every = config.models.get(EVERY_MODEL)
+        self._lister = Client(self._every, self._max_frame) if self._every else None
+        self._listed: dict[str, Model] = {}
+        for name, settings in config.models.items():
+            try:
+                model = Model(name, settings, self._max_frame)
+            except SetupError as error:
+                raise SetupError(f"{_label(name)}{error}") from None
+            if name != EVERY_MODEL:
+                self._named[name] = model
+        self._names: list[str] = []
+
+    async def all(self) -> dict[str, Model]:
+        """Asks the engine again where its own list decides."""
+        if self._every and self._lister:
+            names = list(await list_models(self._lister)) or [ONLY_MODEL]
+            self._names = [self._every.upstream_model] if self._every.upstream_model else names
+            for name in self._names:
+                if name not in self._listed:
+                    self._listed.setdefault(name, await asyncio.to_thread(Model, name, self._every, self._max_frame))
+        return self.known()
+
+    def known(self) -> dict[str, Model]:
+        return {name: self._listed[name] for name in self._names if name in self._listed} | self._named
+
+    async def find(self, name: str) -> Model:
+        if name in self._named:
+            return self._named[name]
+        # "default" asks each time, since a restarted engine may serve another model.
+        models = self.known() if name in self._names else await self.all()
+        if name == ONLY_MODEL and len(self._names) == 1:
+            name = self._names[0]
+        if name not in models:
+            message = f"The model '{name[:200]}' does not exist. This gateway serves: {', '.join(models)}."
+            raise ApiError(404, message, code="model_not_found", param="model")
+        return models[name]
+
+    async def verify(self) -> None:
+        """Says what each model is. An engine that is down only gets a warning, but a wrong set-up stops start-up."""
+        try:
+            async with asyncio.timeout(_STARTUP_WAIT):
+                await self.all()
+        except (ApiError, TimeoutError) as error:
+            log.warning("%s Its models answer 503 until it is up.", str(error) or _SILENT)
+        await asyncio.gather(*map(_announce, self.known().values()))
+
+    async def close(self) -> None:
+        for owner in (*self._named.values(), *self._listed.values(), self._lister):
+            if owner:
+                await owner.close()
+
+
+async def _announce(model: Model) -> None:
+    try:
+        # An engine that accepts connections but never answers must not hold start-up.
+        async with asyncio.timeout(_STARTUP_WAIT):
+            await model.ping()
+        backend = await model.backend()
+    except SetupError as error:
+        raise SetupError(f"{_label(model.name)}{error}") from None
+    except (ApiError, TimeoutError) as error:
+        log.warning("%s%s It answers 503 until the engine is up.", _label(model.name), str(error) or _SILENT)
+        return
+    detection, origin = backend.profile.detection, backend.profile.source.origin
+    if detection.basis == "unknown":
+        log.warning("%srequests with tools will be refused: %s.", _label(model.name), UNKNOWN_FORMAT)
+    else:
+        log.info(
+            "%s%s engine, %s format, template from %s", _label(model.name), backend.engine.kind, detection.name, origin
+        )
+
+
+def _label(name: str) -> str:
+    return "" if name == EVERY_MODEL else f"model {name}: "
