@@ -1,0 +1,49 @@
+"""Reads a request body into a schema. Whatever is wrong with it becomes a 400 that names the place."""
+
+from typing import Any, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ValidationError
+
+from ..errors import ApiError, bad_request
+from ..request import Json
+
+MAX_NESTING = 100
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def read_json(data: bytes) -> Json:
+    too_deep = bad_request(f"The body is nested more than {MAX_NESTING} levels deep.")
+    try:
+        document = msgspec.json.decode(data)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid UTF-8 JSON: {error}.", code="invalid_json") from None
+    if not isinstance(document, dict):
+        raise bad_request("The body must be a JSON object.")
+    level: list[Any] = [document]
+    for _ in range(MAX_NESTING):
+        members = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [member for group in members for member in group if isinstance(member, dict | list)]
+        if not level:
+            return document
+    raise too_deep
+
+
+def validated(schema: type[Schema], fields: object, place: str = "") -> Schema:
+    """A null field is the same as an absent one."""
+    if isinstance(fields, dict):
+        fields = {key: value for key, value in fields.items() if value is not None}
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as invalid:
+        problem = max(invalid.errors(), key=lambda problem: len(problem["loc"]))
+        steps = [step for step in problem["loc"] if isinstance(step, int) or _is_field(step)]
+        param = (place + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)).lstrip(".")
+        raise bad_request(f"Invalid '{param}': {problem['msg'].removeprefix('Value error, ')}.", param) from None
+
+
+def _is_field(step: str) -> bool:
+    """pydantic also puts the branches of a union in a location."""
+    return step.isidentifier() and step not in ("str", "int", "bool", "float")

@@ -1,0 +1,188 @@
+"""Events as a response: its stream of events, and the object that they add up to."""
+
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import assert_never
+
+from msgspec.json import encode
+
+from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text
+
+from ...engines.failures import OVERFLOW
+from ...errors import ApiError
+from ...pipeline.events import Event, Finish, Logprobs, Raw, Usage
+from ...request import Json
+from .decode import ResponsesBody
+from .output import CustomCallItem, EventWriter, FunctionCallItem, Item, MessageItem, ReasoningItem
+from .tools import Toolbox
+
+Keep = Callable[[Json], Awaitable[None]]
+_ECHOED = (
+    "model",
+    "instructions",
+    "previous_response_id",
+    "max_output_tokens",
+    "tool_choice",
+    "parallel_tool_calls",
+    "metadata",
+    "prompt_cache_key",
+    "safety_identifier",
+)
+
+
+class ResponseEncoder:
+    def __init__(self, body: ResponsesBody, toolbox: Toolbox, keep: Keep | None, *, reasoning_as_text: bool) -> None:
+        self._toolbox, self._keep, self._reasoning_as_text = toolbox, keep, reasoning_as_text
+        self._streams = body.stream
+        self._writer = EventWriter(streams=body.stream)
+        self._response = _new_response(body) | {"store": keep is not None}
+        self._output: list[Json] = []
+        self._item: Item | None = None
+        self._logprobs: list[Json] = []
+        self._cut = False
+
+    def open(self) -> bytes:
+        self._writer.send("response.created", {"response": self._response})
+        return self.heartbeat()
+
+    def heartbeat(self) -> bytes:
+        self._writer.send("response.in_progress", {"response": self._response})
+        return self._writer.take()
+
+    def encode(self, index: int, events: list[Event]) -> bytes:
+        for event in events:
+            match event:
+                case Reasoning():
+                    (self._item if type(self._item) is ReasoningItem else self._reasoning()).add(event.text)
+                case CallArguments():
+                    assert self._item
+                    self._item.add(event.text)
+                case Text():
+                    self._text(event.text)
+                case CallStart():
+                    target = self._toolbox.target(event.name)
+                    kind = CustomCallItem if target.is_custom else FunctionCallItem
+                    self._begin(kind(self._writer, self._end("completed"), event.id, target))
+                case CallEnd():
+                    self._end("completed")
+                case CallAbort():
+                    self._abort_call(cut=event.cut)
+                case Logprobs():
+                    self._logprobs = event.entries
+                case Finish():
+                    self._cut = event.reason == "length"
+                    self._end("incomplete" if self._cut else "completed")
+                case Raw():
+                    pass
+                case _:
+                    assert_never(event)
+        return self._writer.take()
+
+    async def close(self, usage: Usage) -> bytes:
+        status = "incomplete" if self._cut else "completed"
+        ending = (
+            {"incomplete_details": {"reason": "max_output_tokens"}} if self._cut else {"completed_at": int(time.time())}
+        )
+        response = self._final(status, usage) | ending
+        if self._keep:  # first, so that a client never sees the end of a response that could still be lost
+            await self._keep(response)
+        self._writer.send(f"response.{status}", {"response": response})
+        return self._writer.take() if self._streams else encode(response)
+
+    async def fail(self, error: ApiError, usage: Usage) -> bytes:
+        self._abandon()
+        # Codex retries server_error, and gives up on the others.
+        code = (
+            OVERFLOW
+            if error.code == OVERFLOW
+            else {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status)
+        )
+        response = self._final("failed", usage) | {"error": {"code": code or "server_error", "message": error.message}}
+        if self._keep and error.status != 503:
+            with suppress(ApiError):
+                await self._keep(response)
+        # The SDK's types have the error flat, but it raises only on the nested form.
+        self._writer.send("error", error.fields() | {"type": "error", "error": error.fields()})
+        self._writer.send("response.failed", {"response": response})
+        return self._writer.take()
+
+    def _reasoning(self) -> Item:
+        return self._begin(ReasoningItem(self._writer, self._end("completed"), as_text=self._reasoning_as_text))
+
+    def _text(self, text: str) -> None:
+        item = self._item
+        if not isinstance(item, MessageItem):
+            self._begin(item := MessageItem(self._writer, self._end("completed")))
+        if self._logprobs:
+            item.add_scored(text, self._logprobs)
+            self._logprobs = []
+        else:
+            item.add(text)
+
+    def _abort_call(self, *, cut: bool) -> None:
+        """Clients run a call on its done event. A malformed one gets it, and its invalid JSON is then reported."""
+        if type(self._item) is FunctionCallItem and not cut:
+            self._end("incomplete")
+        elif isinstance(self._item, CustomCallItem) and not cut:
+            self._text(self._take_item().snapshot("incomplete")["input"])
+        elif isinstance(self._item, FunctionCallItem):
+            self._abandon()
+
+    def _take_item(self) -> Item:
+        item, self._item = self._item, None
+        assert item
+        return item
+
+    def _abandon(self) -> None:
+        if self._item and not isinstance(self._item, CustomCallItem):
+            self._output.append(self._item.snapshot("incomplete"))
+        self._item = None
+
+    def _begin(self, item: Item) -> Item:
+        self._item = item
+        item.open()
+        return item
+
+    def _end(self, status: str) -> int:
+        """Closes the open item, and gives the next one's index."""
+        if self._item:
+            self._output.append(self._take_item().close(status))
+        return len(self._output)
+
+    def _final(self, status: str, usage: Usage) -> Json:
+        counts = {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.completion,
+        }
+        return self._response | {"status": status, "output": self._output, "usage": counts}
+
+
+def _new_response(body: ResponsesBody) -> Json:
+    """Every key that the SDK or the Open Responses schema requires."""
+    unset = dict.fromkeys(("description", "parameters", "strict"))
+    return {name: getattr(body, name) for name in _ECHOED} | {
+        "id": f"resp_{secrets.token_hex(16)}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "status": "in_progress",
+        "output": [],
+        "tools": [
+            {"type": "function"} | unset | t if t.get("type", "function") == "function" else t for t in body.tools
+        ],
+        "text": {"format": body.text.format or {"type": "text"}},
+        "reasoning": body.reasoning.model_dump(),
+        "temperature": 1 if body.temperature is None else body.temperature,
+        "top_p": 1 if body.top_p is None else body.top_p,
+        "presence_penalty": body.presence_penalty or 0,
+        "frequency_penalty": body.frequency_penalty or 0,
+        "top_logprobs": body.top_logprobs or 0,
+        "truncation": "disabled",
+        "background": False,
+        "service_tier": "default",
+        **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", "max_tool_calls")),
+    }

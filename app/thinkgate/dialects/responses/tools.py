@@ -1,0 +1,87 @@
+"""Shows a model every kind of tool as a plain function, and maps its calls back."""
+
+import json
+import logging
+from dataclasses import dataclass
+
+from ...errors import bad_request
+from ...request import Json
+from ..shared import function_tool
+
+log = logging.getLogger("thinkgate")
+INPUT = "input"  # the one parameter of a custom tool
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+
+def flat_name(name: object, namespace: object) -> str:
+    return f"{str(namespace).rstrip('_')}__{name}" if namespace else str(name)
+
+
+def custom_input(arguments: str) -> str:
+    """Models sometimes give the one parameter another name."""
+    fields = json.loads(arguments)
+    value = fields.get(INPUT, next(iter(fields.values())) if len(fields) == 1 else None)
+    return value.encode(errors="replace").decode() if isinstance(value, str) else arguments
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self.functions: list[Json] = []
+        self._targets: dict[str, Target] = {}
+
+    def add(self, tools: object, place: str, namespace: str | None = None) -> None:
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            raise bad_request(f"'{place}' must be a list of tools.", place)
+        for at, tool in enumerate(tools):
+            kind = tool.get("type", "function")
+            if kind == "namespace":
+                self.add(tool.get("tools"), f"{place}[{at}].tools", str(tool.get("name") or ""))
+            elif kind in ("function", "custom"):
+                self._add_one(tool if kind == "function" else _as_function(tool), f"{place}[{at}]", namespace, kind)
+            else:
+                log.info("skipped a hosted tool of type %r: the gateway runs no tools itself", str(kind)[:40])
+
+    def target(self, name: str) -> Target:
+        """A model may leave the namespace out. That is clear enough if only one tool has the name."""
+        if name in self._targets:
+            return self._targets[name]
+        same = [target for target in self._targets.values() if target.name == name]
+        return same[0] if len(same) == 1 else Target(name)
+
+    def chosen(self, choice: object) -> list[str]:
+        """The functions that an entry of tool_choice stands for."""
+        if not isinstance(choice, dict) or choice.get("type", "function") not in ("function", "custom", "namespace"):
+            return []
+        if choice.get("type") == "namespace":
+            return [name for name, target in self._targets.items() if target.namespace == choice.get("name")]
+        target = self.target(flat_name(choice.get("name"), choice.get("namespace")))
+        return [flat_name(target.name, target.namespace)]
+
+    def _add_one(self, fields: Json, place: str, namespace: str | None, kind: str) -> None:
+        tool = function_tool(fields, place)
+        target = Target(fields["name"], namespace or None, kind == "custom")
+        name = tool["function"]["name"] = flat_name(target.name, namespace)
+        if name not in self._targets:
+            self._targets[name] = target
+            self.functions.append(tool)
+        elif self._targets[name] != target:
+            raise bad_request(f"Two tools would both be called {name!r} in the model's prompt.", place)
+
+
+def _as_function(tool: Json) -> Json:
+    description = "The tool's whole input, as raw text."
+    match tool.get("format"):
+        case {"type": "grammar", "definition": str(definition), **rest}:
+            description += f" It must fit this {rest.get('syntax', '')} grammar:\n{definition}"
+    parameters = {
+        "type": "object",
+        "properties": {INPUT: {"type": "string", "description": description}},
+        "required": [INPUT],
+    }
+    return {"name": tool.get("name"), "description": tool.get("description"), "parameters": parameters}

@@ -1,0 +1,32 @@
+"""Takes a request's body in, within the size limit and without holding up other streams."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from ..config import MB, Limits
+from ..errors import ApiError
+
+T = TypeVar("T")
+_DECODE_ON_LOOP = 100_000  # bytes
+
+
+async def read_body(http: Request, limits: Limits) -> bytes:
+    limit = limits.body_mb * MB
+    size = int(http.headers.get("content-length", 0))
+    chunks: list[bytes] = []
+    if size <= limit:
+        size = 0
+        async for chunk in http.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                break
+    if size > limit:
+        raise ApiError(413, f"The body is larger than {limits.body_mb:g} MB.", code="request_too_large")
+    return b"".join(chunks)
+
+
+async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
+    return await asyncio.to_thread(work) if size > _DECODE_ON_LOOP else work()

@@ -1,0 +1,1 @@
+"""Stored responses. docs/storage.md describes the layout, which users' data depends on."""

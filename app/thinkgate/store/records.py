@@ -1,0 +1,66 @@
+"""What a store keeps, whatever it keeps it in.
+
+A conversation is a chain of nodes, one for each item. A node's key is a hash of its parent's key and its item, so
+conversations that begin alike share their nodes, and storage grows linearly even if a client resends all history.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec.json import encode
+
+from ..errors import ApiError, SetupError
+from ..request import Json
+
+VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    key: str
+    parent: str  # "" for the first
+    item_id: str  # with its owner; "" for an item that has no id
+    body: bytes
+
+
+class Backend(Protocol):
+    """Ids arrive with their owner in front. `since` is the time before which a response has expired."""
+
+    async def check(self) -> None: ...
+    async def save(self, response_id: str, document: bytes, nodes: list[Node], now: float) -> None: ...
+    async def document(self, response_id: str, since: float) -> bytes | None: ...
+    async def chain(self, response_id: str, since: float) -> list[tuple[str, bytes]] | None: ...
+    async def item(self, item_id: str) -> bytes | None: ...
+    async def delete(self, response_id: str, since: float) -> bool: ...
+    async def sweep(self, since: float, max_bytes: int) -> bool:
+        """Removes some expired or surplus responses, the oldest first. Says whether more may be left to remove."""
+        ...
+
+    async def close(self) -> None: ...
+
+
+def owned(owner: str, name: str) -> str:
+    return f"{owner}:{name}"
+
+
+def chain_of(owner: str, items: list[Json]) -> list[Node]:
+    nodes: list[Node] = []
+    for item in items:
+        parent, body = nodes[-1].key if nodes else "", encode(item)
+        key = hashlib.sha256(f"{owner}:{parent}:".encode() + body).hexdigest()[:32]
+        nodes.append(Node(key, parent, owned(owner, item["id"]) if isinstance(item.get("id"), str) else "", body))
+    return nodes
+
+
+def unavailable(reason: object) -> ApiError:
+    message = f"The response store is unavailable ({reason}). A request with store: false does not need it."
+    return ApiError(503, message, code="store_unavailable")
+
+
+def check_version(found: int, where: str) -> None:
+    if found > VERSION:
+        raise SetupError(
+            f"{where} has schema version {found}, and this thinkgate knows only up to {VERSION}. "
+            "Upgrade thinkgate, or point `store:` somewhere else"
+        )

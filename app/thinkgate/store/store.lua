@@ -1,0 +1,98 @@
+-- Every operation of the Redis store. It is one script, so that each operation is atomic across replicas.
+-- ARGV[1] names the operation, and the rest are its arguments.
+local version, size, bodies, parents, uses, item_ids, items, documents, heads, ages = unpack(KEYS)
+local call = redis.call
+local SWEEP_BATCH = 100
+
+local function alive(id, since)
+  local created = call('ZSCORE', ages, id)
+  return created and tonumber(created) >= tonumber(since)
+end
+
+-- `items` is sorted by text: an item's id, the time its node was made, and the node's key.
+local function add_node(key, parent, item_id, body, now)
+  call('HSET', bodies, key, body)
+  call('HSET', parents, key, parent)
+  call('INCRBY', size, #body)
+  if item_id ~= '' then
+    local entry = item_id .. '\0' .. now .. '\0' .. key
+    call('HSET', item_ids, key, entry)
+    call('ZADD', items, 0, entry)
+  end
+end
+
+local function remove(id)
+  local key = call('HGET', heads, id)
+  if not key then return end
+  call('DECRBY', size, call('HSTRLEN', documents, id))
+  call('HDEL', documents, id)
+  call('HDEL', heads, id)
+  call('ZREM', ages, id)
+  while key and key ~= '' and call('HINCRBY', uses, key, -1) <= 0 do
+    local parent, entry = call('HGET', parents, key), call('HGET', item_ids, key)
+    if entry then call('ZREM', items, entry) end
+    call('DECRBY', size, call('HSTRLEN', bodies, key))
+    for _, hash in ipairs({bodies, parents, uses, item_ids}) do call('HDEL', hash, key) end
+    key = parent
+  end
+end
+
+local operations = {}
+
+function operations.version(own)
+  call('SETNX', version, own)
+  return tonumber(call('GET', version))
+end
+
+-- Nodes follow in ARGV, four values each, the last of the conversation first.
+function operations.save(id, document, now)
+  if call('HSETNX', documents, id, document) == 0 then return 0 end
+  call('INCRBY', size, #document)
+  call('HSET', heads, id, ARGV[5] or '')
+  call('ZADD', ages, now, id)
+  for at = 5, #ARGV, 4 do
+    if call('HINCRBY', uses, ARGV[at], 1) > 1 then break end
+    add_node(ARGV[at], ARGV[at + 1], ARGV[at + 2], ARGV[at + 3], now)
+  end
+  return 1
+end
+
+function operations.document(id, since)
+  return alive(id, since) and call('HGET', documents, id)
+end
+
+function operations.chain(id, since)
+  if not alive(id, since) then return false end
+  local found, key = {}, call('HGET', heads, id)
+  while key ~= '' do
+    local body = key and call('HGET', bodies, key)
+    if not body then return false end
+    found[#found + 1] = {key, body}
+    key = call('HGET', parents, key)
+  end
+  return found
+end
+
+function operations.item(item_id)
+  local entry = call('ZRANGEBYLEX', items, '[' .. item_id .. '\0', '(' .. item_id .. '\1', 'LIMIT', 0, 1)[1]
+  return entry and call('HGET', bodies, string.match(entry, '%x+$')) or false
+end
+
+function operations.delete(id, since)
+  local existed = alive(id, since)
+  remove(id)
+  return existed and 1 or 0
+end
+
+function operations.sweep(since, max_bytes)
+  for _ = 1, SWEEP_BATCH do
+    local id = call('ZRANGE', ages, 0, 0)[1]
+    local surplus = call('ZCARD', ages) > 1 and tonumber(call('GET', size) or 0) > tonumber(max_bytes)
+    if not id or (alive(id, since) and not surplus) then return 0 end
+    remove(id)
+    call('ZREM', ages, id)
+  end
+  return 1
+end
+
+return operations[ARGV[1]](ARGV[2], ARGV[3], ARGV[4])
