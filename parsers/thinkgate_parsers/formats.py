@@ -97,7 +97,7 @@ class Tags(Description):
     key_end: Annotated[str, StringConstraints(min_length=1)]
     type: TypeLabel | None = None
     value_open: str = ""
-    close: Marker  # may hold $key
+    close: str = ""  # may hold $key; with none, a value runs to the next opener
     padding: str = ""  # framing, once on each side of a value
     unclosed: Literal["never", "line", "call"] = "never"  # what else may end a value whose closer is missing
     verbatim: Pair | None = None

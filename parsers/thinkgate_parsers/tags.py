@@ -61,7 +61,7 @@ class TagReader:
             yield from cursor.expect(solid(tags.type.end))
         if tags.value_open:
             yield from cursor.expect(solid(tags.value_open))
-        if tags.item and (yield from self._nested(shape, closer, depth)):
+        if tags.item and closer and (yield from self._nested(shape, closer, depth)):
             return False
         if tags.padding:
             yield from cursor.take((tags.padding,))
@@ -77,6 +77,9 @@ class TagReader:
     def _raw_text(self, add: Sink, closer: str, outer: tuple[str, ...]) -> Step[bool]:
         cursor, tags = self._cursor, self._tags
         followers = (self._opener, *outer)
+        if not closer:
+            yield from cursor.flow_before((*followers, *(tags.close + marker for marker in followers)), add)
+            return False
         closers = (tags.padding + closer, closer)
         fallbacks = {"never": (), "line": tuple("\n" + marker for marker in followers), "call": outer}[tags.unclosed]
         while marker := (yield from cursor.flow_before(closers + fallbacks, add)):

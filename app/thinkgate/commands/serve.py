@@ -59,7 +59,10 @@ def run(arguments: Namespace) -> int:
         if arguments.local:
             vars(arguments).update(stack.enter_context(local_engine(arguments.local, arguments.template)))
         config = configure(arguments)
-        _greet(listener, config, asyncio.run(_verify(config)))
+        names = asyncio.run(_verify(config))
+        listener.listen()  # a request that is pasted at once then waits its turn
+        host, port = listener.getsockname()[:2]
+        greet(host, port, config, names)
         server = uvicorn.Config(
             AppFactory(config, arguments.log_level),
             factory=True,
@@ -122,8 +125,7 @@ async def _verify(config: Config) -> list[str]:
         await gateway.close()
 
 
-def _greet(listener: socket.socket, config: Config, names: list[str]) -> None:
-    host, port = listener.getsockname()[:2]
+def greet(host: str, port: int, config: Config, names: list[str]) -> None:
     address = ipaddress.ip_address(host)
     if not (address.is_loopback or config.api_keys):
         log.warning(
@@ -136,7 +138,6 @@ def _greet(listener: socket.socket, config: Config, names: list[str]) -> None:
     )
     key = ' -H "authorization: Bearer $KEY"' if config.api_keys else ""
     inspector = f", and the inspector is at {url}/" if config.inspector else ""
-    listener.listen()  # a request pasted at once then waits its turn
     curl = f"curl -N {url}/v1/chat/completions{key} -H 'content-type: application/json'"
     log.info(
         "thinkgate is ready. The base URL is %s/v1%s\n\n  %s \\\n    -d %s\n", url, inspector, curl, shlex.quote(body)

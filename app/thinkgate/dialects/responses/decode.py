@@ -73,7 +73,7 @@ def _tool_fields(body: ResponsesBody, toolbox: Toolbox) -> Json:
             return tool_fields(toolbox.functions, mode, None)
         case {"type": "function" | "custom"}:
             return tool_fields(toolbox.functions, "required", toolbox.chosen(body.tool_choice), named=True)
-        case {"type": "allowed_tools", "tools": list(allowed), **rest}:
-            names = [name for choice in allowed for name in toolbox.chosen(choice)]
-            return tool_fields(toolbox.functions, rest.get("mode", "auto"), names)
+        case {"type": "allowed_tools", "tools": list(allowed)} as choice:
+            names = [name for entry in allowed for name in toolbox.chosen(entry)]
+            return tool_fields(toolbox.functions, choice.get("mode", "auto"), names)
     raise unsupported("tool_choice", "only a function or a custom tool can be chosen")

@@ -1,0 +1,73 @@
+"""Real agent libraries each finish a tool loop."""
+
+import agents
+import pydantic_ai
+import pytest
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
+from pydantic import BaseModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from tests.support.client import every_way
+from tests.support.samples import hermes
+
+QUESTION = "What is the weather in Oslo?"
+
+
+def weather(city: str) -> str:
+    """The weather in a city."""
+    return f"RESULT for {city}"
+
+
+async def with_openai_agents(client, is_chat, stream):
+    model = (agents.OpenAIChatCompletionsModel if is_chat else agents.OpenAIResponsesModel)("m", client)
+    agent = agents.Agent(name="a", instructions="Be brief.", model=model, tools=[agents.function_tool(weather)])
+    config = agents.RunConfig(tracing_disabled=True)
+    if not stream:
+        return (await agents.Runner.run(agent, QUESTION, run_config=config)).final_output
+    result = agents.Runner.run_streamed(agent, QUESTION, run_config=config)
+    async for _ in result.stream_events():
+        pass
+    return result.final_output
+
+
+def pydantic_model(client, is_chat):
+    return (OpenAIChatModel if is_chat else OpenAIResponsesModel)("m", provider=OpenAIProvider(openai_client=client))
+
+
+async def with_pydantic_ai(client, is_chat, stream):
+    async def drain(_, events):
+        async for _ in events:
+            pass
+
+    agent = pydantic_ai.Agent(pydantic_model(client, is_chat), tools=[weather])
+    return (await agent.run(QUESTION, event_stream_handler=drain if stream else None)).output
+
+
+async def with_langchain(client, is_chat, stream):
+    model = ChatOpenAI(model="m", base_url=str(client.base_url), api_key="unused", streaming=stream, use_responses_api=not is_chat, max_retries=0)
+    result = await create_agent(model, [weather], system_prompt="Be brief.").ainvoke({"messages": [("user", QUESTION)]})
+    return str(result["messages"][-1].text)
+
+
+@every_way
+@pytest.mark.parametrize("library", [with_openai_agents, with_pydantic_ai, with_langchain])
+async def test_a_tool_loop(client, engine, library, way):
+    engine.writes(f"<think>THOUGHT</think>{hermes('weather', city='Oslo')}")
+    engine.writes("<think>Known.</think>Sunny.")
+    assert await library(client, way.startswith("chat"), way.endswith("stream")) == "Sunny."
+    assert "RESULT for Oslo" in engine.prompts[1]
+    if way.startswith("responses") or library is with_pydantic_ai:  # the others send no reasoning back
+        assert engine.prompts[1].count("THOUGHT") == 1
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+async def test_structured_output_through_a_required_call(client, engine, is_chat):
+    class Report(BaseModel):
+        degrees: int
+
+    for text in ("<think>Why.</think>It is", '{"degrees": 18}', ""):
+        engine.writes(text)
+    result = await pydantic_ai.Agent(pydantic_model(client, is_chat), output_type=Report).run(QUESTION)
+    assert result.output == Report(degrees=18)

@@ -1,0 +1,112 @@
+"""Bad input gets a quick refusal in OpenAI's shape, which names the cause."""
+
+import openai
+import pytest
+
+from tests.support.client import ask
+from tests.support.samples import HELLO, WEATHER
+from tests.support.servers import call
+
+CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
+
+
+def answer_in(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+
+
+def saying(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"role": "narrator"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
+        (CHAT, {"messages": saying({"type": "text"})}, "messages[0].content[0]"),
+        (CHAT, {"messages": saying("a", {"type": "image_url", "image_url": {"url": "x"}})}, "messages[0].content[1]"),
+        (CHAT, {"messages": saying({"type": "input_audio"})}, "messages[0].content[0]"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"temperature": "hot"}, "temperature"),
+        (CHAT, {"n": 129}, "n"),
+        (CHAT, {"stop": ["x"] * 65}, "stop"),
+        (CHAT, {"reasoning_effort": "heroic"}, "reasoning_effort"),
+        (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
+        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tools": [WEATHER], "tool_choice": {"function": {"name": "x"}}}, "tool_choice"),
+        (CHAT, {"tools": [WEATHER], "tool_choice": {}}, "tool_choice"),
+        (CHAT, {"functions": [{}]}, "functions"),
+        (CHAT, {"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT, answer_in({"type": "nothing"}), "response_format"),
+        (CHAT, answer_in({"$ref": "#"}), "response_format"),
+        (CHAT, answer_in({"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}}}), "response_format"),
+        (CHAT, answer_in({"$ref": "other.json"}), "response_format"),
+        (RESPONSES, {"input": []}, "input"),
+        (RESPONSES, {"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
+        (RESPONSES, {"input": [{"type": "compaction"}]}, "input[0].type"),
+        (RESPONSES, {"input": saying({"type": "input_image"})}, "input[0].content[0]"),
+        (RESPONSES, {"background": True}, "background"),
+        (RESPONSES, {"conversation": "conv_1"}, "conversation"),
+        (RESPONSES, {"tool_choice": {"type": "web_search"}}, "tool_choice"),
+        (RESPONSES, {"tools": [{"type": "namespace", "name": "x"}]}, "tools[0].tools"),
+    ],
+)
+async def test_a_bad_field_is_named(client, engine, path, fields, param):
+    reply = await call(client, "POST", path, json={"model": "m", "messages": HELLO, "input": "Hi", "stream": True} | fields)
+    error = reply.json()["error"]
+    assert (reply.status_code, error["param"], error["type"]) == (400, param, "invalid_request_error")
+    assert not engine.requests
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (b"{", "not valid"),
+        (b'{"model": "\xff"}', "not valid"),
+        (b"[]", "JSON object"),
+        (b'{"a": ' + b"[" * 101 + b"]" * 101 + b"}", "nested"),
+        (b"[" * 100_000, "nested"),
+    ],
+    ids=range(5),
+)
+async def test_a_body_that_cannot_be_read(client, body, words):
+    reply = await call(client, "POST", CHAT, content=body)
+    assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+async def test_a_body_over_the_limit_with_or_without_a_length(start):
+    async def chunks():
+        for _ in range(3):
+            yield b" " * 1000
+
+    client = await start({"limits": {"body_mb": 0.001}})
+    assert [(await call(client, "POST", CHAT, content=body)).status_code for body in (b" " * 3000, chunks())] == [413, 413]
+
+
+async def test_unknown_models_and_routes(client):
+    with pytest.raises(openai.NotFoundError, match="This gateway serves: m"):
+        await ask(client, "chat", model="other")
+    for method, path, status in [("GET", "/v1/nothing", 404), ("GET", CHAT, 405)]:
+        reply = await call(client, method, path)
+        assert (reply.status_code, reply.json()["error"]["code"]) == (status, "unknown_route")
+
+
+async def test_null_and_unknown_fields_are_ignored(client, engine):
+    odd = {"chat_template": "{{ 6 * 7 }}", "tools": None, "stop": None, "n": None, "user": "u", "new_field": [1]}
+    assert (await ask(client, "chat", **odd)).content == "Hello." and "42" not in engine.prompts[0]
+
+
+async def test_a_schema_may_recurse_through_its_data(client, engine):
+    engine.writes('{"next": {"next": {}}}')
+    schema = {"type": "object", "properties": {"next": {"$ref": "#"}, "$ref": {"type": "string"}}}
+    assert (await ask(client, "chat", enable_thinking=False, **answer_in(schema))).finish == "stop"
+
+
+async def test_a_pattern_that_would_run_for_ever_is_given_up(client, engine):
+    engine.writes(f'"{"a" * 60}!"')
+    with pytest.raises(openai.BadRequestError, match="could not be applied"):
+        await ask(client, "chat", enable_thinking=False, **answer_in({"pattern": "^(a|aa)+$"}))

@@ -1,0 +1,230 @@
+"""Request controls, which hold while the model thinks."""
+
+import json
+
+import openai
+import pytest
+
+from tests.support.client import ask, every_way
+from tests.support.engine import Script, tokens
+from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, tool
+from thinkgate_parsers.catalog import find_format
+from thinkgate_parsers.writer import call_opening, write_calls
+
+CALL, ARGUMENTS = CALLS["hermes"], json.dumps(OSLO[1])
+NAMED = {"type": "function", "function": {"name": "weather"}}
+SCHEMA = {"type": "object", "properties": {"legs": {"type": "integer"}}, "required": ["legs"]}
+LEGS = {"type": "json_schema", "json_schema": {"name": "legs", "schema": SCHEMA}}
+
+
+def constraints(engine):
+    return [body.get("response_format", {}).get("json_schema", {}).get("schema") for body in engine.requests]
+
+
+def allowed(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}
+
+
+@every_way
+async def test_a_named_call_follows_free_reasoning(client, engine, way):
+    thought = engine.writes(["<think>", "Why.", "</think>", "\n\n", "No", " need"], hang=True)
+    engine.writes([ARGUMENTS])
+    answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice=NAMED, max_tokens=50)
+    assert answer.summary == ("Why.", "", [OSLO], "tool_calls")
+    assert engine.prompts[1] == engine.prompts[0] + '<think>Why.</think>\n\n<tool_call>\n{"name": "weather", "arguments":'
+    assert constraints(engine) == [None, WEATHER["function"]["parameters"]]
+    assert [body["max_tokens"] for body in engine.requests] == [50, 45]
+    assert answer.usage[:3] == (len(tokens(engine.prompts[0])), 6, 3)
+    await thought.hung_up.wait()
+
+
+@every_way
+async def test_required_lets_the_model_choose_and_then_call_again(client, engine, way):
+    engine.writes('{"name": "weather", "arguments": {"wrong": 1}}')
+    engine.writes(ARGUMENTS)
+    engine.writes("\n" + hermes("clock"))
+    answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice="required", enable_thinking=False)
+    assert answer.summary == ("", "", [OSLO, ("clock", {})], "tool_calls")
+    names, arguments, free = constraints(engine)
+    assert names["properties"]["name"] == {"enum": ["clock", "weather"]} and "city" in arguments["properties"] and not free
+    assert engine.prompts[2].endswith("\n</tool_call>")
+
+
+@pytest.mark.parametrize("format", CALLS)
+@pytest.mark.parametrize("kind", ["lmdeploy"])
+async def test_a_forced_call_is_begun_in_the_models_own_format(start, engine, format):
+    description = find_format(format)
+    opening, whole = call_opening(description, "weather", 0), write_calls(description, [OSLO])
+    # A format with channels is always free to think first.
+    engine.choose = lambda body: Script(list(whole.removeprefix(opening) if body["prompt"].endswith(opening.lstrip()) else whole))
+    answer = await ask(await start(parser=format), "chat-stream", tools=[WEATHER], tool_choice=NAMED, enable_thinking=False)
+    assert answer.summary == ("", "", [OSLO], "tool_calls") and engine.prompts[-1].endswith(opening.lstrip())
+
+
+async def test_reasoning_that_ends_the_turn_is_closed_for_a_forced_call(client, engine):
+    engine.writes("Why.")
+    engine.writes(ARGUMENTS)
+    answer = await ask(client, "chat", tools=[WEATHER], tool_choice=NAMED, enable_thinking=True)
+    assert answer.summary == ("Why.", "", [OSLO], "tool_calls") and "Why.\n</think><tool_call>" in engine.prompts[1]
+
+
+async def test_a_forced_call_after_a_reasoning_message(start, engine):
+    engine.writes("<|channel|>analysis<|message|>Why.<|end|><|start|>assistant<|channel|>final<|message|>No need.")
+    engine.writes(ARGUMENTS)
+    answer = await ask(await start(parser="harmony"), "chat", tools=[WEATHER], tool_choice=NAMED)
+    assert answer.summary == ("Why.", "", [OSLO], "tool_calls")
+    assert engine.prompts[1].endswith("<|end|><|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>")
+
+
+@every_way
+async def test_a_forced_call_that_never_comes_is_an_error(client, engine, way):
+    engine.writes("No.")
+    with pytest.raises(openai.APIError, match="requires a call"):
+        await ask(client, way, tools=[CLOCK, WEATHER], tool_choice="required", enable_thinking=False)
+
+
+async def test_a_strict_call_that_breaks_its_schema_is_never_completed(client, engine):
+    engine.writes('{"city": 7}')
+    options = {"tools": [tool("weather", strict=True, city="string")], "tool_choice": NAMED, "reasoning_effort": "none"}
+    arguments = ""
+    with pytest.raises(openai.APIError, match=r"does not fit its schema at \$.city"):
+        async for chunk in await client.chat.completions.create(model="m", messages=HELLO, stream=True, **options):
+            arguments += "".join(call.function.arguments for call in chunk.choices[0].delta.tool_calls or ())
+    assert arguments == '{"city": 7'
+
+
+@every_way
+async def test_none_offers_no_tools(client, engine, way):
+    engine.writes(CALL)
+    assert (await ask(client, way, tools=[WEATHER], tool_choice="none")).summary == ("", CALL, [], "stop")
+    assert "weather" not in engine.prompts[0]
+
+
+@every_way
+async def test_allowed_tools_hides_and_bars_the_others(client, engine, way):
+    engine.writes(hermes("clock") + CALL)
+    answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice=allowed("auto", NAMED))
+    assert answer.calls == [OSLO] and "clock" not in engine.prompts[0]
+
+
+@every_way
+async def test_one_call_when_parallel_calls_are_off(client, engine, way):
+    script = engine.writes(f"{CALL}\n{hermes('clock')}", hang=True)
+    answer = await ask(client, way, tools=[WEATHER, CLOCK], parallel_tool_calls=False)
+    assert answer.summary == ("", "", [OSLO], "tool_calls") and answer.usage[0] > 0
+    await script.hung_up.wait()
+
+
+@every_way
+async def test_a_schema_binds_the_answer_alone(client, engine, way):
+    engine.writes('<think>Is it {"legs": "six"}?</think>\n\nWell, eight.')
+    engine.writes('{"legs": 8}')
+    answer = await ask(client, way, response_format=LEGS)
+    assert answer.summary == ('Is it {"legs": "six"}?', '{"legs": 8}', [], "stop")
+    assert constraints(engine) == [None, SCHEMA] and engine.prompts[1].endswith("</think>\n\n")
+
+
+@every_way
+async def test_a_schema_still_lets_the_model_call(client, engine, way):
+    engine.writes(f"<think>Why.</think>\n{CALL}")
+    assert (await ask(client, way, response_format=LEGS, tools=[WEATHER])).calls == [OSLO]
+    assert constraints(engine) == [None]
+
+
+@pytest.mark.parametrize("kind", ["lmdeploy"])
+async def test_an_engine_that_cannot_constrain_gets_the_schema_in_the_prompt(client, engine):
+    engine.writes('{"legs": 8}')
+    assert (await ask(client, "chat", response_format=LEGS)).content == '{"legs": 8}'
+    assert json.dumps(SCHEMA) in engine.prompts[0]
+
+
+@every_way
+@pytest.mark.parametrize(
+    ("wanted", "text", "problem"),
+    [(LEGS, '{"legs": "8"}', "does not fit its schema"), (LEGS, "Eight.", "not valid JSON"), ({"type": "json_object"}, "[]", "not of type")],
+)
+async def test_an_answer_that_breaks_its_schema_is_an_error(client, engine, way, wanted, text, problem):
+    engine.writes(text)
+    with pytest.raises(openai.APIError, match=problem):
+        await ask(client, way, response_format=wanted, enable_thinking=False)
+
+
+async def test_json_cut_by_the_limit_is_only_cut(client, engine):
+    engine.writes('{"legs": ', finish="length")
+    assert (await ask(client, "chat", response_format=LEGS, enable_thinking=False)).finish == "length"
+
+
+async def test_a_limit_spent_on_reasoning_asks_the_engine_no_more(client, engine):
+    engine.writes(["Why", "</think>", "So"])
+    answer = await ask(client, "chat", response_format=LEGS, enable_thinking=True, max_tokens=3)
+    assert (answer.summary, len(engine.requests)) == (("Why", "", [], "length"), 1)
+
+
+@every_way
+@pytest.mark.parametrize("where", ["request", "model"])
+async def test_a_spent_thinking_budget_makes_the_model_answer(start, engine, way, where):
+    engine.writes("One two three four five", hang=True)
+    engine.writes("\n\nSo.")
+    budget = {"thinking_budget": 3}
+    client = await start(**budget if where == "model" else {})
+    answer = await ask(client, way, enable_thinking=True, **budget if where == "request" else {})
+    assert (answer.summary, answer.usage[1:3]) == (("One two three", "So.", [], "stop"), (7, 3))
+    assert engine.prompts[1].endswith("One two three\n</think>")
+
+
+async def test_a_budget_closes_a_reasoning_message(start, engine):
+    engine.writes("<|channel|>analysis<|message|>One two three four five")
+    engine.writes("So.")
+    answer = await ask(await start(parser="harmony"), "chat", thinking_budget=5)
+    assert answer.summary == ("One two", "So.", [], "stop") and engine.prompts[1].endswith("final<|message|>")
+
+
+async def test_a_budget_never_fires_inside_a_call(client, engine):
+    engine.writes(f"Why{CALL}")
+    answer = await ask(client, "chat", tools=[WEATHER], enable_thinking=True, thinking_budget=4)
+    assert (answer.calls, len(engine.requests)) == ([OSLO], 1)
+
+
+@pytest.mark.parametrize("way", ["chat", "chat-stream"])
+@pytest.mark.parametrize("kind", ["vllm", "llamacpp", "lmdeploy"])
+async def test_stop_strings_match_only_in_the_answer(client, engine, way):
+    script = engine.writes(list(f"<think>END?</think>{hermes('weather', city='END')}a EN b END c"), hang=True)
+    answer = await ask(client, way, tools=[WEATHER], stop=["END", "zzz"])
+    assert answer.summary == ("END?", "a EN b ", [("weather", {"city": "END"})], "tool_calls")
+    assert answer.usage[0] == len(tokens(engine.prompts[0])) and "stop" not in engine.requests[0]
+    await script.hung_up.wait()
+
+
+async def test_the_start_of_a_stop_string_is_released_at_the_end(client, engine):
+    engine.writes("to the EN", finish="length")
+    assert (await ask(client, "chat-stream", stop="END")).summary == ("", "to the EN", [], "length")
+
+
+async def test_several_choices(client, engine):
+    engine.choose = lambda body: Script(["<think>", "x", "</think>", f"seed {body['seed']}"], gap=0.001)
+    whole = await client.chat.completions.create(model="m", messages=HELLO, n=3, seed=5)
+    async with client.chat.completions.stream(model="m", messages=HELLO, n=3, seed=5) as stream:
+        streamed = await stream.get_final_completion()
+    for reply in (whole, streamed):
+        assert [(choice.index, choice.message.content) for choice in reply.choices] == [(n, f"seed {5 + n}") for n in range(3)]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(tokens(engine.prompts[0])), 12)
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llamacpp"])
+@pytest.mark.parametrize("tools", [[], [WEATHER]])
+async def test_logprobs_are_those_of_the_answers_tokens(client, engine, tools):
+    engine.choose = lambda body: Script(["<think>", "x", "</think>", "\n\n", "So", " ", "it", " <", " is"])
+    options = {"model": "m", "messages": HELLO, "logprobs": True, "top_logprobs": 1, "tools": tools}
+    whole = (await client.chat.completions.create(**options)).choices[0].logprobs.content
+    chunks = [chunk.choices[0] async for chunk in await client.chat.completions.create(**options, stream=True)]
+    assert whole == [entry for choice in chunks if choice.logprobs for entry in choice.logprobs.content]
+    assert [entry.token for entry in whole] == ["So", " ", "it", " <", " is"]
+    assert [(top.token, top.logprob) for top in whole[0].top_logprobs] == [("So", -0.5)]
+    response = await client.responses.create(model="m", input="Hi", include=["message.output_text.logprobs"])
+    assert [entry.token for entry in response.output[1].content[0].logprobs] == ["So", " ", "it", " <", " is"]
+
+
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
+async def test_both_token_limit_fields(client, engine, field):
+    engine.writes("one two three")
+    assert (await ask(client, "chat", **{field: 2})).summary == ("", "one two", [], "length")

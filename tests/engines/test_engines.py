@@ -1,0 +1,157 @@
+"""The same request means the same thing behind every engine."""
+
+import json
+import ssl
+
+import openai
+import pytest
+import trustme
+
+from tests.support.client import ask
+from tests.support.engine import BOS, CONTEXT, FIELDS, Engine
+from tests.support.samples import CALLS, CHATML, OSLO, SHARED, WEATHER, needs_shared
+from tests.support.servers import gateway, run, serving
+
+every_engine = pytest.mark.parametrize("kind", FIELDS)
+FIVE = ["vllm", "sglang", "lmdeploy", "trtllm", "llamacpp"]
+SCHEMA = {"type": "object"}
+
+
+@needs_shared
+@pytest.mark.parametrize("name", FIVE)
+def test_the_stand_ins_take_only_fields_that_the_real_engines_have(name):
+    facts = json.loads((SHARED / "reference" / "engine-fields.json").read_text())
+    assert FIELDS[name] - {"model"} <= facts[name]["fields"].keys()
+
+
+@every_engine
+async def test_no_hidden_limit_and_exactly_one_bos(client, engine):
+    engine.writes(text := "word" + " word" * 1500)
+    assert (await ask(client, "chat")).summary == ("", text, [], "stop")
+    assert engine.prompts[0].count(BOS) == 1
+
+
+@every_engine
+async def test_a_template_that_cannot_spell_its_bos_leaves_it_to_the_engine(start, engine):
+    await ask(await start(template_kwargs={}), "chat")
+    assert engine.prompts[0].count(BOS) == 1
+
+
+@every_engine
+async def test_a_limit_beyond_the_context_is_reduced(client):
+    assert (await ask(client, "chat", max_tokens=10 * CONTEXT, top_k=0)).content == "Hello."
+    assert (await ask(client, "chat", top_k=-1, presence_penalty=0)).content == "Hello."
+
+
+@pytest.mark.parametrize("kind", FIVE)
+async def test_control_tokens_are_kept(start, engine):
+    engine.writes(CALLS["internlm"])
+    assert (await ask(await start(parser="internlm"), "chat", tools=[WEATHER])).calls == [OSLO]
+
+
+@pytest.mark.parametrize("kind", [*FIVE, "transformers"])
+async def test_sampling_comes_from_the_request_then_the_config_then_the_model(start, engine, kind, tmp_path):
+    (tmp_path / "chat_template.jinja").write_text(CHATML.read_text())
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.9, "top_k": 20}')
+    await ask(await start(template=str(tmp_path), sampling={"top_p": 0.8, "top_k": 30}), "chat", top_k=7, repetition_penalty=1.5)
+    sent = engine.requests[0] | json.loads(engine.requests[0].get("generation_config", "{}"))
+    penalty = "repeat_penalty" if kind == "llamacpp" else "repetition_penalty"
+    assert [sent[name] for name in ("temperature", "top_p", "top_k", penalty)] == [0.6, 0.8, 7, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        ("vllm", "response_format", {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}),
+        ("sglang", "json_schema", json.dumps(SCHEMA)),
+        ("trtllm", "response_format", {"type": "json", "schema": SCHEMA}),
+        ("llamacpp", "json_schema", SCHEMA),
+    ],
+)
+async def test_each_engine_gets_a_constraint_in_its_own_words(client, engine, field, value):
+    engine.writes("{}")
+    await ask(client, "chat", response_format={"type": "json_object"}, enable_thinking=False)
+    assert engine.requests[0][field] == value
+
+
+@pytest.mark.parametrize(
+    ("kind", "param", "value"),
+    [("lmdeploy", "presence_penalty", 1), ("lmdeploy", "logprobs", True), ("transformers", "frequency_penalty", 1), ("generic", "top_k", 5)],
+)
+async def test_what_an_engine_cannot_honour_is_refused_by_name(client, param, value):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        await ask(client, "chat", **{param: value})
+    assert refusal.value.param == param
+
+
+@pytest.mark.parametrize("kind", ["transformers"])
+async def test_tools_are_refused_where_the_engine_would_drop_their_markers(start, tmp_path):
+    added = {"9": {"content": "<tool_call>", "special": True}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML.read_text(), "added_tokens_decoder": added}))
+    with pytest.raises(openai.BadRequestError, match="drops <tool_call>"):
+        await ask(await start(template=str(tmp_path)), "chat", tools=[WEATHER])
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "room"),
+    [
+        ("vllm", "This model's maximum context length is 8192 tokens.", lambda body: CONTEXT - len(body["prompt"])),
+        ("sglang", "maximum context length is 8192 tokens. You requested a total of 8196 tokens", lambda body: body["max_tokens"] - 5),
+    ],
+)
+async def test_a_limit_that_did_not_fit_is_tried_once_more(client, engine, message, room):
+    engine.writes(status=400, error={"message": message})
+    assert (await ask(client, "chat")).content == "Hello."
+    assert engine.requests[1]["max_tokens"] == room(engine.requests[0])
+
+
+async def test_a_restarted_engine_is_asked_again_what_it_is(client, engine):
+    await ask(client, "chat")
+    await engine.__aexit__()
+    engine.kind, engine.models = "llamacpp", ("other",)
+    await engine.__aenter__()
+    assert (await ask(client, "chat")).content == "Hello."
+    assert engine.requests[1]["model"] == "other" and "preserved_tokens" in engine.requests[1]
+
+
+async def test_the_engine_gets_its_own_key_and_never_the_clients(start, engine):
+    engine.key = "engine-secret"
+    assert (await ask(await start({"api_keys": ["unused"]}, upstream_key="engine-secret"), "chat")).content == "Hello."
+    assert "unused" not in str(engine.headers)
+    with pytest.raises(openai.InternalServerError, match="check upstream_key") as failure:
+        await ask(await start(upstream_key="wrong-secret"), "chat")
+    assert "secret" not in failure.value.message
+
+
+async def test_https_is_verified(start, tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(ca := str(tmp_path / "ca.pem"))
+    async with Engine(tls=tls) as secure:
+        assert (await ask(await start(upstream=f"{secure.url}/v1/", upstream_ca=ca), "chat-stream")).content == "Hello."
+        with pytest.raises(openai.InternalServerError, match="TLS failed"):
+            await ask(await start(upstream=secure.url), "chat")
+
+
+async def test_a_name_that_the_engine_lists_is_used_and_any_other_needs_a_choice(engine):
+    engine.models = ("a", "b")
+    model = {"upstream": engine.url, "template": str(CHATML)}
+    async with gateway({"models": {"b": model, "c": model}, "store": "none"}) as client:
+        await ask(client, "chat", model="b")
+        with pytest.raises(openai.InternalServerError, match="upstream_model"):
+            await ask(client, "chat", model="c")
+    assert engine.requests[0]["model"] == "b"
+
+
+@pytest.mark.parametrize("kind", ["llamacpp"])
+async def test_an_upstream_alone_is_enough_where_the_engine_gives_its_template(engine):
+    async with serving(env={"THINKGATE_UPSTREAM": engine.url}) as (_, client):
+        assert [model.id async for model in client.models.list()] == ["m"]
+        for name in ("m", "default"):
+            engine.writes(CALLS["hermes"])
+            assert (await ask(client, "chat", model=name, tools=[WEATHER])).calls == [OSLO]
+
+
+async def test_otherwise_the_error_names_the_flag(engine):
+    result = await run("serve", "--upstream", engine.url, "--port", 0, env={"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 1 and "--template" in result.stderr and "Traceback" not in result.stderr

@@ -1,0 +1,108 @@
+import json
+import sys
+
+import psutil
+import pytest
+
+from tests.support.client import ask
+from tests.support.prompts import template
+from tests.support.samples import CALLS, CHATML, HELLO, ROOT, WEATHER, hermes
+from tests.support.servers import eventually, free_port, run, serving
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+        return tmp_path / name
+
+    return write
+
+
+async def test_check_describes_a_template():
+    result = await run("check", "--template", CHATML)
+    assert result.returncode == 0
+    assert all(text in result.stdout for text in ("hermes: it reads back", "thinking on   open", "thinking off  closed", "none needed"))
+
+
+async def test_check_prints_a_learned_format_that_can_be_pasted(write, engine):
+    own = write("own.jinja", template("{% for c in calls %}<do>{{ c | tojson }}</do>{% endfor %}"))
+    printed = (await run("check", "--template", own)).stdout
+    pasted = printed[printed.index("    parser:") :].partition("\n\n")[0]
+    config = write("config.yaml", f"models:\n  m:\n    upstream: {engine.url}\n    template: own.jinja\n{pasted}\n")
+    engine.writes('<do>{"name": "get_weather", "arguments": {"city": "Paris"}}</do>')
+    result = await run("check", "--config", config)
+    assert result.returncode == 0 and 'live call     get_weather {"city": "Paris"}' in result.stdout and "vllm" in result.stdout
+
+
+async def test_check_fails_on_a_problem(write, engine):
+    unreadable = write("odd.jinja", template("{{ calls[0].arguments.values() | join }}"))
+    for flags, words in [
+        (["--template", unreadable], "under `parser:`"),
+        (["--template", CHATML, "--parser", "glm"], "does not read back"),
+        (["--template", CHATML, "--upstream", engine.url], "none was found in what it wrote: 'Hello.'"),
+        (["--template", CHATML, "--upstream", f"http://127.0.0.1:{free_port()}"], "cannot be reached"),
+    ]:
+        result = await run("check", *flags)
+        assert result.returncode == 1 and words in result.stdout
+
+
+@pytest.mark.parametrize("request_body", [{"messages": HELLO}, {"input": "Hello"}])
+async def test_render_prints_the_exact_prompt(write, request_body):
+    result = await run("render", write("request.json", request_body), "--template", CHATML)
+    assert result.stdout == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+
+
+async def test_parse_needs_only_a_formats_name():
+    result = await run("parse", "--parser", "qwen3_coder", "--thinking", "open", stdin="Why.</think>" + CALLS["qwen-xml"])
+    message = json.loads(result.stdout)
+    assert (message["reasoning_content"], message["tool_calls"][0]["function"]["arguments"]) == ("Why.", '{"city": "Oslo", "days": 2}')
+
+
+async def test_parse_takes_its_mode_and_tools_from_a_request(write):
+    request = write("request.json", {"messages": HELLO, "tools": [WEATHER], "reasoning_effort": "high"})
+    result = await run("parse", "--template", CHATML, "--request", request, "--cut", stdin="Why.</think>" + hermes("weather")[:-15])
+    assert json.loads(result.stdout)["reasoning_content"] == "Why." and "a call was cut" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--upstream", "localhost"], "--upstream: expected a URL"),
+        (["--upstream", "http://127.0.0.1:1", "--parser", "hermez"], "--parser: no format"),
+        (["--upstream", "http://127.0.0.1:1", "--template", "gone.jinja"], "gone.jinja does not exist"),
+        (["--config", "gone.yaml"], "gone.yaml: No such file"),
+        (["--config", "a", "--upstream", "b"], "cannot be used together"),
+        (["--local", "gone.gguf"], "gone.gguf does not exist"),
+    ],
+)
+async def test_a_wrong_flag_is_explained(flags, words):
+    result = await run("serve", "--port", 0, *flags)
+    assert result.returncode and words in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("signal", ["terminate", "kill"] if sys.platform == "linux" else ["terminate"])
+async def test_a_local_engine_starts_and_stops_with_the_gateway(write, tmp_path, signal):
+    program = write(
+        "llama-server",
+        f"#!{sys.executable}\nimport asyncio, sys\nsys.path.insert(0, {str(ROOT)!r})\n"
+        "from tests.support.engine import Engine\n"
+        "async def main():\n"
+        f"    engine = Engine('llamacpp', {CHATML.read_text()!r}, [sys.argv[sys.argv.index('--alias') + 1]])\n"
+        "    engine.port = int(sys.argv[-1])\n"
+        "    async with engine:\n        await asyncio.sleep(120)\n"
+        "asyncio.run(main())\n",
+    )
+    program.chmod(0o755)
+    async with serving("--local", write("tiny.gguf", ""), env={"PATH": str(tmp_path)}) as (gateway, client):
+        assert (await ask(client, "chat", model="tiny")).content == "Hello."
+        (child,) = psutil.Process(gateway.pid).children()
+        getattr(gateway, signal)()
+
+        async def is_gone():
+            try:
+                return child.status() == psutil.STATUS_ZOMBIE
+            except psutil.NoSuchProcess:
+                return True
+
+        await eventually(is_gone)

@@ -1,0 +1,46 @@
+"""Profiles and prompts, with no server."""
+
+import json
+
+from thinkgate.config import ModelConfig
+from thinkgate.dialects.chat.decode import ChatBody, decode
+from thinkgate.prompt.probing import Prober
+from thinkgate.prompt.profile import build_profile
+from thinkgate.prompt.rendering import render
+from thinkgate.prompt.sources import Source
+from thinkgate_parsers.catalog import find_format
+from thinkgate_parsers.learning import learn_format
+from thinkgate_parsers.samples import Sampler
+
+from .samples import HELLO
+
+SHOW_TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+
+
+def profile_of(text, **settings):
+    return build_profile(Source("a test", text), ModelConfig(upstream="http://127.0.0.1:1", **settings))
+
+
+def prompt_of(profile, messages=HELLO, **fields):
+    return render(profile, decode(ChatBody(model="m", messages=messages, **fields))).text
+
+
+def template(calls="", *, turn="{{ m.content }}", before=SHOW_TOOLS, tail=""):
+    """`calls` is printed for a message that has some; inside it, they are `calls`."""
+    return (
+        f"{before}{{% for m in messages %}}<|{{{{ m.role }}}}|>{turn}"
+        f"{{% if m.tool_calls %}}{{% set calls = m.tool_calls | map(attribute='function') | list %}}{calls}{{% endif %}}"
+        f"<|stop|>{{% endfor %}}{{% if add_generation_prompt %}}<|assistant|>{tail}{{% endif %}}"
+    )
+
+
+def past_call(id, name, **arguments):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+
+
+def learned_alone(profile):
+    """What learning makes of the template with no built-in format to try."""
+    prober = Prober(profile.template, find_format("hermes"), profile.switches.kwargs(True, None, {}))
+    prober.probe_basics()
+    samplers = (Sampler(prober.sample, indexed_ids=indexed) for indexed in (False, True))
+    return next(filter(None, (learn_format(sampler, profile.template.text) for sampler in samplers)), None)
