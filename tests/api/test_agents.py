@@ -46,7 +46,14 @@ async def with_pydantic_ai(client, is_chat, stream):
 
 
 async def with_langchain(client, is_chat, stream):
-    model = ChatOpenAI(model="m", base_url=str(client.base_url), api_key="unused", streaming=stream, use_responses_api=not is_chat, max_retries=0)
+    model = ChatOpenAI(
+        model="m",
+        base_url=str(client.base_url),
+        api_key="unused",
+        streaming=stream,
+        use_responses_api=not is_chat,
+        max_retries=0,
+    )
     result = await create_agent(model, [weather], system_prompt="Be brief.").ainvoke({"messages": [("user", QUESTION)]})
     return str(result["messages"][-1].text)
 

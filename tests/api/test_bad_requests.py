@@ -56,7 +56,9 @@ def saying(*parts):
     ],
 )
 async def test_a_bad_field_is_named(client, engine, path, fields, param):
-    reply = await call(client, "POST", path, json={"model": "m", "messages": HELLO, "input": "Hi", "stream": True} | fields)
+    reply = await call(
+        client, "POST", path, json={"model": "m", "messages": HELLO, "input": "Hi", "stream": True} | fields
+    )
     error = reply.json()["error"]
     assert (reply.status_code, error["param"], error["type"]) == (400, param, "invalid_request_error")
     assert not engine.requests
@@ -84,7 +86,10 @@ async def test_a_body_over_the_limit_with_or_without_a_length(start):
             yield b" " * 1000
 
     client = await start({"limits": {"body_mb": 0.001}})
-    assert [(await call(client, "POST", CHAT, content=body)).status_code for body in (b" " * 3000, chunks())] == [413, 413]
+    assert [(await call(client, "POST", CHAT, content=body)).status_code for body in (b" " * 3000, chunks())] == [
+        413,
+        413,
+    ]
 
 
 async def test_unknown_models_and_routes(client):

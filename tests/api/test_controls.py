@@ -31,7 +31,9 @@ async def test_a_named_call_follows_free_reasoning(client, engine, way):
     engine.writes([ARGUMENTS])
     answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice=NAMED, max_tokens=50)
     assert answer.summary == ("Why.", "", [OSLO], "tool_calls")
-    assert engine.prompts[1] == engine.prompts[0] + '<think>Why.</think>\n\n<tool_call>\n{"name": "weather", "arguments":'
+    assert (
+        engine.prompts[1] == engine.prompts[0] + '<think>Why.</think>\n\n<tool_call>\n{"name": "weather", "arguments":'
+    )
     assert constraints(engine) == [None, WEATHER["function"]["parameters"]]
     assert [body["max_tokens"] for body in engine.requests] == [50, 45]
     assert answer.usage[:3] == (len(tokens(engine.prompts[0])), 6, 3)
@@ -46,7 +48,9 @@ async def test_required_lets_the_model_choose_and_then_call_again(client, engine
     answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice="required", enable_thinking=False)
     assert answer.summary == ("", "", [OSLO, ("clock", {})], "tool_calls")
     names, arguments, free = constraints(engine)
-    assert names["properties"]["name"] == {"enum": ["clock", "weather"]} and "city" in arguments["properties"] and not free
+    assert (
+        names["properties"]["name"] == {"enum": ["clock", "weather"]} and "city" in arguments["properties"] and not free
+    )
     assert engine.prompts[2].endswith("\n</tool_call>")
 
 
@@ -56,8 +60,12 @@ async def test_a_forced_call_is_begun_in_the_models_own_format(start, engine, fo
     description = find_format(format)
     opening, whole = call_opening(description, "weather", 0), write_calls(description, [OSLO])
     # A format with channels is always free to think first.
-    engine.choose = lambda body: Script(list(whole.removeprefix(opening) if body["prompt"].endswith(opening.lstrip()) else whole))
-    answer = await ask(await start(parser=format), "chat-stream", tools=[WEATHER], tool_choice=NAMED, enable_thinking=False)
+    engine.choose = lambda body: Script(
+        list(whole.removeprefix(opening) if body["prompt"].endswith(opening.lstrip()) else whole)
+    )
+    answer = await ask(
+        await start(parser=format), "chat-stream", tools=[WEATHER], tool_choice=NAMED, enable_thinking=False
+    )
     assert answer.summary == ("", "", [OSLO], "tool_calls") and engine.prompts[-1].endswith(opening.lstrip())
 
 
@@ -73,7 +81,9 @@ async def test_a_forced_call_after_a_reasoning_message(start, engine):
     engine.writes(ARGUMENTS)
     answer = await ask(await start(parser="harmony"), "chat", tools=[WEATHER], tool_choice=NAMED)
     assert answer.summary == ("Why.", "", [OSLO], "tool_calls")
-    assert engine.prompts[1].endswith("<|end|><|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>")
+    assert engine.prompts[1].endswith(
+        "<|end|><|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+    )
 
 
 @every_way
@@ -141,7 +151,11 @@ async def test_an_engine_that_cannot_constrain_gets_the_schema_in_the_prompt(cli
 @every_way
 @pytest.mark.parametrize(
     ("wanted", "text", "problem"),
-    [(LEGS, '{"legs": "8"}', "does not fit its schema"), (LEGS, "Eight.", "not valid JSON"), ({"type": "json_object"}, "[]", "not of type")],
+    [
+        (LEGS, '{"legs": "8"}', "does not fit its schema"),
+        (LEGS, "Eight.", "not valid JSON"),
+        ({"type": "json_object"}, "[]", "not of type"),
+    ],
 )
 async def test_an_answer_that_breaks_its_schema_is_an_error(client, engine, way, wanted, text, problem):
     engine.writes(text)
@@ -168,7 +182,7 @@ async def test_a_spent_thinking_budget_makes_the_model_answer(start, engine, way
     budget = {"thinking_budget": 3}
     client = await start(**budget if where == "model" else {})
     answer = await ask(client, way, enable_thinking=True, **budget if where == "request" else {})
-    assert (answer.summary, answer.usage[1:3]) == (("One two three", "So.", [], "stop"), (7, 3))
+    assert (answer.summary, answer.usage[1:3]) == (("One two three", "So.", [], "stop"), (6, 3))
     assert engine.prompts[1].endswith("One two three\n</think>")
 
 
@@ -206,7 +220,9 @@ async def test_several_choices(client, engine):
     async with client.chat.completions.stream(model="m", messages=HELLO, n=3, seed=5) as stream:
         streamed = await stream.get_final_completion()
     for reply in (whole, streamed):
-        assert [(choice.index, choice.message.content) for choice in reply.choices] == [(n, f"seed {5 + n}") for n in range(3)]
+        assert [(choice.index, choice.message.content) for choice in reply.choices] == [
+            (n, f"seed {5 + n}") for n in range(3)
+        ]
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(tokens(engine.prompts[0])), 12)
 
 

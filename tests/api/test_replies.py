@@ -99,7 +99,11 @@ async def test_a_malformed_call_is_invalid_json_or_content(start, engine, way, m
     engine.writes(text := CALL.replace("2}", "two}"))
     answer = await ask(await start(tool_calls=mode), way, tools=[WEATHER])
     if mode == "incremental" and way.endswith("stream"):
-        assert (answer.content, answer.raw_calls[0][2], answer.finish) == ("", '{"city": "Oslo", "days": ', "tool_calls")
+        assert (answer.content, answer.raw_calls[0][2], answer.finish) == (
+            "",
+            '{"city": "Oslo", "days": ',
+            "tool_calls",
+        )
     else:
         assert answer.summary == ("", text, [], "stop")
 

@@ -10,7 +10,11 @@ from tests.support.client import EVENT, ask
 from tests.support.samples import CALLS, WEATHER, hermes
 from tests.support.servers import call
 
-PATCH = {"type": "custom", "name": "apply_patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
+PATCH = {
+    "type": "custom",
+    "name": "apply_patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"},
+}
 MCP = {"type": "namespace", "name": "mcp__demo", "description": "", "tools": [{"type": "function", "name": "ping"}]}
 ASK = {"role": "user", "content": "Hi"}
 RESULT = {"type": "function_call_output", "call_id": "c", "output": "18"}
@@ -18,7 +22,10 @@ PAST_CALL = {"type": "function_call", "call_id": "c", "name": "clock", "argument
 
 
 async def streamed(client, **options):
-    return [EVENT.validate_python(e.to_dict()) async for e in await client.responses.create(model="m", stream=True, **options)]
+    return [
+        EVENT.validate_python(e.to_dict())
+        async for e in await client.responses.create(model="m", stream=True, **options)
+    ]
 
 
 def kinds(events):
@@ -54,7 +61,9 @@ async def test_a_failure_is_an_error_event_and_then_a_failed_response(client, en
     assert [(item.status, item.content[0].text) for item in failed.response.output] == [("incomplete", "Half an")]
 
 
-@pytest.mark.parametrize("kept", [["content"], ["summary"], ["encrypted_content"], ["content", "summary", "encrypted_content"]])
+@pytest.mark.parametrize(
+    "kept", [["content"], ["summary"], ["encrypted_content"], ["content", "summary", "encrypted_content"]]
+)
 async def test_reasoning_is_read_back_from_any_one_form(client, engine, kept):
     engine.writes("<think>Why, é.</think>So.")
     item = (await client.responses.create(model="m", input="Hi", store=False)).output[0].to_dict()
@@ -63,7 +72,9 @@ async def test_reasoning_is_read_back_from_any_one_form(client, engine, kept):
     assert engine.prompts[1].count("Why, é.") == 1
 
 
-@pytest.mark.parametrize(("value", "text"), [("tg1.V2h5LCDDqT8-Pg==", "Why, é?>>"), ("gAAAAforeign", "W"), ("tg1.!", "W")])
+@pytest.mark.parametrize(
+    ("value", "text"), [("tg1.V2h5LCDDqT8-Pg==", "Why, é?>>"), ("gAAAAforeign", "W"), ("tg1.!", "W")]
+)
 async def test_encrypted_content_of_version_one_always_opens(client, engine, value, text):
     thought = {"type": "reasoning", "encrypted_content": value, "summary": [{"type": "summary_text", "text": "W"}]}
     await client.responses.create(model="m", input=[ASK, thought, PAST_CALL, RESULT])
@@ -94,7 +105,12 @@ async def test_a_custom_tool_goes_both_ways(client, engine):
     events = await streamed(client, input="Hi", tools=[PATCH])
     (made,) = events[-1].response.output
     assert (made.type, made.input) == ("custom_tool_call", '*** Begin\n+"é"\n')
-    assert kinds(events)[2:-1] == ["output_item.added", "custom_tool_call_input.delta", "custom_tool_call_input.done", "output_item.done"]
+    assert kinds(events)[2:-1] == [
+        "output_item.added",
+        "custom_tool_call_input.delta",
+        "custom_tool_call_input.done",
+        "output_item.done",
+    ]
     result = {"type": "custom_tool_call_output", "call_id": made.call_id, "output": "Applied."}
     await client.responses.create(model="m", input=[ASK, made.to_dict(), result], tools=[PATCH])
     assert all(text in engine.prompts[1] for text in (written, "Applied.", "start: X"))
@@ -107,7 +123,11 @@ async def test_a_cut_custom_call_is_never_shown(client, engine):
 
 async def test_hosted_tools_are_skipped_with_a_log_line_and_additional_ones_are_offered(client, engine, caplog):
     caplog.set_level(logging.INFO, "thinkgate")
-    items = [{"type": "additional_tools", "role": "developer", "tools": [MCP]}, ASK, {"type": "web_search_call", "id": "w"}]
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": [MCP]},
+        ASK,
+        {"type": "web_search_call", "id": "w"},
+    ]
     await client.responses.create(model="m", input=items, tools=[{"type": "web_search"}])
     assert "ping" in engine.prompts[0] and "web_search" not in engine.prompts[0] and "'web_search'" in caplog.text
 

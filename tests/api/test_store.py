@@ -33,11 +33,16 @@ def stored_bytes(url):
         with redis.Redis.from_url(url) as server:
             return sum(len(body) for name in ("bodies", "documents") for body in server.hvals(f"thinkgate:{name}"))
     with closing(sqlite3.connect(url)) as db:
-        return sum(db.execute(f"SELECT total(length({c})) FROM {t}").fetchone()[0] for t, c in [("nodes", "body"), ("responses", "document")])
+        return sum(
+            db.execute(f"SELECT total(length({c})) FROM {t}").fetchone()[0]
+            for t, c in [("nodes", "body"), ("responses", "document")]
+        )
 
 
 async def say(client, text, previous=None, **options):
-    return await client.responses.create(model="m", input=text, previous_response_id=previous and previous.id, **options)
+    return await client.responses.create(
+        model="m", input=text, previous_response_id=previous and previous.id, **options
+    )
 
 
 async def is_stored(client, response):
@@ -64,7 +69,11 @@ async def test_retrieve_and_delete(client, url):
     unstored, response = await say(client, "Hi", store=False), await say(client, "Hi", metadata={"a": "b"})
     assert await client.responses.retrieve(response.id) == response and not await is_stored(client, unstored)
     await client.responses.delete(response.id)
-    for gone in (client.responses.delete(response.id), client.responses.input_items.list(response.id), say(client, "Hi", response)):
+    for gone in (
+        client.responses.delete(response.id),
+        client.responses.input_items.list(response.id),
+        say(client, "Hi", response),
+    ):
         with pytest.raises(openai.NotFoundError):
             await gone
     assert stored_bytes(url) == 0
@@ -81,15 +90,22 @@ async def test_deleting_a_response_leaves_its_successors_whole(client, engine):
 async def test_an_item_reference_gives_the_original_item(client, engine):
     engine.writes("<think>WHY</think>SO")
     first = await say(client, "Hi")
-    await say(client, [{"role": "user", "content": "x"}, {"type": "reasoning", "id": first.output[0].id, "summary": []}])
-    await say(client, [{"role": "user", "content": "x"}, *({"type": "item_reference", "id": item.id} for item in first.output)])
+    await say(
+        client, [{"role": "user", "content": "x"}, {"type": "reasoning", "id": first.output[0].id, "summary": []}]
+    )
+    await say(
+        client,
+        [{"role": "user", "content": "x"}, *({"type": "item_reference", "id": item.id} for item in first.output)],
+    )
     assert "WHY\n</think>\n\nSO" in engine.prompts[2]
     with pytest.raises(openai.NotFoundError, match="rs_none"):
         await say(client, [{"type": "item_reference", "id": "rs_none"}])
 
 
 async def test_input_items_are_listed_in_pages(client):
-    second = await say(client, [{"role": "developer", "content": "B"}, {"role": "user", "content": "C"}], await say(client, "A"))
+    second = await say(
+        client, [{"role": "developer", "content": "B"}, {"role": "user", "content": "C"}], await say(client, "A")
+    )
     texts = [item.content[0].text async for item in client.responses.input_items.list(second.id, limit=3, order="asc")]
     assert texts == ["A", "Hello.", "B", "C"]
     page = ResponseItemList.model_validate((await call(client, "GET", f"/v1/responses/{second.id}/input_items")).json())
@@ -160,14 +176,20 @@ async def test_a_store_of_version_one_always_opens(start, engine, tmp_path):
     client = await start({"store": {"url": str(path), "retention_days": 1e6}})
     old = await client.responses.retrieve(stored_id.partition(":")[2])
     await say(client, "And now?", old)
-    assert old.output_text == "Sunny." and all(text in engine.prompts[0] for text in ("Weather?", "Why.", "Oslo", "Sunny."))
+    assert old.output_text == "Sunny." and all(
+        text in engine.prompts[0] for text in ("Weather?", "Why.", "Oslo", "Sunny.")
+    )
 
 
 async def test_a_store_that_is_down_fails_only_stateful_requests(start, redis_server):
     client = await start({"store": redis_server.url})
     before = await say(client, "Hi")
     redis_server.stop()
-    for stateful in (say(client, "Hi", stream=True), say(client, "Hi", before, store=False), client.responses.retrieve(before.id)):
+    for stateful in (
+        say(client, "Hi", stream=True),
+        say(client, "Hi", before, store=False),
+        client.responses.retrieve(before.id),
+    ):
         with pytest.raises(openai.APIStatusError) as failure:
             await stateful
         assert (failure.value.status_code, failure.value.code) == (503, "store_unavailable")

@@ -53,7 +53,12 @@ async def test_control_tokens_are_kept(start, engine):
 async def test_sampling_comes_from_the_request_then_the_config_then_the_model(start, engine, kind, tmp_path):
     (tmp_path / "chat_template.jinja").write_text(CHATML.read_text())
     (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.9, "top_k": 20}')
-    await ask(await start(template=str(tmp_path), sampling={"top_p": 0.8, "top_k": 30}), "chat", top_k=7, repetition_penalty=1.5)
+    await ask(
+        await start(template=str(tmp_path), sampling={"top_p": 0.8, "top_k": 30}),
+        "chat",
+        top_k=7,
+        repetition_penalty=1.5,
+    )
     sent = engine.requests[0] | json.loads(engine.requests[0].get("generation_config", "{}"))
     penalty = "repeat_penalty" if kind == "llamacpp" else "repetition_penalty"
     assert [sent[name] for name in ("temperature", "top_p", "top_k", penalty)] == [0.6, 0.8, 7, 1.5]
@@ -76,7 +81,12 @@ async def test_each_engine_gets_a_constraint_in_its_own_words(client, engine, fi
 
 @pytest.mark.parametrize(
     ("kind", "param", "value"),
-    [("lmdeploy", "presence_penalty", 1), ("lmdeploy", "logprobs", True), ("transformers", "frequency_penalty", 1), ("generic", "top_k", 5)],
+    [
+        ("lmdeploy", "presence_penalty", 1),
+        ("lmdeploy", "logprobs", True),
+        ("transformers", "frequency_penalty", 1),
+        ("generic", "top_k", 5),
+    ],
 )
 async def test_what_an_engine_cannot_honour_is_refused_by_name(client, param, value):
     with pytest.raises(openai.BadRequestError) as refusal:
@@ -87,7 +97,9 @@ async def test_what_an_engine_cannot_honour_is_refused_by_name(client, param, va
 @pytest.mark.parametrize("kind", ["transformers"])
 async def test_tools_are_refused_where_the_engine_would_drop_their_markers(start, tmp_path):
     added = {"9": {"content": "<tool_call>", "special": True}}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML.read_text(), "added_tokens_decoder": added}))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": CHATML.read_text(), "added_tokens_decoder": added})
+    )
     with pytest.raises(openai.BadRequestError, match="drops <tool_call>"):
         await ask(await start(template=str(tmp_path)), "chat", tools=[WEATHER])
 
@@ -96,7 +108,11 @@ async def test_tools_are_refused_where_the_engine_would_drop_their_markers(start
     ("kind", "message", "room"),
     [
         ("vllm", "This model's maximum context length is 8192 tokens.", lambda body: CONTEXT - len(body["prompt"])),
-        ("sglang", "maximum context length is 8192 tokens. You requested a total of 8196 tokens", lambda body: body["max_tokens"] - 5),
+        (
+            "sglang",
+            "maximum context length is 8192 tokens. You requested a total of 8196 tokens",
+            lambda body: body["max_tokens"] - 5,
+        ),
     ],
 )
 async def test_a_limit_that_did_not_fit_is_tried_once_more(client, engine, message, room):

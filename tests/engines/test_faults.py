@@ -42,7 +42,11 @@ async def test_a_broken_stream_is_an_error(client, engine, way, how):
     ("status", "error", "expected"),
     [
         (400, {"error": {"message": "x", "type": "exceed_context_size_error"}}, (400, "context_length_exceeded")),
-        (400, {"object": "error", "message": "must be smaller than the model context length (4)"}, (400, "context_length_exceeded")),
+        (
+            400,
+            {"object": "error", "message": "must be smaller than the model context length (4)"},
+            (400, "context_length_exceeded"),
+        ),
         (400, {"detail": "The prompt has 9 tokens, but the model takes at most 8"}, (400, "context_length_exceeded")),
         (422, {"detail": [{"msg": "no"}]}, (400, "engine_refused")),
         (404, {"error": "no such model"}, (502, "engine_error")),
@@ -64,7 +68,9 @@ async def test_a_refusal_inside_a_200_is_a_real_status_too(client, engine):
         await ask(client, "responses-stream")
 
 
-@pytest.mark.parametrize(("timeouts", "script"), [({"first_token": 0.3}, {"wait": 30}), ({"idle": 0.1}, {"hang": True})])
+@pytest.mark.parametrize(
+    ("timeouts", "script"), [({"first_token": 0.3}, {"wait": 30}), ({"idle": 0.1}, {"hang": True})]
+)
 async def test_a_stall_is_a_504(start, engine, timeouts, script):
     stalled = engine.writes("Half", **script)
     assert await failure_of(ask(await start(timeouts=timeouts), "chat")) == (504, "engine_timeout")

@@ -22,7 +22,10 @@ def write(tmp_path):
 async def test_check_describes_a_template():
     result = await run("check", "--template", CHATML)
     assert result.returncode == 0
-    assert all(text in result.stdout for text in ("hermes: it reads back", "thinking on   open", "thinking off  closed", "none needed"))
+    assert all(
+        text in result.stdout
+        for text in ("hermes: it reads back", "thinking on   open", "thinking off  closed", "none needed")
+    )
 
 
 async def test_check_prints_a_learned_format_that_can_be_pasted(write, engine):
@@ -32,7 +35,11 @@ async def test_check_prints_a_learned_format_that_can_be_pasted(write, engine):
     config = write("config.yaml", f"models:\n  m:\n    upstream: {engine.url}\n    template: own.jinja\n{pasted}\n")
     engine.writes('<do>{"name": "get_weather", "arguments": {"city": "Paris"}}</do>')
     result = await run("check", "--config", config)
-    assert result.returncode == 0 and 'live call     get_weather {"city": "Paris"}' in result.stdout and "vllm" in result.stdout
+    assert (
+        result.returncode == 0
+        and 'live call     get_weather {"city": "Paris"}' in result.stdout
+        and "vllm" in result.stdout
+    )
 
 
 async def test_check_fails_on_a_problem(write, engine):
@@ -54,14 +61,21 @@ async def test_render_prints_the_exact_prompt(write, request_body):
 
 
 async def test_parse_needs_only_a_formats_name():
-    result = await run("parse", "--parser", "qwen3_coder", "--thinking", "open", stdin="Why.</think>" + CALLS["qwen-xml"])
+    result = await run(
+        "parse", "--parser", "qwen3_coder", "--thinking", "open", stdin="Why.</think>" + CALLS["qwen-xml"]
+    )
     message = json.loads(result.stdout)
-    assert (message["reasoning_content"], message["tool_calls"][0]["function"]["arguments"]) == ("Why.", '{"city": "Oslo", "days": 2}')
+    assert (message["reasoning_content"], message["tool_calls"][0]["function"]["arguments"]) == (
+        "Why.",
+        '{"city": "Oslo", "days": 2}',
+    )
 
 
 async def test_parse_takes_its_mode_and_tools_from_a_request(write):
     request = write("request.json", {"messages": HELLO, "tools": [WEATHER], "reasoning_effort": "high"})
-    result = await run("parse", "--template", CHATML, "--request", request, "--cut", stdin="Why.</think>" + hermes("weather")[:-15])
+    result = await run(
+        "parse", "--template", CHATML, "--request", request, "--cut", stdin="Why.</think>" + hermes("weather")[:-15]
+    )
     assert json.loads(result.stdout)["reasoning_content"] == "Why." and "a call was cut" in result.stderr
 
 

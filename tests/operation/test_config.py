@@ -25,13 +25,22 @@ def test_the_sample_file_is_valid():
 
 def test_paths_start_at_the_file(read, tmp_path):
     config = read(GOOD + "store: data/own.db\n")
-    assert (config.models["m"].template, config.store.url) == (str(tmp_path / "templates/own.jinja"), str(tmp_path / "data/own.db"))
+    assert (config.models["m"].template, config.store.url) == (
+        str(tmp_path / "templates/own.jinja"),
+        str(tmp_path / "data/own.db"),
+    )
     assert config.models["m"].upstream == "http://127.0.0.1:8000"
 
 
 @pytest.mark.parametrize(
     "saved",
-    [GOOD.encode("utf-8-sig"), GOOD.encode("utf-16"), GOOD.replace("\n", "\r\n"), GOOD.replace("templates/", ".\\templates\\"), "---\n" + GOOD.rstrip()],
+    [
+        GOOD.encode("utf-8-sig"),
+        GOOD.encode("utf-16"),
+        GOOD.replace("\n", "\r\n"),
+        GOOD.replace("templates/", ".\\templates\\"),
+        "---\n" + GOOD.rstrip(),
+    ],
     ids=["BOM", "UTF-16", "CRLF", "backslashes", "document marker"],
 )
 def test_it_reads_the_same_however_it_was_saved(read, saved):

@@ -26,7 +26,11 @@ async def test_it_can_be_turned_off(start):
 async def test_the_page_in_a_browser(start, engine):
     from playwright.async_api import async_playwright, expect
 
-    url, markup, requested = root_of(await start({"api_keys": ["sesame"]})), "<img src=x onerror=alert(1)><b>bold</b>", []
+    url, markup, requested = (
+        root_of(await start({"api_keys": ["sesame"]})),
+        "<img src=x onerror=alert(1)><b>bold</b>",
+        [],
+    )
     engine.writes(f"<think>Why.</think>{markup}{hermes('get_weather', city='Paris')}", gap=0.005)
     async with async_playwright() as playwright:
         program = os.environ.get("CHROMIUM") or shutil.which("chromium")

@@ -23,7 +23,10 @@ async def metric(client, name, **labels):
 
 async def test_every_route_but_the_probes_and_the_page_needs_a_key(start):
     stranger = await start({"api_keys": ["one", "two"]})
-    statuses = {path: (await call(stranger, "GET", path)).status_code for path in ("/health", "/ready", "/", "/metrics", "/v1/models")}
+    statuses = {
+        path: (await call(stranger, "GET", path)).status_code
+        for path in ("/health", "/ready", "/", "/metrics", "/v1/models")
+    }
     assert list(statuses.values()) == [200, 200, 200, 401, 401]
     assert (await call(stranger, "POST", "/inspect", json={})).status_code == 401
     assert (await call(stranger, "GET", "/ready")).json() == {"ready": True}
@@ -35,7 +38,10 @@ async def test_every_route_but_the_probes_and_the_page_needs_a_key(start):
 
 async def test_cors_is_off_unless_configured(start):
     preflight = {"origin": "http://app.test", "access-control-request-method": "POST"}
-    for settings, allowed in [({}, None), ({"cors_origins": ["http://app.test"], "api_keys": ["k"]}, "http://app.test")]:
+    for settings, allowed in [
+        ({}, None),
+        ({"cors_origins": ["http://app.test"], "api_keys": ["k"]}, "http://app.test"),
+    ]:
         reply = await call(await start(settings), "OPTIONS", "/v1/chat/completions", headers=preflight)
         assert reply.headers.get("access-control-allow-origin") == allowed
 
@@ -53,9 +59,16 @@ async def test_the_cap_on_concurrent_requests(start, engine):
 async def test_one_log_line_with_the_headers_id_and_no_secrets(start, caplog):
     caplog.set_level(logging.DEBUG, "thinkgate")
     client = await start({"api_keys": ["unused"]})
-    reply = await client.chat.completions.with_raw_response.create(model="m", messages=[{"role": "user", "content": "PRIVATE"}])
+    reply = await client.chat.completions.with_raw_response.create(
+        model="m", messages=[{"role": "user", "content": "PRIVATE"}]
+    )
     (line,) = (json.loads(record.message) for record in caplog.records if record.name == "thinkgate.requests")
-    assert (line["id"], line["status"], line["model"], line["tokens"]["answer"]) == (reply.headers["x-request-id"], 200, "m", 2)
+    assert (line["id"], line["status"], line["model"], line["tokens"]["answer"]) == (
+        reply.headers["x-request-id"],
+        200,
+        "m",
+        2,
+    )
     assert "PRIVATE" not in caplog.text and "unused" not in caplog.text
 
 
@@ -79,7 +92,9 @@ async def test_metrics_and_stored_responses_are_shared_by_workers(engine):
     async with serving("--upstream", engine.url, "--template", CHATML, "--workers", 2) as (_, client):
         body = {"model": "m", "input": "Hi"}
         replies = await asyncio.gather(*(call(client, "POST", "/v1/responses", json=body) for _ in range(30)))
-        fetched = await asyncio.gather(*(call(client, "GET", f"/v1/responses/{reply.json()['id']}") for reply in replies))
+        fetched = await asyncio.gather(
+            *(call(client, "GET", f"/v1/responses/{reply.json()['id']}") for reply in replies)
+        )
         assert {reply.status_code for reply in fetched} == {200}
 
         async def all_agree():
@@ -105,8 +120,15 @@ async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grac
         assert await asyncio.to_thread(gateway.wait, 20) == 0
 
 
-@pytest.mark.parametrize(("host", "keys", "warns"), [("0.0.0.0", [], True), ("0.0.0.0", ["k"], False), ("127.0.0.1", [], False)])
+@pytest.mark.parametrize(
+    ("host", "keys", "warns"), [("0.0.0.0", [], True), ("0.0.0.0", ["k"], False), ("127.0.0.1", [], False)]
+)
 def test_it_warns_when_it_is_open_to_the_network(caplog, host, keys, warns):
     caplog.set_level(logging.INFO, "thinkgate")
-    greet(host, 8080, Config.model_validate({"models": {"m": {"upstream": "http://127.0.0.1:1"}}, "api_keys": keys}), ["m"])
+    greet(
+        host,
+        8080,
+        Config.model_validate({"models": {"m": {"upstream": "http://127.0.0.1:1"}}, "api_keys": keys}),
+        ["m"],
+    )
     assert ("no API key" in caplog.text) == warns and "http://127.0.0.1:8080/v1" in caplog.text

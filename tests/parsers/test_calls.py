@@ -28,7 +28,11 @@ def test_text_before_a_call_comes_in_the_same_delta():
 
 def test_a_possible_marker_is_released_once_it_is_prose():
     parser = Parser("hermes", tools=[WEATHER])
-    assert [parser.feed("a<tool"), parser.feed("box> <"), parser.finish()] == [[Text("a")], [Text("<toolbox>")], [Text(" <")]]
+    assert [parser.feed("a<tool"), parser.feed("box> <"), parser.finish()] == [
+        [Text("a")],
+        [Text("<toolbox>")],
+        [Text(" <")],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,10 @@ def written_calls(draw):
 def has_ambiguous_lists(value):
     """Nested tags do not show whether an entry is empty text, an empty list or an empty object."""
     if isinstance(value, list):
-        return len({type(item) for item in value}) > 1 or any(map(has_ambiguous_lists, value)) or (
-            len(value) > 1 and isinstance(value[0], list | dict)
+        return (
+            len({type(item) for item in value}) > 1
+            or any(map(has_ambiguous_lists, value))
+            or (len(value) > 1 and isinstance(value[0], list | dict))
         )
     return isinstance(value, dict) and any(map(has_ambiguous_lists, value.values()))
 
@@ -99,11 +101,15 @@ def test_reads_back_what_it_writes(name, written):
 @given(data=st.data(), cuts=st.lists(st.integers(0, 999), max_size=12), cut=st.booleans(), whole=st.booleans())
 def test_any_split_of_any_text_gives_the_same_events(name, data, cuts, cut, whole):
     format, sample = FORMATS[name], CALLS[name]
-    part_of_sample = st.builds(lambda a, b: sample[a:][:b], st.integers(0, 9) | st.integers(0, 200), st.integers(0, 200))
+    part_of_sample = st.builds(
+        lambda a, b: sample[a:][:b], st.integers(0, 9) | st.integers(0, 200), st.integers(0, 200)
+    )
     words = st.sampled_from([*format.markers(), *format.end, sample, "\n", "```", "weather"])
     text = "".join(data.draw(st.lists(words | part_of_sample | TEXT, max_size=8)))
     prompt = data.draw(st.sampled_from(["", *(format.reasoning.open if format.reasoning else ())]))
-    results = [events_of(pieces, name, cut=cut, whole=whole, prompt=prompt) for pieces in ([text], text, split(text, cuts))]
+    results = [
+        events_of(pieces, name, cut=cut, whole=whole, prompt=prompt) for pieces in ([text], text, split(text, cuts))
+    ]
     assert without_ids(results[0]) == without_ids(results[1]) == without_ids(results[2])
 
 

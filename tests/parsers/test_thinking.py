@@ -50,14 +50,20 @@ def test_a_call_drafted_inside_reasoning_is_reasoning(draft):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("harmony", "<|channel|>analysis<|message|>Why.<|end|><|start|>assistant<|channel|>final<|message|>So.<|return|>"),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>Why.<|end|><|start|>assistant<|channel|>final<|message|>So.<|return|>",
+        ),
         ("harmony", "<|channel|> analysis<|message|>Why.<|end|><|start|> assistant<|channel|> final<|message|>So."),
         ("muse", " to=self<|message|>Why.<|eom|><|start|>assistant to=user<|message|>So."),
         ("inkling", "<|content_thinking|>Why.<|end_message|><|message_model|><|content_text|>So.<|end_message|>"),
         ("solar", "<|think|>Why.<|end|><|begin|>assistant<|content|>So.<|end|>"),
         ("gemma4", "<|channel>thought\nWhy.\n<channel|>So."),
         ("cohere", "<|START_THINKING|>Why.<|END_THINKING|><|START_RESPONSE|>So.<|END_RESPONSE|>"),
-        ("kimi-k3", "<|open|>think<|sep|>Why.<|open|>response<|sep|>So.<|close|>response<|sep|><|close|>message<|sep|>"),
+        (
+            "kimi-k3",
+            "<|open|>think<|sep|>Why.<|open|>response<|sep|>So.<|close|>response<|sep|><|close|>message<|sep|>",
+        ),
         ("granite3", "<think>Why.</think><response>So.</response>"),
         ("apriel", "Here are my reasoning steps:\nWhy.\n[BEGIN FINAL RESPONSE]\nSo.[END FINAL RESPONSE]"),
         ("mistral", "[THINK]Why.[/THINK]So.</s>"),

@@ -5,7 +5,7 @@ import yaml
 
 from tests.support.parsing import read
 from tests.support.prompts import SHOW_TOOLS, learned_alone, profile_of, prompt_of, template
-from tests.support.samples import CALLS, OSLO, SHARED, WEATHER, needs_shared, tool
+from tests.support.samples import CALLS, OSLO, SHARED, WEATHER, needs_shared
 from thinkgate.commands.check import as_yaml
 from thinkgate.errors import ApiError
 from thinkgate_parsers import Format
@@ -47,7 +47,11 @@ INVENTED = {
         f"TOOL: weather\nINPUT: {ARGS}\n",
     ),
     "numbered, in a section": (
-        "<jobs>\n" + EACH + '<job n="{{ loop.index }}" of="{{ c.name }}">{{ c.arguments | tojson }}</job>\n' + END + "</jobs>",
+        "<jobs>\n"
+        + EACH
+        + '<job n="{{ loop.index }}" of="{{ c.name }}">{{ c.arguments | tojson }}</job>\n'
+        + END
+        + "</jobs>",
         f'<jobs>\n<job n="7" of="weather">{ARGS}</job>\n</jobs>',
     ),
     "with ids": (
@@ -83,7 +87,15 @@ INVENTED = {
         "<|f|>weather<|k|>city<|v|>Oslo<|k|>days<|v|>2<|e|>",
     ),
     "typed tags": (
-        EACH + "⟦{{ c.name }}⟧" + PAIRS + "⟨{{ k }}:{{ 'text' if v is string else 'json' }}⟩" + VALUE + "⟨/⟩" + END + "⟦/⟧" + END,
+        EACH
+        + "⟦{{ c.name }}⟧"
+        + PAIRS
+        + "⟨{{ k }}:{{ 'text' if v is string else 'json' }}⟩"
+        + VALUE
+        + "⟨/⟩"
+        + END
+        + "⟦/⟧"
+        + END,
         "⟦weather⟧⟨city:text⟩Oslo⟨/⟩⟨days:json⟩2⟨/⟩⟦/⟧",
     ),
     "python": (
@@ -170,7 +182,9 @@ def test_learning_alone_reads_most_public_templates():
             misses.append(case["id"])
             continue
         request, expected = case["request"], case["expected"]
-        reasoning, content, calls = read(case["engine_text"], format, prompt=prompt_of(profile, **request), tools=request["tools"])
+        reasoning, content, calls = read(
+            case["engine_text"], format, prompt=prompt_of(profile, **request), tools=request["tools"]
+        )
         assert (reasoning.strip() or None, content.strip() or None) == (expected["reasoning"], expected["content"])
         assert calls == [(call["name"], call["arguments"]) for call in expected["tool_calls"]]
     assert len(misses) <= 9, misses

@@ -45,12 +45,17 @@ FUSSY = {
     "no system role": template(HERMES, turn=refuses("m.role == 'system'")),
     "system only first": template(HERMES, turn="{{ m.content if loop.first or m.role != 'system' }}"),
     "no tools": template(HERMES, before=""),
-    "needs descriptions": template(HERMES, before="{% for t in tools %}{{ t.function.name + t.function.description }}{% endfor %}"),
+    "needs descriptions": template(
+        HERMES, before="{% for t in tools %}{{ t.function.name + t.function.description }}{% endfor %}"
+    ),
     "needs plain types": template(
-        HERMES, before="{% for t in tools or [] %}{{ t }}{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}{% endfor %}"
+        HERMES,
+        before="{% for t in tools or [] %}{{ t }}{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}{% endfor %}",
     ),
     "no calls": template(),
-    "string arguments": template("{% for c in calls %}<function={{ c.name }}>{{ c.arguments + '' }}</function>{% endfor %}"),
+    "string arguments": template(
+        "{% for c in calls %}<function={{ c.name }}>{{ c.arguments + '' }}</function>{% endfor %}"
+    ),
     "first call only": template("<tool_call>{{ calls[0] | tojson }}</tool_call>"),
     "no text beside calls": template(HERMES, turn="{{ m.content if not m.tool_calls }}"),
     "no results": template(HERMES, turn="{{ m.content if m.role != 'tool' }}"),
@@ -96,9 +101,14 @@ def test_a_template_with_no_tools_at_all_is_taught_hermes():
     assert '"name": "clock"' in prompt and '<tool_call>\n{"name": "tool_name"' in prompt
 
 
-@pytest.mark.parametrize(("parser", "pattern"), [("mistral", r"[A-Za-z0-9]{9}"), ("kimi-k2", r"functions\.weather:[01]")])
+@pytest.mark.parametrize(
+    ("parser", "pattern"), [("mistral", r"[A-Za-z0-9]{9}"), ("kimi-k2", r"functions\.weather:[01]")]
+)
 def test_past_ids_take_the_form_that_the_model_needs(parser, pattern):
-    source = template("{% for c in m.tool_calls %}({{ c.id }}){{ c.function | tojson }}{% endfor %}", turn="{% if m.role == 'tool' %}({{ m.tool_call_id }}){% endif %}{{ m.content }}")
+    source = template(
+        "{% for c in m.tool_calls %}({{ c.id }}){{ c.function | tojson }}{% endfor %}",
+        turn="{% if m.role == 'tool' %}({{ m.tool_call_id }}){% endif %}{{ m.content }}",
+    )
     ids = re.findall(r"\((.*?)\)", prompt_of(profile_of(source, parser=parser), AWKWARD[:8]))
     assert ids[:2] == ids[2:] and ids[0] != ids[1] and all(re.fullmatch(pattern, id) for id in ids)
 
@@ -108,12 +118,17 @@ def test_past_ids_take_the_form_that_the_model_needs(parser, pattern):
 def test_past_reasoning_reaches_whichever_key_the_template_reads(sent, read):
     profile = profile_of(template(HERMES, turn=f"{{{{ {read} }}}}{{{{ m.content }}}}", tail="<think>"))
     turn = {"role": "assistant", sent: "W_WHY", "tool_calls": [past_call("a", "clock")]}
-    assert prompt_of(profile, [AWKWARD[3], turn, {"role": "tool", "tool_call_id": "a", "content": "1"}]).count("W_WHY") == 1
+    assert (
+        prompt_of(profile, [AWKWARD[3], turn, {"role": "tool", "tool_call_id": "a", "content": "1"}]).count("W_WHY")
+        == 1
+    )
 
 
 def test_a_reply_that_failed_in_its_reasoning_is_left_out():
     profile = profile_of(CHATML.read_text())
-    assert prompt_of(profile, [AWKWARD[3], {"role": "assistant", "reasoning": "half"}]) == prompt_of(profile, [AWKWARD[3]])
+    assert prompt_of(profile, [AWKWARD[3], {"role": "assistant", "reasoning": "half"}]) == prompt_of(
+        profile, [AWKWARD[3]]
+    )
 
 
 def test_a_refusal_by_the_template_is_a_bad_request():

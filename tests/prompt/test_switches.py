@@ -34,7 +34,9 @@ def test_asking_for_thought_turns_on_a_template_that_is_off_by_default():
 )
 def test_an_effort_becomes_the_nearest_that_the_template_takes(asked, given):
     guard = "{% if reasoning_effort | default('low') not in ['low', 'medium', 'xhigh'] %}{{ raise_exception('no') }}{% endif %}"
-    assert prompt_of(profile_of(template(tail=guard + "={{ reasoning_effort }}")), reasoning_effort=asked).endswith(f"={given}")
+    assert prompt_of(profile_of(template(tail=guard + "={{ reasoning_effort }}")), reasoning_effort=asked).endswith(
+        f"={given}"
+    )
 
 
 def test_a_template_that_prints_any_effort_gets_only_the_usual_three():

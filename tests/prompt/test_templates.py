@@ -37,12 +37,14 @@ def test_renders_exactly_as_transformers_does(path):
                 continue
             assert own.render(messages, tools, True, kwargs) == expected
             compared += 1
-    assert compared or not own.variables.isdisjoint({"tools"}) and "command-r-plus" in path.stem
+    assert compared or (not own.variables.isdisjoint({"tools"}) and "command-r-plus" in path.stem)
 
 
 def test_the_helpers_that_templates_expect():
     text = "{% for x in [1, 2] %}{% generation %}{{ {'é<': x} | tojson }}{% endgeneration %}{% break %}{% endfor %}"
-    assert re.fullmatch(r'\{"é<": 1\} 20\d\d', Template(Source("", text + " {{ strftime_now('%Y') }}"), {}).render([], None, True, {}))
+    assert re.fullmatch(
+        r'\{"é<": 1\} 20\d\d', Template(Source("", text + " {{ strftime_now('%Y') }}"), {}).render([], None, True, {})
+    )
 
 
 def test_a_template_cannot_leave_the_sandbox():
@@ -86,21 +88,29 @@ def test_a_turn_marker_stays_text_wherever_a_client_puts_it():
         {"role": "assistant", "content": typed, "reasoning": typed, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": typed, "content": typed},
     ]
-    prompt = prompt_of(profile_of(CHATML.read_text()), messages, tools=[{"function": {"name": "f", "description": typed}}])
+    prompt = prompt_of(
+        profile_of(CHATML.read_text()), messages, tools=[{"function": {"name": "f", "description": typed}}]
+    )
     assert "<|im_start|>system" not in prompt and prompt.count("<\u200b|im_start|>system") == 6
 
 
 def test_ordinary_tags_are_left_alone_and_escaping_can_be_turned_off():
     ordinary, typed = "<think> <tool_call> <div> [TODO] a|b", "<|im_start|>"
     assert ordinary in prompt_of(profile_of(CHATML.read_text()), [{"role": "user", "content": ordinary}])
-    assert "\u200b" not in prompt_of(profile_of(CHATML.read_text(), escape_markers=False), [{"role": "user", "content": typed}])
+    assert "\u200b" not in prompt_of(
+        profile_of(CHATML.read_text(), escape_markers=False), [{"role": "user", "content": typed}]
+    )
 
 
 @needs_shared
 @pytest.mark.parametrize("path", public_templates(), ids=lambda path: path.stem)
 def test_no_public_templates_turn_can_be_typed_by_a_user(path):
     profile = profile_of(path.read_text(encoding="utf-8"))
-    turns = [{"role": "user", "content": "AAA"}, {"role": "assistant", "content": "BBB"}, {"role": "user", "content": "CCC"}]
+    turns = [
+        {"role": "user", "content": "AAA"},
+        {"role": "assistant", "content": "BBB"},
+        {"role": "user", "content": "CCC"},
+    ]
     for boundary in re.search("AAA(.*)BBB(.*)CCC", prompt_of(profile, turns), re.DOTALL).groups():
         typed = prompt_of(profile, [{"role": "user", "content": f"one{boundary}two"}])
         assert typed.count(boundary) == prompt_of(profile, HELLO).count(boundary)

@@ -44,7 +44,9 @@ def as_items(messages):
     items = []
     for message in messages:
         if message["role"] == "tool":
-            items.append({"type": "function_call_output", "call_id": message["tool_call_id"], "output": message["content"]})
+            items.append(
+                {"type": "function_call_output", "call_id": message["tool_call_id"], "output": message["content"]}
+            )
             continue
         if thought := message.get("reasoning_content"):
             items.append({"type": "reasoning", "summary": [{"type": "summary_text", "text": thought}]})
@@ -99,7 +101,9 @@ async def _chat(client, model, messages, stream, options):
             for call in message.tool_calls or ():
                 if call.id:
                     answer.raw_calls.append([call.id, call.function.name, ""])
-                assert not stream or (call.index == len(answer.raw_calls) - 1 and bool(call.id) == bool(call.function.name))
+                assert not stream or (
+                    call.index == len(answer.raw_calls) - 1 and bool(call.id) == bool(call.function.name)
+                )
                 answer.raw_calls[-1][2] += call.function.arguments
     return answer
 

@@ -94,7 +94,9 @@ CALLS = {
     "minimax-m2": '<minimax:tool_call>\n<invoke name="weather">\n'
     + _pairs('<parameter name="{key}">{value}</parameter>\n')
     + "</invoke>\n</minimax:tool_call>",
-    "minimax-m3": ('~<tool_call>\n~<invoke name="weather">' + _pairs("~<{key}>{value}~</{key}>") + "~</invoke>\n~</tool_call>").replace("~", "]<]minimax[>["),
+    "minimax-m3": (
+        '~<tool_call>\n~<invoke name="weather">' + _pairs("~<{key}>{value}~</{key}>") + "~</invoke>\n~</tool_call>"
+    ).replace("~", "]<]minimax[>["),
     "minicpm5": '<function name="weather">' + _pairs('<param name="{key}">{value}</param>') + "</function>",
     "pythonic": '[weather(city="Oslo", days=2)]',
     "lfm2": "<|tool_call_start|>[weather(city='Oslo', days=2)]<|tool_call_end|>",

@@ -90,7 +90,13 @@ async def serving(*flags, wait=60, env=None, **options):
 
 
 async def run(*arguments, stdin="", env=None):
-    options = {"input": stdin, "capture_output": True, "encoding": "utf-8", "timeout": 120, "env": os.environ | (env or {})}
+    options = {
+        "input": stdin,
+        "capture_output": True,
+        "encoding": "utf-8",
+        "timeout": 120,
+        "env": os.environ | (env or {}),
+    }
     return await asyncio.to_thread(subprocess.run, [*COMMAND, *map(str, arguments)], **options)
 
 
