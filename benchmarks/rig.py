@@ -26,7 +26,8 @@ http {{
     upstream engine {{ server 127.0.0.1:{engine}; keepalive 64; }}
     server {{
         listen 127.0.0.1:{port};
-        location / {{ proxy_pass http://engine; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off; }}
+        proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+        location / {{ proxy_pass http://engine; }}
     }}
 }}
 """
@@ -105,8 +106,8 @@ def request(load, api="chat", messages=({"role": "user", "content": "Save it."},
     else:
         path, body = "responses", body | {"input": messages, "tools": [{"type": "function", **_SAVE}]}
     data = json.dumps(body).encode()
-    head = f"POST /v1/{path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {len(data)}\r\n\r\n"
-    return head.encode() + data
+    head = f"POST /v1/{path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+    return f"{head}content-length: {len(data)}\r\n\r\n".encode() + data
 
 
 async def stream(server, load, data, repeats=1, on_read=lambda: None):

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 from statistics import median
 
 from . import parsing, rig
@@ -46,7 +47,7 @@ async def longest_pause(server, conversation):
     if large:
         await rig.stream(server, "short", large)
     await ticking
-    return max(later - earlier for earlier, later in zip(times, times[1:], strict=False)) * 1000
+    return max(later - earlier for earlier, later in pairwise(times)) * 1000
 
 
 async def measure(contenders):
@@ -66,9 +67,8 @@ async def measure(contenders):
     print(f"Cost per token of a 1 MB argument, over that of a 100 KB one: {median(growth):.2f}")
     conversation = [{"role": ("user", "assistant")[at % 2], "content": "word " * 400} for at in range(2001)]
     for label, messages in (("alone", None), ("beside a 4 MB conversation", conversation)):
-        print(
-            f"Longest pause in a stream {label}: {median([await longest_pause(gateway, messages) for _ in range(RUNS)]):.0f} ms"
-        )
+        pauses = [await longest_pause(gateway, messages) for _ in range(RUNS)]
+        print(f"Longest pause in a stream {label}: {median(pauses):.0f} ms")
     return figures
 
 

@@ -71,7 +71,8 @@ async def soak(gateway, port, seconds):
     open_streams = sum(float(line.split()[-1]) for line in metrics if line.startswith("thinkgate_open_streams"))
     connections = [connection for connection in gateway.process.net_connections() if connection.status != "LISTEN"]
     print(
-        f"{dict(outcomes)}\nMB in each fifth of the run: {fifths}\nleft open: {len(connections)} connections, {open_streams:.0f} streams"
+        f"{dict(outcomes)}\nMB in each fifth of the run: {fifths}\n"
+        f"left open: {len(connections)} connections, {open_streams:.0f} streams"
     )
     return (
         outcomes["complete"]

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from .config import EVERY_MODEL, MB, Config, ModelConfig
 from .engines.base import Engine
 from .engines.client import Client
 from .engines.discovery import discover, list_models
 from .errors import ApiError, SetupError
-from .prompt.profile import UNKNOWN_FORMAT, Profile, build_profile
+from .prompt.profile import Profile, build_profile
 from .prompt.sources import SUPPLY_ONE, Source, load_source
 from .request import Json
 
@@ -27,7 +28,19 @@ class Backend:
     engine: Engine
     profile: Profile
     markers: tuple[str, ...]
-    sampling: Json  # the defaults that the engine can honour
+    sampling: Json  # the model's defaults
+
+    def hidden_markers(self) -> list[str]:
+        """The format's markers that this engine would drop from its output."""
+        special = () if self.engine.shows_special_tokens else self.profile.source.special_tokens
+        return [token for token in special if any(token in marker for marker in self.markers)]
+
+    def problems(self) -> list[str]:
+        hidden = ", ".join(self.hidden_markers())
+        dropped = (
+            f"the engine ({self.engine.kind}) drops {hidden}, so this model's replies cannot be parsed; use another"
+        )
+        return self.profile.problems() + ([dropped] if hidden else [])
 
 
 class Model:
@@ -92,6 +105,8 @@ def _engines_source(engine: Engine) -> Source:
     if engine.source and engine.source.text:
         return engine.source
     try:
+        if Path(engine.model_path).is_file():  # an engine does not get to choose which of our files is read
+            raise SetupError(f"{engine.model_path} is not a model folder")
         return load_source(engine.model_path)
     except SetupError as error:
         reason = str(error).removesuffix(f". {SUPPLY_ONE}").rstrip(".")
@@ -165,13 +180,16 @@ async def _announce(model: Model) -> None:
     except (ApiError, TimeoutError) as error:
         log.warning("%s%s It answers 503 until the engine is up.", _label(model.name), str(error) or _SILENT)
         return
-    detection, origin = backend.profile.detection, backend.profile.source.origin
-    if detection.basis == "unknown":
-        log.warning("%srequests with tools will be refused: %s.", _label(model.name), UNKNOWN_FORMAT)
-    else:
-        log.info(
-            "%s%s engine, %s format, template from %s", _label(model.name), backend.engine.kind, detection.name, origin
-        )
+    label, profile = _label(model.name), backend.profile
+    log.info(
+        "%s%s engine, %s format, template from %s",
+        label,
+        backend.engine.kind,
+        profile.detection.name,
+        profile.source.origin,
+    )
+    for problem in backend.problems():
+        log.warning("warning: %s%s.", label, problem)
 
 
 def _label(name: str) -> str:

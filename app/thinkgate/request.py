@@ -30,6 +30,7 @@ class Request:
     forced_tool: str | None = None
     parallel_calls: bool = True
     answer_schema: Json | None = None
+    schema_param: str = "response_format"  # what to call it in an error
     sampling: Json = field(default_factory=dict)  # only what the client set
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()

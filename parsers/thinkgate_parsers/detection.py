@@ -45,7 +45,7 @@ def detect(render: Renderer, source: str) -> Detection:
             if learned := learn_format(sampler, source):
                 return Detection("learned", learned, "learned")
     if best is None:
-        return Detection(FALLBACK, formats[FALLBACK], "unknown")
+        return Detection("unknown", formats[FALLBACK], "unknown")
     return Detection(best, formats[best], "read back")
 
 

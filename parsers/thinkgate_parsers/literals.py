@@ -1,7 +1,10 @@
 """Reads an object literal in any notation and writes it as JSON, as it arrives. JSON passes through unchanged."""
 
 import re
+from contextlib import suppress
 from json.encoder import encode_basestring
+
+import msgspec
 
 from .cursor import SPACE, Cursor, Malformed, Sink, Step
 from .formats import Notation
@@ -27,6 +30,10 @@ def escaped(text: str) -> str:
 
 def translate(text: str, notation: Notation) -> str | None:
     """One whole value as JSON, or None if the text is not one."""
+    if notation.escapes == "json":
+        with suppress(ValueError, RecursionError):  # the same answer, far sooner for a large value
+            msgspec.json.decode(text)
+            return text.strip()
     cursor, pieces = Cursor(), list[str]()
     cursor.push(text.strip())
     cursor.ended = True

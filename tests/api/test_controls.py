@@ -244,3 +244,10 @@ async def test_logprobs_are_those_of_the_answers_tokens(client, engine, tools):
 async def test_both_token_limit_fields(client, engine, field):
     engine.writes("one two three")
     assert (await ask(client, "chat", **{field: 2})).summary == ("", "one two", [], "length")
+
+
+@pytest.mark.parametrize(("ending", "finish"), [("2,}}</tool_call>" + CALL, "tool_calls"), ("", "length")])
+async def test_a_call_that_went_wrong_is_still_the_one_call(client, engine, ending, finish):
+    engine.writes(CALL.partition("2")[0] + ending, finish="stop" if ending else "length")
+    answer = await ask(client, "chat-stream", tools=[WEATHER], parallel_tool_calls=False)
+    assert (len(answer.raw_calls), answer.finish) == (1, finish)

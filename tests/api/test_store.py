@@ -118,7 +118,7 @@ async def test_one_key_cannot_reach_anothers_responses(start, url):
         response = await say(ada, "Hi")
         reference = [{"type": "item_reference", "id": response.output[0].id}]
         attempts = (bob.responses.retrieve, bob.responses.delete, bob.responses.input_items.list)
-        for attempt in (*(ask(response.id) for ask in attempts), say(bob, "Hi", response), say(bob, reference)):
+        for attempt in (*(route(response.id) for route in attempts), say(bob, "Hi", response), say(bob, reference)):
             with pytest.raises(openai.NotFoundError):
                 await attempt
         assert await is_stored(ada, response)

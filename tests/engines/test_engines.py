@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from tests.support.client import ask
-from tests.support.engine import BOS, CONTEXT, FIELDS, Engine
+from tests.support.engine import BOS, CONTEXT, FIELDS, Engine, tokens
 from tests.support.samples import CALLS, CHATML, OSLO, SHARED, WEATHER, needs_shared
 from tests.support.servers import gateway, run, serving
 
@@ -108,6 +108,7 @@ async def test_tools_are_refused_where_the_engine_would_drop_their_markers(start
     ("kind", "message", "room"),
     [
         ("vllm", "This model's maximum context length is 8192 tokens.", lambda body: CONTEXT - len(body["prompt"])),
+        ("generic", "The maximum context length is 100 tokens.", lambda body: 100 - len(tokens(BOS + body["prompt"]))),
         (
             "sglang",
             "maximum context length is 8192 tokens. You requested a total of 8196 tokens",

@@ -140,7 +140,8 @@ async def test_output_beyond_a_limit_names_the_limit(start, engine, limit, piece
 
 
 def test_frames_are_the_same_however_the_bytes_are_split():
-    data = ': ping\r\n\r\ndata:{"choices": [{"text": "é\u2028"}]}\r\n\r\nevent: x\ndata: {"choices": []}\n\ndata: [DONE]\n\n'.encode()
+    data = ': ping\r\n\r\ndata:{"choices": [{"text": "é\u2028"}]}\r\n\r\n'.encode()
+    data += b'event: x\ndata: {"choices": []}\n\ndata: [DONE]\n\n'
     for at in range(len(data)):
         reader = FrameReader(1000)
         frames = reader.feed(data[:at]) + reader.feed(data[at:])

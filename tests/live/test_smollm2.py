@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.client import WAYS, ask, every_way, followed_by
 from tests.support.samples import CALLS, OSLO, WEATHER, tool
-from tests.support.servers import free_port, gateway, process, serving
+from tests.support.servers import free_port, gateway, process, run, serving
 from thinkgate.engines.llamacpp import LlamaCpp
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
@@ -117,3 +117,8 @@ async def test_serve_local(engine_for):
         for way in WAYS:
             answer = await ask(client, way, question, model="default", temperature=0, max_tokens=30)
             assert "Paris" in answer.content and answer.usage[0] > 10
+
+
+async def test_a_template_from_hugging_face():
+    result = await run("check", "--template", "HuggingFaceTB/SmolLM3-3B")
+    assert result.returncode == 0 and "format        hermes" in result.stdout, result.stderr

@@ -126,7 +126,8 @@ def test_a_learned_format_survives_being_printed_as_yaml(shape):
 @pytest.mark.parametrize(("opener", "closer"), [("<muse>", "</muse>"), ("◁mind▷", "◁/mind▷"), ("[[plan]]", "[[go]]")])
 @pytest.mark.parametrize("opens", [True, False])
 def test_reasoning_markers_are_learned(opener, closer, opens):
-    turn = f"{{% if m.reasoning_content %}}{opener}\n{{{{ m.reasoning_content }}}}\n{closer}\n{{% endif %}}{{{{ m.content }}}}"
+    turn = f"{{% if m.reasoning_content %}}{opener}\n{{{{ m.reasoning_content }}}}\n{closer}\n"
+    turn += "{% endif %}{{ m.content }}"
     profile = profile_of(template(INVENTED["envelope"][0], turn=turn, tail=opener * opens))
     text = f"{opener * (not opens)}Why.{closer}So."
     assert read(text, profile.format, prompt=prompt_of(profile)) == ("Why.", "So.", [])

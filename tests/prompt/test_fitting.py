@@ -50,7 +50,8 @@ FUSSY = {
     ),
     "needs plain types": template(
         HERMES,
-        before="{% for t in tools or [] %}{{ t }}{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}{% endfor %}",
+        before="{% for t in tools or [] %}{{ t }}"
+        "{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}{% endfor %}",
     ),
     "no calls": template(),
     "string arguments": template(
@@ -135,3 +136,8 @@ def test_a_refusal_by_the_template_is_a_bad_request():
     with pytest.raises(ApiError, match="refused this request: no") as refusal:
         prompt_of(profile_of(template(turn=refuses("m.content == 'Hello'"))))
     assert refusal.value.status == 400
+
+
+def test_past_arguments_of_any_depth_are_shown_to_the_model():
+    call = BROKEN | {"function": {"name": "f", "arguments": '{"a": ' * 600 + '"W_DEEP"' + "}" * 600}}
+    assert "W_DEEP" in prompt_of(profile_of(FUSSY["plain"]), [AWKWARD[3], {"role": "assistant", "tool_calls": [call]}])

@@ -33,7 +33,8 @@ def test_asking_for_thought_turns_on_a_template_that_is_off_by_default():
     ("asked", "given"), [("none", "low"), ("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")]
 )
 def test_an_effort_becomes_the_nearest_that_the_template_takes(asked, given):
-    guard = "{% if reasoning_effort | default('low') not in ['low', 'medium', 'xhigh'] %}{{ raise_exception('no') }}{% endif %}"
+    guard = "{% if reasoning_effort | default('low') not in ['low', 'medium', 'xhigh'] %}"
+    guard += "{{ raise_exception('no') }}{% endif %}"
     assert prompt_of(profile_of(template(tail=guard + "={{ reasoning_effort }}")), reasoning_effort=asked).endswith(
         f"={given}"
     )

@@ -70,7 +70,7 @@ def test_a_model_folder_gives_its_template_tokens_and_sampling(tmp_path):
 
 
 def test_a_model_with_no_template_says_to_supply_one(tmp_path):
-    with pytest.raises(SetupError, match="no Jinja chat template. Supply one with `template:`"):
+    with pytest.raises(SetupError, match=r"no Jinja chat template\. Supply one with `template:`"):
         load_source(str(tmp_path))
 
 

@@ -29,7 +29,8 @@ def template(calls="", *, turn="{{ m.content }}", before=SHOW_TOOLS, tail=""):
     """`calls` is printed for a message that has some; inside it, they are `calls`."""
     return (
         f"{before}{{% for m in messages %}}<|{{{{ m.role }}}}|>{turn}"
-        f"{{% if m.tool_calls %}}{{% set calls = m.tool_calls | map(attribute='function') | list %}}{calls}{{% endif %}}"
+        f"{{% if m.tool_calls %}}{{% set calls = m.tool_calls | map(attribute='function') | list %}}"
+        f"{calls}{{% endif %}}"
         f"<|stop|>{{% endfor %}}{{% if add_generation_prompt %}}<|assistant|>{tail}{{% endif %}}"
     )
 

@@ -15,7 +15,7 @@ from ..models import Model, Models
 from ..pipeline.events import Finish, Logprobs, Raw
 from ..pipeline.generation import Generation
 from ..prompt.probing import sample_tool
-from ..prompt.profile import UNKNOWN_FORMAT, Profile, build_profile
+from ..prompt.profile import Profile, build_profile
 from ..prompt.rendering import render
 from ..prompt.sources import load_source
 from ..request import Request, Turn
@@ -26,6 +26,7 @@ _WHY = {
     "read back": "it reads back the calls that the template prints",
     "learned": "no built-in format fits, and this one reads back fresh samples of the template's calls",
     "mentioned": "the template prints no past calls, but it mentions this format's markers",
+    "unknown": "the template prints calls, but no format reads them back",
     "fallback": "the template shows no call syntax, so the gateway teaches the model this one",
 }
 _QUESTION = [Turn("user", "Use the tool to get the weather in Paris.")]
@@ -68,7 +69,8 @@ async def _check(config: Config, name: str, settings: ModelConfig, report: Repor
         if has_engine and await _check_live(config, report):
             return
         if settings.template:
-            _describe(build_profile(load_source(settings.template), settings), report)
+            profile = build_profile(load_source(settings.template), settings)
+            _describe(profile, profile.problems(), report)
         elif not has_engine:
             report.problem("there is nothing to check without --template or --upstream")
     except (SetupError, ApiError) as error:
@@ -87,23 +89,18 @@ async def _check_live(config: Config, report: Report) -> bool:
         for model, backend in backends:
             engine = backend.engine
             report.line("engine", f"{engine.kind}, serving {engine.model}, context {engine.context_size or 'unknown'}")
-            if _describe(backend.profile, report):
+            _describe(backend.profile, backend.problems(), report)
+            if not backend.problems():
                 await _try_call(model, config, report)
         return True
     finally:
         await models.close()
 
 
-def _describe(profile: Profile, report: Report) -> bool:
-    """Says whether tools can be used."""
+def _describe(profile: Profile, problems: list[str], report: Report) -> None:
     detection, format = profile.detection, profile.format
     report.line("template", profile.source.origin)
-    if detection.basis == "unknown":
-        report.problem(UNKNOWN_FORMAT)
-    else:
-        report.line("format", f"{detection.name}: {_WHY[detection.basis]}")
-    if profile.misreads:
-        report.problem("this format does not read back the calls that the template prints; try `parser: auto`")
+    report.line("format", f"{detection.name}: {_WHY[detection.basis]}")
     markers = format.reasoning
     between = f"between {markers.open[0]!r} and {markers.close[0]!r}" if markers else "none"
     report.line("reasoning", "in messages of its own" if format.channels else between)
@@ -117,7 +114,8 @@ def _describe(profile: Profile, report: Report) -> bool:
         report.line("repair", repair)
     if detection.basis == "learned":
         print(f"\n    # To fix this format in place, paste it under the model in config.yaml.\n{as_yaml(format)}")
-    return detection.basis != "unknown"
+    for problem in problems:
+        report.problem(problem)
 
 
 def as_yaml(format: Format) -> str:

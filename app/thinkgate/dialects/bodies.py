@@ -1,14 +1,14 @@
 """Reads a request body into a schema. Whatever is wrong with it becomes a 400 that names the place."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from pydantic import BaseModel, ValidationError
 
 from ..errors import ApiError, bad_request
+from ..nesting import MAX_NESTING, is_too_deep
 from ..request import Json
 
-MAX_NESTING = 100
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
@@ -22,13 +22,9 @@ def read_json(data: bytes) -> Json:
         raise ApiError(400, f"The body is not valid UTF-8 JSON: {error}.", code="invalid_json") from None
     if not isinstance(document, dict):
         raise bad_request("The body must be a JSON object.")
-    level: list[Any] = [document]
-    for _ in range(MAX_NESTING):
-        members = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [member for group in members for member in group if isinstance(member, dict | list)]
-        if not level:
-            return document
-    raise too_deep
+    if is_too_deep(document):
+        raise too_deep
+    return document
 
 
 def validated(schema: type[Schema], fields: object, place: str = "") -> Schema:

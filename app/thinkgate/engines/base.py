@@ -1,5 +1,6 @@
 """What every engine is asked, and the conservative way to ask it. Each subclass states only how its engine differs."""
 
+import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Engine:
     top_k_off: ClassVar[int] = 0
     constrains: ClassVar[bool] = False
     has_logprobs: ClassVar[bool] = False
+    reduces_limit: ClassVar[bool] = False  # by itself, in every release
     shows_special_tokens: ClassVar[bool] = True
 
     def __init__(self, client: Client, model: str, listing: Json) -> None:
@@ -91,8 +93,12 @@ class Engine:
                     raise
 
     async def second_try(self, job: Job, body: Json, overflow: ApiError) -> Json | None:
-        """A body with a smaller limit, if the limit and not the prompt was too large."""
-        return None
+        """A body with a smaller limit, for a server that refuses one that does not fit instead of reducing it."""
+        stated = re.search(r"context length is (\d+)", overflow.message)
+        if self.reduces_limit or not stated:
+            return None
+        room = int(stated[1]) - await self.count(job)
+        return body | {"max_tokens": room} if 0 < room < body["max_tokens"] else None
 
     def common(self, job: Job) -> Json:
         body: Json = {"model": self.model, "prompt": job.prompt, "stream": True}

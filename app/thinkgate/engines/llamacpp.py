@@ -12,7 +12,7 @@ _TOKEN_SHAPES = (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜<>]+｜", r"^[^<].*?\[(
 class LlamaCpp(Engine):
     kind = "llamacpp"
     sampling_names = MappingProxyType({**same_names(*ALL_SAMPLING), "repetition_penalty": "repeat_penalty"})
-    constrains = has_logprobs = True
+    constrains = has_logprobs = reduces_limit = True
 
     async def discover(self) -> None:
         props = await self.client.ask("/props")

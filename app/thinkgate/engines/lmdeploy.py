@@ -6,6 +6,7 @@ class Lmdeploy(Engine):
     kind = "lmdeploy"
     # It accepts the other penalties, but they have no effect.
     sampling_names = same_names("temperature", "top_p", "seed", "top_k", "min_p", "repetition_penalty")
+    reduces_limit = True
 
     async def body(self, job: Job) -> Json:
         # It removes a doubled BOS itself. A null limit means none, where leaving it out once meant 16.

@@ -7,7 +7,7 @@ class Trtllm(Engine):
 
     kind = "trtllm"
     sampling_names = same_names(*ALL_SAMPLING)
-    constrains = has_logprobs = True
+    constrains = has_logprobs = reduces_limit = True
 
     @classmethod
     def recognises(cls, listing: Json) -> bool:

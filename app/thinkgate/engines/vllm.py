@@ -1,4 +1,3 @@
-from ..errors import ApiError
 from ..request import Json
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, Job, running_usage, same_names
 
@@ -16,11 +15,6 @@ class Vllm(Engine):
         if job.schema is not None:
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": job.schema}}
         return body
-
-    async def second_try(self, job: Job, body: Json, overflow: ApiError) -> Json | None:
-        """Older releases refuse a limit that does not fit, instead of reducing it."""
-        room = (self.context_size or 0) - await self.count(job)
-        return body | {"max_tokens": room} if 0 < room < body["max_tokens"] else None
 
     async def count(self, job: Job) -> int:
         question = {"model": self.model, "prompt": job.prompt, "add_special_tokens": job.wants_bos}

@@ -181,7 +181,7 @@ class Choice:
         events = self._passed(self._parser.finish(cut=self._cut), final=True)
         if self._logprobs:
             events = self._logprobs.attach(None, events)
-        cut = self._cut and not self._controls.halted
+        cut = self._cut and (not self._controls.halted or "cut" in self.failed_calls)
         await self._controls.check_call()
         if not cut:
             await self._controls.check_reply()

@@ -19,7 +19,7 @@ class Controls:
         self._checks_call = checks_call
         self._kept: list[Event] | None = [] if request.answer_schema is not None or request.must_call else None
         self.active = bool(self._stops or self._one_call or self._kept is not None)
-        self.call_unchecked = False
+        self._call_sent = self.call_unchecked = False
         self.halted = False  # the reply is over, whatever the engine goes on to write
 
     def apply(self, events: list[Event], *, final: bool = False) -> list[Event]:
@@ -28,12 +28,20 @@ class Controls:
         if self._stops:
             events = self._stops.filter(events, final=final)
             self.halted = self._stops.matched
-        if self._one_call and CallEnd() in events:
-            events, self.halted = events[: events.index(CallEnd()) + 1], True
+        if self._one_call:
+            events = self._through_first_call(events)
         if self._kept is not None:
             self._kept += events
         if self._checks_call and CallEnd() in events:
             self._checks_call, self.call_unchecked = False, True
+        return events
+
+    def _through_first_call(self, events: list[Event]) -> list[Event]:
+        for at, event in enumerate(events):
+            self._call_sent |= isinstance(event, CallStart)
+            if self._call_sent and isinstance(event, CallEnd | CallAbort):
+                self.halted = True
+                return events[: at + 1]
         return events
 
     async def check_call(self) -> None:

@@ -84,15 +84,9 @@ class Generation:
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def hidden_markers(backend: Backend) -> list[str]:
-    """The format's markers that this engine would drop from its output."""
-    special = () if backend.engine.shows_special_tokens else backend.profile.source.special_tokens
-    return [token for token in special if any(token in marker for marker in backend.markers)]
-
-
 def _check(backend: Backend, request: Request) -> None:
     backend.engine.check(request.sampling, request.logprobs)
-    if request.tools and (hidden := hidden_markers(backend)):
+    if request.tools and (hidden := backend.hidden_markers()):
         raise unsupported(
             "tools", f"the engine ({backend.engine.kind}) drops {hidden[0]}, which this model's calls need"
         )
@@ -102,7 +96,7 @@ def _check(backend: Backend, request: Request) -> None:
 
 def _checked_prompt(backend: Backend, request: Request) -> Prompt:
     if request.answer_schema is not None:
-        check_schema(request.answer_schema, "response_format")
+        check_schema(request.answer_schema, request.schema_param)
     if constrains_calls(backend, request):
         for name in request.callable_names:
             check_schema(parameters_of(request, name), "tools")

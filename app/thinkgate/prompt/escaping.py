@@ -65,7 +65,8 @@ class Escaper:
         return Turn(turn.role, calls=tuple(map(self._call, turn.calls)), **texts)
 
     def _call(self, call: ToolCall) -> ToolCall:
-        arguments = call.arguments
-        if "\\u" in arguments or "\\/" in arguments:  # JSON escapes can spell a marker too
-            arguments = json.dumps(parsed_arguments(call), ensure_ascii=False)
-        return ToolCall(self.text(call.id), self.text(call.name), self.text(arguments))
+        """Arguments are searched as values, since JSON escapes can spell a marker too."""
+        values = parsed_arguments(call)
+        escaped = self.value(values)
+        arguments = call.arguments if escaped == values else json.dumps(escaped, ensure_ascii=False)
+        return ToolCall(self.text(call.id), self.text(call.name), arguments)

@@ -14,6 +14,7 @@ from thinkgate_parsers import Format, ToolCall
 from thinkgate_parsers.ids import native_id
 from thinkgate_parsers.writer import write_calls
 
+from ..nesting import is_too_deep
 from ..request import Json, Turn
 from . import instructions
 from .habits import Habits
@@ -43,7 +44,9 @@ def parsed_arguments(call: ToolCall) -> Json:
         arguments = msgspec.json.decode(call.arguments.strip() or "{}")
     except (msgspec.DecodeError, RecursionError):
         arguments = None
-    return arguments if isinstance(arguments, dict) else {"invalid_arguments": call.arguments}
+    if isinstance(arguments, dict) and not is_too_deep(arguments):
+        return arguments
+    return {"invalid_arguments": call.arguments}
 
 
 def _place_system_text(turns: list[Turn], habits: Habits, notes: list[str]) -> list[Turn]:

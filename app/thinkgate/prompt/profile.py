@@ -44,6 +44,12 @@ class Profile:
     def format(self) -> Format:
         return self.detection.format
 
+    def problems(self) -> list[str]:
+        if self.detection.basis == "unknown":
+            return [f"requests with tools are refused: {UNKNOWN_FORMAT}"]
+        misread = f"the format {self.detection.name} does not read back the template's own calls; try `parser: auto`"
+        return [misread] if self.misreads else []
+
     @property
     def lacks_bos(self) -> bool:
         """The template prints a BOS whose spelling is not known, so the engine has to add it."""

@@ -24,7 +24,9 @@ class Switches:
         if isinstance(given.get("enable_thinking"), bool):
             thinking = given["enable_thinking"]
         if given.get("reasoning_effort") in EFFORTS:
-            effort, given = given["reasoning_effort"], {k: v for k, v in given.items() if k != "reasoning_effort"}
+            effort = given["reasoning_effort"]
+            if self.effort_kwarg == "reasoning_effort":  # then it is mapped, like the request's own field
+                given = {name: value for name, value in given.items() if name != self.effort_kwarg}
         if thinking is None and effort is not None:
             thinking = effort != "none"
         chosen: Json = {}

@@ -120,6 +120,7 @@ class SqliteBackend:
         try:
             check_version(db.execute("PRAGMA user_version").fetchone()[0], str(self._path))
             _use_wal(db)
+            db.execute("PRAGMA secure_delete = ON")  # or a deleted conversation stays readable in free pages
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 for statement in () if db.execute("PRAGMA user_version").fetchone()[0] else _SCHEMA:

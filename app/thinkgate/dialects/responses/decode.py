@@ -61,6 +61,7 @@ def decode(body: ResponsesBody, items: list[Json]) -> tuple[Request, Toolbox]:
         max_tokens=body.max_output_tokens,
         logprobs=body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None),
         answer_schema=answer_schema(wanted.get("type"), wanted.get("schema"), "text.format"),
+        schema_param="text.format",
         **body.request_fields(),
         **_tool_fields(body, toolbox),
     )

@@ -25,7 +25,10 @@ def flat_name(name: object, namespace: object) -> str:
 
 def custom_input(arguments: str) -> str:
     """Models sometimes give the one parameter another name."""
-    fields = json.loads(arguments)
+    try:
+        fields = json.loads(arguments)
+    except (ValueError, RecursionError):  # valid JSON that is beyond Python's limits
+        return arguments
     value = fields.get(INPUT, next(iter(fields.values())) if len(fields) == 1 else None)
     return value.encode(errors="replace").decode() if isinstance(value, str) else arguments
 
