@@ -64,6 +64,17 @@ def _schemas_in(annotation: object) -> Iterator[type[BaseModel]]:
         yield from _schemas_in(argument)
 
 
+def _hint(problem: str, data: bytes) -> str:
+    if "escape" in problem:
+        return "; put a Windows path in 'single quotes'"
+    if "'\\t'" in problem:
+        return "; indent with spaces, not tabs"
+    if (at := data.find("\xa0".encode())) >= 0:
+        line = data.count(b"\n", 0, at) + 1
+        return f"; line {line} has a no-break space, which YAML does not count as a space"
+    return ""
+
+
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -81,11 +92,8 @@ class _Reader:
         except yaml.reader.ReaderError as error:
             raise self._error(data.count(b"\n", 0, error.position) + 1, error.reason) from None
         except yaml.MarkedYAMLError as error:
-            hint = "; put a Windows path in 'single quotes'" if "escape" in str(error.problem) else ""
-            hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else hint
-            raise self._error(
-                error.problem_mark.line + 1 if error.problem_mark else 1, f"{error.problem}{hint}"
-            ) from None
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise self._error(line, f"{error.problem}{_hint(str(error.problem), data)}") from None
 
     def explain(self, problem: ErrorDetails) -> str:
         location = _location(problem)

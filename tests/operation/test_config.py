@@ -73,6 +73,7 @@ def test_yaml_guesses_no_types_except_in_template_kwargs(read, monkeypatch):
         ('    upstream_ca: "certs\\new.pem"', "line 5: .*'single quotes'"),
         ('    upstream_ca: "C:\\Users\\ca.pem"', "line 5: .*'single quotes'"),
         ("\tparser: glm", "line 5: .*spaces, not tabs"),
+        ("    parser:\xa0glm\n    engine: vllm", ".*line 5 has a no-break space"),
         ("api_keys: ['']", "line 5: api_keys.0"),
         ("api_keys:", "line 5: api_keys"),
         ("  n:\n    upstream: localhost:8000", "line 6: .*expected a URL"),

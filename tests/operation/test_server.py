@@ -132,3 +132,10 @@ def test_it_warns_when_it_is_open_to_the_network(caplog, host, keys, warns):
         ["m"],
     )
     assert ("no API key" in caplog.text) == warns and "http://127.0.0.1:8080/v1" in caplog.text
+
+
+async def test_an_offer_of_http2_is_ignored_and_the_body_is_kept(engine):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
+    async with serving("--upstream", engine.url, "--template", CHATML) as (_, client):
+        reply = await client.chat.completions.create(model="m", messages=HELLO, extra_headers=offer)
+    assert reply.choices[0].message.content == "Hello."

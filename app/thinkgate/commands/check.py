@@ -11,13 +11,14 @@ from thinkgate_parsers.state import thinking_mode
 
 from ..config import EVERY_MODEL, Config, ModelConfig
 from ..errors import ApiError, SetupError
-from ..models import Model, Models
+from ..model import Model
 from ..pipeline.events import Finish, Logprobs, Raw
 from ..pipeline.generation import Generation
 from ..prompt.probing import sample_tool
 from ..prompt.profile import Profile, build_profile
 from ..prompt.rendering import render
 from ..prompt.sources import load_source
+from ..registry import Models
 from ..request import Request, Turn
 from .settings import NO_ENGINE, configure
 

@@ -9,9 +9,9 @@ from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
 from ..dialects.responses import decode as responses
 from ..errors import SetupError
-from ..models import ONLY_MODEL, Models
 from ..prompt.profile import Profile, build_profile
 from ..prompt.sources import load_source
+from ..registry import ONLY_MODEL, Models
 from ..request import Request
 from .settings import NO_ENGINE
 

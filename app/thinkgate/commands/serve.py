@@ -25,6 +25,7 @@ from ..local import local_engine
 from ..server.app import create_app
 from ..server.gateway import Gateway
 from ..server.metrics import SHARED_FOLDER
+from ..server.protocol import HttpProtocol
 from .settings import configure
 
 log = logging.getLogger("thinkgate")
@@ -68,7 +69,7 @@ def run(arguments: Namespace) -> int:
             factory=True,
             workers=arguments.workers,
             loop="asyncio",  # uvloop accepts one connection per turn, which starves new clients under load
-            http="httptools",
+            http=HttpProtocol,
             ws="none",
             log_config=None,
             access_log=False,

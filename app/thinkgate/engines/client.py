@@ -38,15 +38,15 @@ class Client:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def ask(self, path: str, body: Json | None = None) -> Json:
-        """A small JSON route. One that the engine does not have gives {}."""
+    async def ask(self, path: str, body: Json | None = None, *, optional: bool = True) -> Json:
+        """A small JSON route. It gives {} if the engine lacks it, or refuses one that is optional."""
         wait = min(self._timeouts.first_token, _QUESTION_WAIT)
         try:
             response = await self._send(httpx.URL(self._base + path), body, {"read": wait})
             data = await self._read(response)
         except httpx.HTTPError as error:
             raise failures.from_transport(error) from None
-        if response.status_code in (404, 405, 501):
+        if response.status_code in (404, 405, 501) or (optional and response.is_client_error):
             return {}
         if response.status_code != 200:
             raise failures.from_reply(response.status_code, data)

@@ -18,7 +18,7 @@ ENGINES: dict[str, type[Engine]] = {
 
 
 async def list_models(client: Client) -> dict[str, Json]:
-    entries = (await client.ask("/v1/models")).get("data")
+    entries = (await client.ask("/v1/models", optional=False)).get("data")
     listed = entries if isinstance(entries, list) else []
     return {entry["id"]: entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str)}
 
@@ -32,6 +32,7 @@ async def discover(client: Client, name: str, config: ModelConfig) -> Engine:
         )
     model = config.upstream_model or (name if name in listed else next(iter(listed), name))
     listing = listed.get(model) or {key: value for key, value in next(iter(listed.values()), {}).items() if key != "id"}
+    listing = listed.get(str(listing.get("parent")), listing)  # an adapter has its base model's template and context
     kind = ENGINES.get(config.engine) or next((kind for kind in ENGINES.values() if kind.recognises(listing)), Engine)
     engine = kind(client, model, listing)
     await engine.discover()

@@ -15,7 +15,7 @@ from ..engines import failures
 from ..engines.base import Job
 from ..engines.frames import FINISHES, Frame
 from ..errors import ApiError, bad_output
-from ..models import Backend
+from ..model import Backend
 from ..prompt.rendering import Prompt
 from ..request import Json, Request
 from .controls import Controls
@@ -49,17 +49,15 @@ class Choice:
         sampling = backend.sampling | request.sampling
         if "seed" in sampling:
             sampling["seed"] += index  # or every choice would be the same
-        limit, bos = request.max_tokens or config.max_tokens, profile.template.tokens["bos_token"]
         self._job = Job(
-            prompt.text,
-            sampling,
-            limit,
-            bos,
-            profile.lacks_bos,
-            backend.markers,
-            None,
-            request.logprobs,
-            self._watchful,
+            prompt=prompt.text,
+            sampling=sampling,
+            max_tokens=request.max_tokens or config.max_tokens,
+            bos=profile.template.tokens["bos_token"],
+            wants_bos=profile.lacks_bos,
+            markers=backend.markers,
+            logprobs=request.logprobs,
+            running_usage=self._watchful,
         )
         self._written: list[str] = []
         self._logprobs = None if request.logprobs is None else LogprobMatcher(request.logprobs)

@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from ..config import MB, Limits
 from ..errors import ApiError, SetupError, bad_request, unsupported
-from ..models import Backend, Model
+from ..model import Backend, Model
 from ..prompt.rendering import Prompt, render
 from ..request import Request
 from .choice import Choice

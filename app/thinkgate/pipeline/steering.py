@@ -12,7 +12,7 @@ from thinkgate_parsers.parser import SteerableParser
 from thinkgate_parsers.state import Point, Thinking
 from thinkgate_parsers.writer import call_closing, call_opening, envelope_of
 
-from ..models import Backend
+from ..model import Backend
 from ..request import Json, Request
 
 

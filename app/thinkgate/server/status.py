@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from ..errors import ApiError, SetupError
-from ..models import Model
+from ..model import Model
 from ..request import Json
 from .gateway import Gateway
 

@@ -1,23 +1,17 @@
-"""The models that the gateway serves. Each joins a template to an engine, and follows that engine through restarts."""
+"""One model: it joins a template to an engine, and follows that engine through restarts."""
 
 import asyncio
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .config import EVERY_MODEL, MB, Config, ModelConfig
+from .config import ModelConfig
 from .engines.base import Engine
 from .engines.client import Client
 from .engines.discovery import discover, list_models
-from .errors import ApiError, SetupError
+from .errors import SetupError
 from .prompt.profile import Profile, build_profile
 from .prompt.sources import SUPPLY_ONE, Source, load_source
 from .request import Json
-
-log = logging.getLogger("thinkgate")
-ONLY_MODEL = "default"  # also names the engine's model, where every model is served and there is just one
-_STARTUP_WAIT = 5.0
-_SILENT = "The engine does not answer."
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,86 +105,3 @@ def _engines_source(engine: Engine) -> Source:
     except SetupError as error:
         reason = str(error).removesuffix(f". {SUPPLY_ONE}").rstrip(".")
         raise SetupError(f"the engine ({engine.kind}) gives no chat template, and {reason}. {SUPPLY_ONE}") from None
-
-
-class Models:
-    def __init__(self, config: Config) -> None:
-        self._max_frame = int(config.limits.frame_mb * MB)
-        self._named: dict[str, Model] = {}
-        self._every = config.models.get(EVERY_MODEL)
-        self._lister = Client(self._every, self._max_frame) if self._every else None
-        self._listed: dict[str, Model] = {}
-        for name, settings in config.models.items():
-            try:
-                model = Model(name, settings, self._max_frame)
-            except SetupError as error:
-                raise SetupError(f"{_label(name)}{error}") from None
-            if name != EVERY_MODEL:
-                self._named[name] = model
-        self._names: list[str] = []
-
-    async def all(self) -> dict[str, Model]:
-        """Asks the engine again where its own list decides."""
-        if self._every and self._lister:
-            names = list(await list_models(self._lister)) or [ONLY_MODEL]
-            self._names = [self._every.upstream_model] if self._every.upstream_model else names
-            for name in self._names:
-                if name not in self._listed:
-                    self._listed.setdefault(name, await asyncio.to_thread(Model, name, self._every, self._max_frame))
-        return self.known()
-
-    def known(self) -> dict[str, Model]:
-        return {name: self._listed[name] for name in self._names if name in self._listed} | self._named
-
-    async def find(self, name: str) -> Model:
-        if name in self._named:
-            return self._named[name]
-        # "default" asks each time, since a restarted engine may serve another model.
-        models = self.known() if name in self._names else await self.all()
-        if name == ONLY_MODEL and len(self._names) == 1:
-            name = self._names[0]
-        if name not in models:
-            message = f"The model '{name[:200]}' does not exist. This gateway serves: {', '.join(models)}."
-            raise ApiError(404, message, code="model_not_found", param="model")
-        return models[name]
-
-    async def verify(self) -> None:
-        """Says what each model is. An engine that is down only gets a warning, but a wrong set-up stops start-up."""
-        try:
-            async with asyncio.timeout(_STARTUP_WAIT):
-                await self.all()
-        except (ApiError, TimeoutError) as error:
-            log.warning("%s Its models answer 503 until it is up.", str(error) or _SILENT)
-        await asyncio.gather(*map(_announce, self.known().values()))
-
-    async def close(self) -> None:
-        for owner in (*self._named.values(), *self._listed.values(), self._lister):
-            if owner:
-                await owner.close()
-
-
-async def _announce(model: Model) -> None:
-    try:
-        # An engine that accepts connections but never answers must not hold start-up.
-        async with asyncio.timeout(_STARTUP_WAIT):
-            await model.ping()
-        backend = await model.backend()
-    except SetupError as error:
-        raise SetupError(f"{_label(model.name)}{error}") from None
-    except (ApiError, TimeoutError) as error:
-        log.warning("%s%s It answers 503 until the engine is up.", _label(model.name), str(error) or _SILENT)
-        return
-    label, profile = _label(model.name), backend.profile
-    log.info(
-        "%s%s engine, %s format, template from %s",
-        label,
-        backend.engine.kind,
-        profile.detection.name,
-        profile.source.origin,
-    )
-    for problem in backend.problems():
-        log.warning("warning: %s%s.", label, problem)
-
-
-def _label(name: str) -> str:
-    return "" if name == EVERY_MODEL else f"model {name}: "
