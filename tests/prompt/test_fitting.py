@@ -53,6 +53,7 @@ FUSSY = {
         before="{% for t in tools or [] %}{{ t }}"
         "{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}{% endfor %}",
     ),
+    "content parts only": template(HERMES, turn="{% for part in m.content %}{{ part.text }}{% endfor %}"),
     "no calls": template(),
     "string arguments": template(
         "{% for c in calls %}<function={{ c.name }}>{{ c.arguments + '' }}</function>{% endfor %}"

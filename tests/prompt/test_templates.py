@@ -114,3 +114,8 @@ def test_no_public_templates_turn_can_be_typed_by_a_user(path):
     for boundary in re.search("AAA(.*)BBB(.*)CCC", prompt_of(profile, turns), re.DOTALL).groups():
         typed = prompt_of(profile, [{"role": "user", "content": f"one{boundary}two"}])
         assert typed.count(boundary) == prompt_of(profile, HELLO).count(boundary)
+
+
+def test_a_template_that_would_lose_all_text_stops_start_up():
+    with pytest.raises(SetupError, match="does not print the text"):
+        profile_of(template(turn=""))

@@ -144,6 +144,8 @@ def _alternate(turns: list[Turn], habits: Habits) -> list[Turn]:
 
 def _message(turn: Turn, habits: Habits) -> Json:
     message: Json = {"role": turn.role, "content": turn.content}
+    if habits.content == "parts":
+        message["content"] = [{"type": "text", "text": turn.content}]
     if turn.name:
         message["name"] = turn.name
     if turn.role == "tool":

@@ -8,6 +8,7 @@ from ..request import Json
 
 @dataclass(frozen=True, slots=True)
 class Habits:
+    content: Literal["text", "parts"] = "text"
     no_tools: Literal["none", "empty"] = "none"
     needs_reasoning_key: bool = False
     system: Literal["native", "user"] = "native"
@@ -31,6 +32,7 @@ class Habits:
 
 
 _REPAIRS: dict[tuple[str, object], str] = {
+    ("content", "parts"): "text is passed as a list of content parts",
     ("no_tools", "empty"): "it needs an empty list when there are no tools",
     ("needs_reasoning_key", True): "every assistant message gets a reasoning field",
     ("system", "user"): "system text goes at the start of the first user message",

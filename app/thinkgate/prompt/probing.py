@@ -65,11 +65,13 @@ class Prober:
 
     def probe_basics(self) -> None:
         """Finds what it takes to print a sample call, which needs no format."""
-        self._choose("no_tools", ("none", "empty"), [ASK])
-        try:
-            self._render([ASK], None, True, {})
-        except Refusal as refusal:
-            raise SetupError(f"the template cannot render a single user message: {refusal}") from None
+        for content in ("text", "parts"):
+            self.habits = Habits(content=content)
+            self._choose("no_tools", ("none", "empty"), [ASK])
+            if self._keeps([ASK]):
+                break
+        else:
+            raise SetupError(f"the template cannot render a single user message: {self._why_not([ASK])}")
         self._choose("needs_reasoning_key", (False, True), [ASK, REPLY, AGAIN])
         for style in ("object", "string"):
             self.habits = replace(self.habits, calls=style)
@@ -126,6 +128,14 @@ class Prober:
             return False
         places = [printed.find(turn.content) for turn in turns if turn is not SYSTEM and not turn.calls]
         return places == sorted(places)
+
+    def _why_not(self, turns: list[Turn]) -> str:
+        self.habits = Habits()
+        try:
+            self._render(turns, None, True, {})
+        except Refusal as refusal:
+            return str(refusal)
+        return "it does not print the text"
 
     def _render(self, turns: list[Turn], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
         messages = fit(turns, self.habits, self.format, [])
