@@ -40,9 +40,6 @@ async def pieces(question):
                 yield Piece(id=frame["id"], model=frame["model"], choices=choices).model_dump_json()
 
 
-app.get("/health")(dict)
-
-
 @app.post("/v1/chat/completions")
 async def complete(question: Question):
     return EventSourceResponse(pieces(question))
