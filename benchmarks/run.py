@@ -15,7 +15,7 @@ from .engine import LOADS
 RUNS = 3
 # Each: the load, how many streams at once, and how many requests on each.
 SCENES = {
-    "Per token, 100 streams at 50/s": ("paced", 100, 1),
+    "Per token, 50 streams at 50/s": ("paced", 50, 1),  # with more, the relay fills a core and is no longer paced
     "Per token, saturated": ("saturated", 4, 1),
     "Per short request": ("short", 8, 40),
 }
