@@ -39,7 +39,7 @@ def local_engine(model: str, template: str | None) -> Iterator[dict[str, str | N
     child = subprocess.Popen(
         [*command, "--host", "127.0.0.1", "--port", str(port)],
         stdin=subprocess.DEVNULL,
-        stdout=sys.stderr,
+        stdout=subprocess.DEVNULL,  # its access log; progress and errors go to stderr
         start_new_session=True,
         preexec_fn=_end_with_parent if sys.platform == "linux" else None,
     )

@@ -21,7 +21,7 @@ class Detection:
 
 
 def detect(render: Renderer, source: str) -> Detection:
-    """`source` is the template's text, with any other text that shows the model's markers."""
+    """`source` is the template's text, and a prompt that it rendered."""
     render = cache(render)
     samplers = [Sampler(render), Sampler(render, indexed_ids=True)]
     formats = {name: _with_known_reasoning(format, source) for name, format in builtin_formats().items()}

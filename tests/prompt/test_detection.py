@@ -149,6 +149,11 @@ def test_a_template_that_prints_no_calls_is_known_by_the_markers_it_mentions():
     assert (detection.name, detection.basis) == ("granite3", "mentioned")
 
 
+@pytest.mark.parametrize("before", ["", SHOW_TOOLS + "Call with <tool_call>."])
+def test_tokens_inherited_from_a_base_model_do_not_choose_the_format(before):
+    assert profile_of(template(before=before), special_tokens=("<|python_tag|>",)).detection.name == "hermes"
+
+
 def test_a_format_that_cannot_be_learned_refuses_tools_and_nothing_else():
     profile = profile_of(template(EACH + "{{ c.name | reverse }} {{ c.arguments.values() | join(' ') }}" + END))
     assert "Hello" in prompt_of(profile)

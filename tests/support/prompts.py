@@ -17,8 +17,10 @@ from .samples import HELLO
 SHOW_TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
 
 
-def profile_of(text, **settings):
-    return build_profile(Source("a test", text), ModelConfig(upstream="http://127.0.0.1:1", **settings))
+def profile_of(text, special_tokens=(), **settings):
+    return build_profile(
+        Source("a test", text, special_tokens=special_tokens), ModelConfig(upstream="http://127.0.0.1:1", **settings)
+    )
 
 
 def prompt_of(profile, messages=HELLO, **fields):

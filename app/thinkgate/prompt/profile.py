@@ -73,7 +73,8 @@ def _build(
     prober.probe_basics()
     switches = probe_switches(prober)
     prober.kwargs = switches.kwargs(True, None, {})
-    evidence = "\n".join((template.text, prober.render([ASK]), *source.special_tokens))
+    # The vocabulary is no evidence: a model inherits tokens from its base that it never writes.
+    evidence = template.text + prober.render([ASK])
     detection = _with_markers(_detect(prober, parser, evidence), reasoning)
     reads_own_calls = detection.basis != "named" or reads_back(detection.format, prober.sample)
     prober.format = format = detection.format
