@@ -41,8 +41,8 @@ class Output:
         self._in_reasoning = False
         self._framed = not self._has_text
 
-    def text(self, text: str) -> None:
-        if self.fences:
+    def text(self, text: str, is_prose: bool = True) -> None:
+        if self.fences and is_prose:  # a fence in a broken call's arguments must not hide the calls that follow
             self.fences.add(text)
         if self._in_text and not self._space and not (self._trims and text[-1:].isspace()):
             if text:
@@ -93,20 +93,14 @@ class Output:
 
     def abort(self, raw: str, *, cut: bool) -> None:
         """A malformed call that the client has not seen goes back to being text. A cut one leaves no trace."""
-        if self.calling:
+        if named := self.calling:
             self.events.append(CallAbort(cut))
         self._held = None
         if cut or self._call_sent:
             self.commit()
         else:
             self.withdraw()
-            self._send_raw(raw)
-
-    def _send_raw(self, raw: str) -> None:
-        # A fence inside a broken call's arguments must not hide the calls that follow.
-        fences, self.fences = self.fences, None if raw.count("```") % 2 else self.fences
-        self.text(raw)
-        self.fences = fences
+            self.text(raw, is_prose=not named)
 
     def _add(self, event: Event) -> None:
         (self.events if self._held is None else self._held).append(event)

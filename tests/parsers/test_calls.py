@@ -148,3 +148,8 @@ def test_a_call_to_a_tool_that_was_not_offered_is_for_the_client_to_refuse():
 def test_endless_nesting_is_malformed_and_no_crash():
     text = '<tool_call>{"name": "clock", "arguments": {"a": ' + "[" * 5000
     assert read(text, "hermes", tools=[tool("clock")]) == ("", text, [])
+
+
+def test_a_fence_inside_a_broken_call_hides_no_later_call():
+    broken = '<tool_call>{"name": "weather", "arguments": {"city": "\n```py\n"}}</tool_call>'
+    assert read(f"{broken}\n{CALL}", "hermes") == ("", broken, [OSLO])

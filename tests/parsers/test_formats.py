@@ -6,7 +6,7 @@ import sys
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.support.parsing import events_of, read, summary
@@ -93,8 +93,8 @@ def test_arguments_stream_before_the_call_ends(name):
 @given(written=written_calls())
 def test_reads_back_what_it_writes(name, written):
     calls, tools = written
-    if name == "minimax-m3" and any(has_ambiguous_lists(arguments) for _, arguments in calls):
-        return
+    tags = FORMATS[name].arguments.tagged
+    assume(not (tags and tags.item and any(has_ambiguous_lists(arguments) for _, arguments in calls)))
     assert json.dumps(read(write_calls(FORMATS[name], calls), name, tools=tools)) == json.dumps(("", "", calls))
 
 

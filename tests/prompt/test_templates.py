@@ -37,7 +37,7 @@ def test_renders_exactly_as_transformers_does(path):
                 continue
             assert own.render(messages, tools, True, kwargs) == expected
             compared += 1
-    assert compared or (not own.variables.isdisjoint({"tools"}) and "command-r-plus" in path.stem)
+    assert compared
 
 
 def test_the_helpers_that_templates_expect():
