@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.prompts import past_call, profile_of, prompt_of, template
-from tests.support.samples import CHATML, HELLO, WEATHER, needs_shared, public_templates
+from tests.support.samples import CHATML, HELLO, needs_shared, public_templates, tool
 from thinkgate.errors import SetupError
 from thinkgate.prompt.sources import Source, load_source
 from thinkgate.prompt.template import Refusal, Template
@@ -18,7 +18,8 @@ LOOP = [
     {"role": "tool", "tool_call_id": "abcdefghi", "name": "weather", "content": "18"},
 ]
 LOOP[2]["tool_calls"][0]["function"]["arguments"] = {"city": "Zürich", "days": 2}
-TOOLS = [{"type": "function", "function": WEATHER["function"] | {"description": "Météo <24 h>"}}]
+FUNCTION = tool("weather", city={"type": "string", "description": "Where"})["function"]
+TOOLS = [{"type": "function", "function": FUNCTION | {"description": "Météo <24 h>"}}]
 
 
 @pytest.mark.parametrize("path", [CHATML, *public_templates()], ids=lambda path: path.stem)
