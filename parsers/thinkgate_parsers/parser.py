@@ -11,7 +11,7 @@ from .formats import Format, solid
 from .inline import InlineReader
 from .message import Message, fold
 from .output import Output
-from .state import Point, Thinking, Turn, thinking_mode
+from .state import Point, Thinking, Turn, starting_mode
 
 Tools = Iterable[Mapping[str, Any]] | None
 
@@ -36,7 +36,7 @@ class Parser:
         expects_calls = tools is None or bool(schemas)
         self._cursor = Cursor()
         self._output = Output(format, expects_calls=expects_calls, whole_calls=whole_calls)
-        mode = Thinking.UNDECIDED if format.channels else thinking_mode(prompt, format.reasoning)
+        mode = starting_mode(prompt, format)
         self._turn = Turn(format, self._cursor, self._output, schemas, expects_calls, mode, prompt[-200:].rstrip())
         if format.channels:
             self._reader = ChannelReader(self._turn, format.channels).read()

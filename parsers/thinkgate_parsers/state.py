@@ -23,6 +23,11 @@ class Point(Enum):
     ARGUMENTS = "a call's arguments"
 
 
+def starting_mode(prompt: str, format: Format) -> Thinking:
+    """With channels, each message's header decides."""
+    return Thinking.UNDECIDED if format.channels else thinking_mode(prompt, format.reasoning)
+
+
 def thinking_mode(prompt: str, markers: Pair | None) -> Thinking:
     """Only the prompt's end counts: earlier turns and users' text hold the same markers."""
     tail = prompt[-1000:].rstrip()

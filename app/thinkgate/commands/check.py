@@ -4,15 +4,14 @@ import asyncio
 import json
 from argparse import Namespace
 from contextlib import aclosing
-from dataclasses import replace
 
-from thinkgate_parsers import Format, fold
-from thinkgate_parsers.state import thinking_mode
+from thinkgate_parsers import Format
+from thinkgate_parsers.state import starting_mode
 
 from ..config import EVERY_MODEL, Config, ModelConfig
 from ..errors import ApiError, SetupError
 from ..model import Model
-from ..pipeline.events import Finish, Logprobs, Raw
+from ..pipeline.events import Raw, message_of
 from ..pipeline.generation import Generation
 from ..prompt.probing import sample_tool
 from ..prompt.profile import Profile, build_profile
@@ -107,7 +106,7 @@ def _describe(profile: Profile, problems: list[str], report: Report) -> None:
     report.line("reasoning", "in messages of its own" if format.channels else between)
     for label, thinking in (("thinking on", True), ("thinking off", False)):
         prompt = render(profile, Request("", [Turn("user", "Hello")], thinking=thinking)).text
-        mode = "left to the model" if format.channels else thinking_mode(prompt, markers).value
+        mode = starting_mode(prompt, format).value
         report.line(label, f"{mode}; the prompt ends {prompt.rpartition('Hello')[2][-80:]!r}")
     if profile.switches.efforts:
         report.line("efforts", ", ".join(profile.switches.efforts.values()))
@@ -134,8 +133,17 @@ def as_yaml(format: Format) -> str:
 
 
 async def _try_call(model: Model, config: Config, report: Report) -> None:
-    request = Request(model.name, _QUESTION, _TOOLS, sampling={"temperature": 0}, thinking=False, traced=True)
-    generation = Generation(model, replace(request, max_tokens=1024, thinking_budget=512), config.limits)
+    request = Request(
+        model.name,
+        _QUESTION,
+        _TOOLS,
+        sampling={"temperature": 0},
+        thinking=False,
+        traced=True,
+        max_tokens=1024,
+        thinking_budget=512,
+    )
+    generation = Generation(model, request, config.limits)
     try:
         await generation.prepare()
         async with aclosing(generation.batches()) as batches:
@@ -143,7 +151,7 @@ async def _try_call(model: Model, config: Config, report: Report) -> None:
     except ApiError as error:
         report.problem(error)
         return
-    calls = fold(event for event in events if not isinstance(event, Raw | Logprobs | Finish)).calls
+    calls = message_of(events).calls
     if calls:
         report.line("live call", f"{calls[0].name} {calls[0].arguments}")
     else:

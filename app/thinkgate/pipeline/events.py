@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from thinkgate_parsers import Event as ParserEvent
+from thinkgate_parsers import Message, fold
 
 from ..request import Json
 
@@ -29,6 +30,10 @@ class Finish(Struct, frozen=True):
 
 Event = ParserEvent | Logprobs | Raw | Finish
 Batch = tuple[int, list[Event]]  # a choice's index, and what one read from the engine gave
+
+
+def message_of(events: list[Event]) -> Message:
+    return fold(event for event in events if not isinstance(event, Logprobs | Raw | Finish))
 
 
 @dataclass(slots=True)

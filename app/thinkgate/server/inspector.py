@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse
 from msgspec import json, structs
 from sse_starlette import ServerSentEvent
 
-from thinkgate_parsers.state import thinking_mode
+from thinkgate_parsers.state import starting_mode
 
 from ..errors import ApiError
 from ..pipeline.events import Event, Usage
@@ -50,8 +50,7 @@ class TraceEncoder:
         if self._has_prompt or backend is None:
             return b""
         self._has_prompt = True
-        format = backend.profile.format
-        thinking = "left to the model" if format.channels else thinking_mode(prompt.head, format.reasoning).value
+        thinking = starting_mode(prompt.head, backend.profile.format).value
         facts = {"engine": backend.engine.kind, "format": backend.profile.detection.name, "thinking": thinking}
         return _event("Prompt", facts | {"text": prompt.text})
 

@@ -6,10 +6,10 @@ from typing import assert_never
 
 from msgspec.json import encode
 
-from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Message, Reasoning, Text, fold
+from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Message, Reasoning, Text
 
 from ...errors import ApiError
-from ...pipeline.events import Event, Finish, Logprobs, Raw, Usage
+from ...pipeline.events import Event, Finish, Logprobs, Raw, Usage, message_of
 from ...request import Json, Request
 
 _DONE = b"data: [DONE]\n\n"
@@ -120,7 +120,7 @@ class CompletionEncoder:
         return b""
 
     def _choice(self, events: list[Event]) -> Json:
-        reply = fold(event for event in events if not isinstance(event, Logprobs | Raw | Finish))
+        reply = message_of(events)
         message = assistant_message(reply, self._reasoning_field)
         entries = [entry for event in events if isinstance(event, Logprobs) for entry in event.entries]
         return {
