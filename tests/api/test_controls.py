@@ -8,13 +8,18 @@ import pytest
 from tests.support.client import ask, every_way
 from tests.support.engine import Script, tokens
 from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, tool
-from thinkgate_parsers.catalog import find_format
-from thinkgate_parsers.writer import call_opening, write_calls
 
 CALL, ARGUMENTS = CALLS["hermes"], json.dumps(OSLO[1])
 NAMED = {"type": "function", "function": {"name": "weather"}}
 SCHEMA = {"type": "object", "properties": {"legs": {"type": "integer"}}, "required": ["legs"]}
 LEGS = {"type": "json_schema", "json_schema": {"name": "legs", "schema": SCHEMA}}
+# Where a model has two spellings of a call and its sample shows the other one.
+FORCED_SPELLING = {
+    "command-r": CALLS["command-r"].replace('"tool_call_id": "0", ', ""),
+    "mistral": f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}",
+    "harmony": f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}",
+    "solar": CALLS["solar"].replace("a1", "call_0"),
+}
 
 
 def constraints(engine):
@@ -57,16 +62,19 @@ async def test_required_lets_the_model_choose_and_then_call_again(client, engine
 @pytest.mark.parametrize("format", CALLS)
 @pytest.mark.parametrize("kind", ["lmdeploy"])
 async def test_a_forced_call_is_begun_in_the_models_own_format(start, engine, format):
-    description = find_format(format)
-    opening, whole = call_opening(description, "weather", 0), write_calls(description, [OSLO])
-    # A format with channels is always free to think first.
-    engine.choose = lambda body: Script(
-        list(whole.removeprefix(opening) if body["prompt"].endswith(opening.lstrip()) else whole)
-    )
+    """The model goes on only if the prompt ends with its sample call up to the name, whitespace aside."""
+    sample = FORCED_SPELLING.get(format, CALLS[format])
+
+    def go_on(body):
+        prompt = "".join(body["prompt"].split())
+        ends = range(sample.index("Oslo"), sample.index("weather"), -1)
+        return Script(next((list(sample[at:]) for at in ends if prompt.endswith("".join(sample[:at].split()))), []))
+
+    engine.choose = go_on
     answer = await ask(
         await start(parser=format), "chat-stream", tools=[WEATHER], tool_choice=NAMED, enable_thinking=False
     )
-    assert answer.summary == ("", "", [OSLO], "tool_calls") and engine.prompts[-1].endswith(opening.lstrip())
+    assert answer.summary == ("", "", [OSLO], "tool_calls")
 
 
 async def test_reasoning_that_ends_the_turn_is_closed_for_a_forced_call(client, engine):
@@ -251,3 +259,39 @@ async def test_a_call_that_went_wrong_is_still_the_one_call(client, engine, endi
     engine.writes(CALL.partition("2")[0] + ending, finish="stop" if ending else "length")
     answer = await ask(client, "chat-stream", tools=[WEATHER], parallel_tool_calls=False)
     assert (len(answer.raw_calls), answer.finish) == (1, finish)
+
+
+@every_way
+async def test_a_context_that_fills_between_two_engine_requests_is_a_cut(client, engine, way):
+    engine.writes(["Why", "</think>", "So"])
+    engine.writes(status=400, error={"code": "context_length_exceeded"})
+    answer = await ask(client, way, response_format=LEGS, enable_thinking=True)
+    assert answer.summary == ("Why", "", [], "length")
+
+
+async def test_a_model_that_goes_back_to_reasoning_after_its_budget_is_made_to_answer(start, engine):
+    for _ in range(2):
+        engine.writes("<|channel|>analysis<|message|>One two three four five", hang=True)
+    engine.writes("So.")
+    answer = await ask(await start(parser="harmony"), "chat", tools=[WEATHER], thinking_budget=5)
+    assert answer.summary == ("One two", "So.", [], "stop")
+    assert engine.prompts[1].endswith("One two<|end|><|start|>assistant")
+    assert engine.prompts[2].endswith("<|end|><|start|>assistant<|channel|>final<|message|>")
+
+
+async def test_a_stop_string_that_ends_just_at_the_token_limit_is_a_stop(client, engine):
+    engine.writes("to the END", finish="length")
+    assert (await ask(client, "chat", stop=["END", "ENDING"])).summary == ("", "to the ", [], "stop")
+
+
+async def test_a_forced_call_made_inside_reasoning_is_not_asked_for_again(client, engine):
+    engine.writes(f"Why.{CALL}")
+    answer = await ask(client, "chat", tools=[WEATHER], tool_choice=NAMED, enable_thinking=True)
+    assert (answer.summary, len(engine.requests)) == (("Why.", "", [OSLO], "tool_calls"), 1)
+
+
+async def test_a_call_that_the_model_closed_itself_is_not_closed_again(client, engine):
+    """An engine may drop a constraint, and the model then writes on past the arguments."""
+    engine.writes(ARGUMENTS + "}\n</tool_call>")
+    answer = await ask(client, "chat", tools=[WEATHER], tool_choice="required", enable_thinking=False)
+    assert (answer.summary, len(engine.requests)) == (("", "", [OSLO], "tool_calls"), 1)

@@ -152,24 +152,31 @@ async def test_a_final_message_is_continued(client, engine, final, ending, text,
     assert engine.prompts[0].endswith(ending) and (answer.reasoning, answer.content) == expected
 
 
+def weather_in(*cities):
+    return [("get_weather", {"city": city}) for city in cities]
+
+
 @every_way
 @pytest.mark.parametrize(
-    ("name", "has_reasoning", "has_content", "calls", "finish"),
+    ("name", "content", "calls", "finish", "usage"),
     [
-        ("thinking_on", True, True, 0, "stop"),
-        ("thinking_then_call", True, False, 1, "tool_calls"),
-        ("thinking_empty_then_call", False, False, 1, "tool_calls"),
-        ("tool_parallel", False, False, 2, "tool_calls"),
-        ("tool_cjk_arguments", False, False, 1, "tool_calls"),
-        ("truncated_in_thinking", True, False, 0, "length"),
-        ("truncated_in_call", False, False, 0, "length"),
+        ("thinking_on", "The sum of 2 and 3 is **5**. \n\n**Answer:** 5", [], "stop", (59, 169, 47)),
+        ("thinking_then_call", "", weather_in("Canberra"), "tool_calls", (396, 294, 0)),
+        ("thinking_empty_then_call", "", weather_in("Paris"), "tool_calls", (197, 24, 44)),
+        ("tool_parallel", "", weather_in("Paris", "Tokyo"), "tool_calls", (222, 41, 203)),
+        ("tool_cjk_arguments", "", weather_in("東京"), "tool_calls", (222, 20, 197)),
+        ("truncated_in_thinking", "", [], "length", (59, 16, 58)),
+        ("truncated_in_call", "", [], "length", (213, 16, 212)),
     ],
 )
-async def test_recorded_smollm3_streams(start, engine, way, name, has_reasoning, has_content, calls, finish):
-    engine.writes(then=(RECORDINGS / f"{name}.sse").read_bytes())
+async def test_recorded_smollm3_streams(start, engine, way, name, content, calls, finish, usage):
+    recording = (RECORDINGS / f"{name}.sse").read_bytes()
+    text = "".join(json.loads(frame)["choices"][0]["text"] for frame in re.findall(rb"data: (\{.*)", recording))
+    thought = text.partition("<think>")[2].partition("</think>")[0].strip()
+    engine.writes(then=recording)
     answer = await ask(await start(tool_calls="whole"), way, tools=[WEATHER])
-    assert (bool(answer.reasoning), bool(answer.content), len(answer.calls)) == (has_reasoning, has_content, calls)
-    assert answer.finish == finish and "think>" not in answer.reasoning + answer.content
+    assert answer.summary == (thought, content, calls, finish)
+    assert (*answer.usage[:2], answer.usage[3]) == usage
 
 
 async def test_a_recorded_error_in_mid_stream(client, engine):

@@ -32,6 +32,13 @@ async def test_no_hidden_limit_and_exactly_one_bos(client, engine):
 
 
 @every_engine
+async def test_an_engine_that_adds_no_bos_gets_the_templates(client, engine):
+    engine.adds_bos = False
+    await ask(client, "chat")
+    assert engine.prompts[0].count(BOS) == 1
+
+
+@every_engine
 async def test_a_template_that_cannot_spell_its_bos_leaves_it_to_the_engine(start, engine):
     await ask(await start(template_kwargs={}), "chat")
     assert engine.prompts[0].count(BOS) == 1
@@ -172,3 +179,30 @@ async def test_an_upstream_alone_is_enough_where_the_engine_gives_its_template(e
 async def test_otherwise_the_error_names_the_flag(engine):
     result = await run("serve", "--upstream", engine.url, "--port", 0, env={"HF_HUB_OFFLINE": "1"})
     assert result.returncode == 1 and "--template" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang", "trtllm", "llamacpp"])
+async def test_a_reply_that_is_stopped_early_has_the_engines_running_counts(client, engine):
+    engine.writes(["a", "b", "END"], frame_tokens=3, hang=True)
+    assert (await ask(client, "chat", stop="END")).usage == (len(tokens(engine.prompts[0])), 9, 0, 1)
+
+
+@every_engine
+async def test_reasoning_is_counted_in_tokens_when_a_frame_holds_several(client, engine):
+    engine.writes(["Why", "</think>", "So", "."], frame_tokens=3)
+    assert (await ask(client, "chat", enable_thinking=True)).usage[1:3] == (12, 6)
+
+
+@pytest.mark.parametrize("kind", ["transformers"])
+@pytest.mark.parametrize(("temperature", "settings"), [(0.7, {"do_sample": True}), (0, {})])
+async def test_transformers_is_told_to_sample_at_a_temperature(client, engine, temperature, settings):
+    await ask(client, "chat", temperature=temperature)
+    assert json.loads(engine.requests[0].get("generation_config", "{}")) == settings
+
+
+async def test_an_engine_replaced_behind_a_proxy_is_asked_again_after_an_error(client, engine):
+    await ask(client, "chat")
+    engine.models = ("other",)  # and the connection stays open
+    with pytest.raises(openai.APIError, match="unknown model"):
+        await ask(client, "chat")
+    assert (await ask(client, "chat")).content == "Hello." and engine.requests[-1]["model"] == "other"

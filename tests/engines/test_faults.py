@@ -69,7 +69,8 @@ async def test_a_refusal_inside_a_200_is_a_real_status_too(client, engine):
 
 
 @pytest.mark.parametrize(
-    ("timeouts", "script"), [({"first_token": 0.3}, {"wait": 30}), ({"idle": 0.1}, {"hang": True})]
+    ("timeouts", "script"),
+    [({"first_token": 0.3}, {"wait": 30}), ({"idle": 0.1}, {"hang": True}), ({"idle": 0.2}, {"comments": True})],
 )
 async def test_a_stall_is_a_504(start, engine, timeouts, script):
     stalled = engine.writes("Half", **script)

@@ -30,6 +30,12 @@ def test_the_format_example_reads_its_call():
     assert read(text, format) == ("", "", [("f", {"city": "Oslo"})])
 
 
-@pytest.mark.parametrize("schema", [Config, ModelConfig, Limits, StoreConfig, Timeouts])
-def test_every_key_is_described(schema):
-    assert [key for key in schema.model_fields if not re.search(rf"\b{key}\b", page("configuration.md"))] == []
+@pytest.mark.parametrize(
+    ("schema", "prefix"),
+    [(Config, ""), (ModelConfig, ""), (Limits, "limits."), (StoreConfig, "store."), (Timeouts, "timeouts.")],
+)
+def test_every_key_is_described(schema, prefix):
+    """A key counts only where a row of a table names it first."""
+    described = re.findall(r"^\| `([\w.]+)` \|.*\|.+\|$", page("configuration.md"), re.MULTILINE)
+    sections = {name.partition(".")[0] for name in described}
+    assert {prefix + key for key in schema.model_fields} - {*described, *sections, "models"} == set()

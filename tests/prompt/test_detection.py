@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -10,7 +11,6 @@ from thinkgate.commands.check import as_yaml
 from thinkgate.errors import ApiError
 from thinkgate_parsers import Format
 from thinkgate_parsers.catalog import builtin_formats
-from thinkgate_parsers.writer import write_calls
 
 EACH = "{% for c in calls %}"
 PAIRS = "{% for k, v in c.arguments.items() %}"
@@ -133,14 +133,23 @@ def test_reasoning_markers_are_learned(opener, closer, opens):
     assert read(text, profile.format, prompt=prompt_of(profile)) == ("Why.", "So.", [])
 
 
+def without_days(sample):
+    """The sample call with its first argument alone."""
+    if "," in sample.partition("Oslo")[2]:
+        return re.sub(r", ?\"?days\"?[:=] ?2", "", sample)
+    value_end = sample[sample.index("Oslo") + 4 : sample.index("days")]
+    after_days = re.search(r"days.*?2(.*)", sample, re.DOTALL)[1].replace("days", "city")
+    return sample.partition(value_end + "days")[0] + after_days
+
+
 @pytest.mark.parametrize("name", builtin_formats())
 def test_a_built_in_format_is_found_from_the_calls_that_a_template_prints(name):
-    format = builtin_formats()[name]
-    printed = json.dumps(write_calls(format, [("NAME", {"KEY": "VALUE"})]), ensure_ascii=False)
+    """The template is made from the format's sample, and so owes nothing to the format's description."""
+    printed = json.dumps(without_days(CALLS[name]), ensure_ascii=False)
     fill = "{% set k, v = calls[0].arguments.items() | first or ('', '') %}"
-    fill += f"{{{{ {printed}.replace('NAME', calls[0].name).replace('KEY', k).replace('VALUE', v | string) }}}}"
+    fill += f"{{{{ {printed}.replace('weather', calls[0].name).replace('city', k).replace('Oslo', v | string) }}}}"
     detection = profile_of(template(fill)).detection
-    assert detection.basis == "read back"
+    assert (detection.name, detection.basis) == (name, "read back")
     assert read(CALLS[name], detection.format) == ("", "", [OSLO])
 
 

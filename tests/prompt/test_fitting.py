@@ -93,6 +93,14 @@ def test_a_longer_conversation_begins_with_the_same_bytes(habit):
         assert whole.startswith(prompt_of(profile, AWKWARD[:size], tools=TOOLS, add_generation_prompt=False))
 
 
+def test_reasoning_that_is_written_into_the_text_stays_until_the_next_user_message():
+    """This is the one repair that changes an earlier turn, as the templates that print reasoning themselves do."""
+    profile = profile_of(template(HERMES, tail="<think>"))
+    asked, called, answered = (prompt_of(profile, AWKWARD[3:size], add_generation_prompt=False) for size in (5, 8, 9))
+    assert "<think>\nwhy\n</think>\nW_BESIDE" in called and called.startswith(asked)
+    assert answered.startswith(called.replace("<think>\nwhy\n</think>\n", ""))
+
+
 def test_a_template_that_ignores_calls_gets_them_in_the_models_own_format():
     profile = profile_of(template(before=SHOW_TOOLS + "<|tool_call_start|>"))
     assert '<|tool_call_start|>[weather(city="W_CITY1"), weather(city="W_CITY2")]' in prompt_of(profile, AWKWARD)

@@ -49,6 +49,8 @@ class Script:
     then: bytes = b""  # raw bytes to send in place of the ending
     drop: bool = False
     hang: bool = False
+    comments: bool = False  # it hangs, but keeps sending SSE comments
+    frame_tokens: int = 1  # how many tokens each frame counts as
     status: int = 200
     error: object = None  # the body that goes with another status
     sent: int = 0
@@ -64,6 +66,8 @@ class Engine:
         self.choose = lambda body: self.scripts.popleft() if self.scripts else Script("Hello.")
         self.requests, self.prompts, self.headers = [], [], []
         self.silent_closes = 0
+        self.adds_bos = True  # a tokenizer's habit; Qwen's adds none
+        self.reports_usage = True
         self._tasks = set()
 
     def writes(self, text="", **options):
@@ -119,9 +123,9 @@ class Engine:
             case "/props", "llamacpp":
                 return 200, {"chat_template": self.template, "bos_token": BOS, "eos_token": "<|im_end|>"}
             case "/tokenize", "llamacpp":
-                return 200, {"tokens": [1] * body["add_special"] + [*map(ord, body["content"])]}
+                return 200, {"tokens": [1] * (body["add_special"] and self.adds_bos) + [*map(ord, body["content"])]}
             case "/tokenize", "vllm" | "sglang":
-                ids = [*map(ord, BOS * body.get("add_special_tokens", True) + body["prompt"])]
+                ids = [*map(ord, self._bos(body) + body["prompt"])]
                 return 200, {"tokens": ids, "count": len(ids)}
         return 404, {"detail": "Not Found"}
 
@@ -132,7 +136,10 @@ class Engine:
             return "".join(map(chr, prompt))
         if self.kind == "lmdeploy":
             return BOS + prompt.removeprefix(BOS)
-        return BOS * body.get("add_special_tokens", True) + prompt
+        return self._bos(body) + prompt
+
+    def _bos(self, body):
+        return BOS * (self.adds_bos and body.get("add_special_tokens", True))
 
     def _objection(self, body):
         limit = body.get("max_tokens", 16)
@@ -154,9 +161,9 @@ class Engine:
         if objection := self._objection(body):
             self._reply(writer, 400, {"error": objection})
             return True
-        is_count = body.get("max_tokens") == 1 and "temperature" not in body and "seed" not in body
-        script = Script("x") if is_count else self.choose(body)
-        if not is_count:
+        # One token is too few to show a script, so such a request uses none up.
+        script = Script("x") if body.get("max_tokens") == 1 else self.choose(body)
+        if body.get("max_tokens") != 1:
             self.requests.append(body)
             self.prompts.append(self._prompt(body))
         if script.status != 200:
@@ -181,31 +188,39 @@ class Engine:
             writer.write(b"%x\r\n%s\r\n" % (len(data), data))
 
         def frame(choices, count=None):
-            prompt = len(tokens(self._prompt(body)))
-            usage = {"prompt_tokens": prompt, "completion_tokens": count, "prompt_tokens_details": {"cached_tokens": 1}}
-            document = {"choices": choices, "usage": None if count is None else usage}
+            prompt, document = len(tokens(self._prompt(body))), {"choices": choices, "usage": None}
+            if count is not None and self.kind == "llamacpp" and choices:
+                document["timings"] = {"cache_n": 1, "prompt_n": prompt - 1, "predicted_n": count}
+            elif count is not None and self.reports_usage:
+                cache = {"prompt_tokens_details": {"cached_tokens": 1}}
+                document["usage"] = {"prompt_tokens": prompt, "completion_tokens": count} | cache
             send(b"data: %s\n\n" % json.dumps(document, ensure_ascii=False).encode())
 
         pieces, finish = tokens(script.text) if isinstance(script.text, str) else script.text, script.finish
         limit = body.get("max_tokens") or {"llamacpp": None, "lmdeploy": None, "trtllm": None}.get(self.kind, 16)
         if limit and len(pieces) > limit:
             pieces, finish = pieces[:limit], "length"
-        running = body["stream_options"].get("continuous_usage_stats")
+        running = body["stream_options"].get("continuous_usage_stats") or body.get("timings_per_token")
         writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")
         await asyncio.sleep(script.wait)
         for count, piece in enumerate(pieces, 1):
             choice = {"text": piece if self._shows(piece, body) else "", "logprobs": self._logprobs(piece, body)}
-            frame([choice], count if running else None)
+            frame([choice], count * script.frame_tokens if running else None)
             script.sent += 1
             await writer.drain()
             await asyncio.sleep(script.gap)
+        while script.comments:
+            send(b": keep-alive\n\n")
+            await asyncio.sleep(0.02)
         if script.hang:
             await asyncio.Event().wait()
         if script.then:
-            send(script.then)
+            for at in range(0, len(script.then), 331):  # so that reads end in the middle of frames
+                send(script.then[at : at + 331])
+                await asyncio.sleep(0)
         elif finish and not script.drop:
             frame([{"text": "", "finish_reason": finish}])
-            frame([], len(pieces))
+            frame([], len(pieces) * script.frame_tokens)
             send(b"data: [DONE]\n\n")
         if not script.drop:
             send(b"")
