@@ -11,9 +11,9 @@ import atheris
 with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate.engines"]):
     from thinkgate.engines.frames import FrameReader
     from thinkgate_parsers import CallStart, Parser, fold
-    from thinkgate_parsers.catalog import builtin_formats
-    from thinkgate_parsers.events import merged
-    from thinkgate_parsers.writer import write_calls
+    from thinkgate_parsers._events import merged
+    from thinkgate_parsers._format.catalog import builtin_formats
+    from thinkgate_parsers._format.writer import write_calls
 
 TOOLS = [{"name": "f", "parameters": {"properties": {"s": {"type": ["string", "null"]}, "n": {"type": "integer"}}}}]
 ARGUMENTS = {"s": 'a"\\\né', "n": 2, "o": {"k": [1.5, None, True]}}

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from thinkgate_parsers import Parser, fold
-from thinkgate_parsers.catalog import find_format
-from thinkgate_parsers.writer import write_calls
+from thinkgate_parsers._format.catalog import find_format
+from thinkgate_parsers._format.writer import write_calls
 
 FORMATS = ("hermes", "qwen-xml", "glm", "deepseek-v32", "gemma4", "harmony")
 _TOOLS = [{"name": "save", "parameters": {"properties": {"text": {"type": "string"}}}}]

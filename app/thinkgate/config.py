@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, SecretStr, Tag
 
 from thinkgate_parsers import Format
-from thinkgate_parsers.catalog import format_name
-from thinkgate_parsers.formats import Pair
+from thinkgate_parsers._format.catalog import format_name
+from thinkgate_parsers._format.description import Pair
 
 EngineKind = Literal["auto", "vllm", "lmdeploy", "trtllm", "llamacpp", "sglang", "transformers", "generic"]
 Seconds = Annotated[float, Field(gt=0)]

@@ -3,10 +3,10 @@
 The names below are the public API. The modules behind them may change.
 """
 
-from .events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reasoning, Text
-from .formats import Format
-from .message import Message, ToolCall, fold
-from .parser import Parser, parse
+from ._events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reasoning, Text
+from ._format.description import Format
+from ._message import Message, ToolCall, fold
+from ._read.parser import Parser, parse
 
 __all__ = [
     "CallAbort",

@@ -9,8 +9,8 @@ from canitoolcall.results import Observation, ParsedToolCall, ParseResult
 
 from tests.support.parsing import events_of
 from thinkgate_parsers import fold
-from thinkgate_parsers.catalog import find_format
-from thinkgate_parsers.formats import Pair
+from thinkgate_parsers._format.catalog import find_format
+from thinkgate_parsers._format.description import Pair
 
 FAMILIES = load_families()
 # The fixtures name a model but bring no template, so the test has to say which format each one writes.

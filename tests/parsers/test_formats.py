@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from tests.support.parsing import events_of, read, summary
 from tests.support.samples import CALLS, OSLO, ROOT, tool
 from thinkgate_parsers import CallArguments, CallEnd, CallStart, Format, Parser
-from thinkgate_parsers.catalog import aliases, builtin_formats, format_name
-from thinkgate_parsers.events import merged
-from thinkgate_parsers.writer import write_calls
+from thinkgate_parsers._events import merged
+from thinkgate_parsers._format.catalog import aliases, builtin_formats, format_name
+from thinkgate_parsers._format.writer import write_calls
 
 FORMATS = builtin_formats()
 every_format = pytest.mark.parametrize("name", FORMATS)
@@ -169,6 +169,6 @@ def test_the_manual_lists_the_format_and_its_aliases(name):
 
 
 def test_the_package_stands_alone():
-    code = "import sys, thinkgate_parsers.detection, thinkgate_parsers.writer; print(*sys.modules)"
+    code = "import sys, thinkgate_parsers._infer.detection, thinkgate_parsers._format.writer; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"thinkgate", "fastapi", "starlette", "httpx", "uvicorn", "jinja2"} & set(loaded)

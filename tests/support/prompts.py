@@ -8,9 +8,9 @@ from thinkgate.prompt.probing import Prober
 from thinkgate.prompt.profile import build_profile
 from thinkgate.prompt.rendering import render
 from thinkgate.prompt.sources import Source
-from thinkgate_parsers.catalog import find_format
-from thinkgate_parsers.learning import learn_format
-from thinkgate_parsers.samples import Sampler
+from thinkgate_parsers._format.catalog import find_format
+from thinkgate_parsers._infer.learning import learn_format
+from thinkgate_parsers._infer.samples import Sampler
 
 from .samples import HELLO
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from contextlib import aclosing
 
 from thinkgate_parsers import Format
-from thinkgate_parsers.state import starting_mode
+from thinkgate_parsers._read.state import starting_mode
 
 from ..config import EVERY_MODEL, Config, ModelConfig
 from ..errors import ApiError, SetupError

@@ -5,8 +5,8 @@ import sys
 from argparse import Namespace
 
 from thinkgate_parsers import CallAbort, Parser, fold
-from thinkgate_parsers.catalog import find_format
-from thinkgate_parsers.formats import Format
+from thinkgate_parsers._format.catalog import find_format
+from thinkgate_parsers._format.description import Format
 
 from ..dialects.chat.encode import assistant_message
 from ..errors import SetupError

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from thinkgate_parsers import CallAbort, CallStart, Reasoning
 from thinkgate_parsers import Event as ParserEvent
-from thinkgate_parsers.ids import next_index
-from thinkgate_parsers.parser import SteerableParser
-from thinkgate_parsers.state import Thinking
+from thinkgate_parsers._format.ids import next_index
+from thinkgate_parsers._read.parser import SteerableParser
+from thinkgate_parsers._read.state import Thinking
 
 from ..engines import failures
 from ..engines.base import Job

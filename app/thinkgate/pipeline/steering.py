@@ -6,11 +6,11 @@ A leg ends early where the parser pauses. The next one's prompt holds all the te
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from thinkgate_parsers.formats import JSON
-from thinkgate_parsers.literals import translate
-from thinkgate_parsers.parser import SteerableParser
-from thinkgate_parsers.state import Point, Thinking
-from thinkgate_parsers.writer import call_closing, call_opening, envelope_of
+from thinkgate_parsers._format.description import JSON
+from thinkgate_parsers._format.writer import call_closing, call_opening, envelope_of
+from thinkgate_parsers._read.literals import translate
+from thinkgate_parsers._read.parser import SteerableParser
+from thinkgate_parsers._read.state import Point, Thinking
 
 from ..model import Backend
 from ..request import Json, Request

@@ -1,7 +1,7 @@
 """Matches a client's stop strings in the answer alone. No part of one is ever sent."""
 
 from thinkgate_parsers import Event, Text
-from thinkgate_parsers.cursor import Stops
+from thinkgate_parsers._read.cursor import Stops
 
 
 class StopMatcher:

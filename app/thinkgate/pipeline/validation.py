@@ -10,7 +10,7 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from thinkgate_parsers.schemas import resolve
+from thinkgate_parsers._format.json_schema import resolve
 
 from ..errors import bad_output, bad_request
 from ..request import Json

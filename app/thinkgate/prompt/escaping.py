@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from thinkgate_parsers import Format, ToolCall
-from thinkgate_parsers.formats import solid
-from thinkgate_parsers.samples import MARKER
+from thinkgate_parsers._format.description import solid
+from thinkgate_parsers._infer.samples import MARKER
 
 from ..request import Turn
 from .fitting import parsed_arguments

@@ -11,8 +11,8 @@ from itertools import count, groupby
 import msgspec
 
 from thinkgate_parsers import Format, ToolCall
-from thinkgate_parsers.ids import native_id
-from thinkgate_parsers.writer import write_calls
+from thinkgate_parsers._format.ids import native_id
+from thinkgate_parsers._format.writer import write_calls
 
 from ..nesting import is_too_deep
 from ..request import Json, Turn

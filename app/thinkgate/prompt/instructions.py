@@ -3,7 +3,7 @@
 import json
 
 from thinkgate_parsers import Format
-from thinkgate_parsers.writer import write_calls
+from thinkgate_parsers._format.writer import write_calls
 
 from ..request import Json
 

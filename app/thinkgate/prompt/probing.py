@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from thinkgate_parsers import Format, Message, ToolCall
-from thinkgate_parsers.samples import QUESTION, sample_id
+from thinkgate_parsers._infer.samples import QUESTION, sample_id
 
 from ..errors import SetupError
 from ..request import Json, Turn

@@ -6,10 +6,17 @@ from functools import lru_cache
 from typing import Literal
 
 from thinkgate_parsers import Format
-from thinkgate_parsers.catalog import find_format
-from thinkgate_parsers.detection import FALLBACK, Detection, detect, mentions_reasoning, reads_back, with_reasoning
-from thinkgate_parsers.formats import Pair
-from thinkgate_parsers.state import Thinking, thinking_mode
+from thinkgate_parsers._format.catalog import find_format
+from thinkgate_parsers._format.description import Pair
+from thinkgate_parsers._infer.detection import (
+    FALLBACK,
+    Detection,
+    detect,
+    mentions_reasoning,
+    reads_back,
+    with_reasoning,
+)
+from thinkgate_parsers._read.state import Thinking, thinking_mode
 
 from ..config import ModelConfig
 from ..errors import SetupError

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from thinkgate_parsers.formats import solid
-from thinkgate_parsers.state import Thinking, thinking_mode
+from thinkgate_parsers._format.description import solid
+from thinkgate_parsers._read.state import Thinking, thinking_mode
 
 from ..errors import bad_request, unsupported
 from ..request import Json, Request, Turn

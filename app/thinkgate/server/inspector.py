@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse
 from msgspec import json, structs
 from sse_starlette import ServerSentEvent
 
-from thinkgate_parsers.state import starting_mode
+from thinkgate_parsers._read.state import starting_mode
 
 from ..errors import ApiError
 from ..pipeline.events import Event, Usage

@@ -7,10 +7,10 @@ import re
 from functools import lru_cache
 from json.encoder import encode_basestring
 
+from .._format.description import KEY, Format, Tags, solid
+from .._format.json_schema import Shape
 from .cursor import SPACE, Cursor, Malformed, Sink, Step
-from .formats import KEY, Format, Tags, solid
 from .literals import MAX_DEPTH
-from .schemas import Shape
 from .values import STRING, Value
 
 _LABEL = re.compile(r"\w*")

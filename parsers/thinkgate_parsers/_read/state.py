@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
+from .._format.description import Format, Pair, solid
 from .cursor import SPACE, Cursor, Sink, Step
-from .formats import Format, Pair, solid
 from .output import Output
 
 

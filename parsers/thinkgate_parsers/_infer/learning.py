@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .formats import ID, INDEX, KEY, NAME, NUMBER, PLACEHOLDERS, Format, Pair, solid
-from .message import Message
+from .._format.description import ID, INDEX, KEY, NAME, NUMBER, PLACEHOLDERS, Format, Pair, solid
+from .._message import Message
 from .samples import (
     ANSWER,
     MARKER,

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
-from .formats import Format
-from .message import Message, ToolCall
-from .parser import parse
+from .._format.description import Format
+from .._message import Message, ToolCall
+from .._read.parser import parse
 
 QUESTION, ANSWER, THOUGHT = "zq_question", "zq_answer", "zq_thought"
 MARKER = r"<[^<>\"\n=]{1,48}>|\[/?[A-Z_ ]{2,32}\]"

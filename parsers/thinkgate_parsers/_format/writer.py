@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .formats import ID, INDEX, KEY, NAME, NUMBER, Envelope, Format, Notation, Tags, written
+from .description import ID, INDEX, KEY, NAME, NUMBER, Envelope, Format, Notation, Tags, written
 from .ids import native_id
-from .schemas import json_type
+from .json_schema import json_type
 
 
 def write_calls(format: Format, calls: Sequence[tuple[str, Mapping[str, Any]]], first_index: int = 0) -> str:

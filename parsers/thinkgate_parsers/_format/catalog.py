@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from .formats import Format
+from .description import Format
 
 
 @cache

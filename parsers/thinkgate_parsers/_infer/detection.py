@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from .catalog import builtin_formats
-from .formats import Format, Pair, solid
+from .._format.catalog import builtin_formats
+from .._format.description import Format, Pair, solid
 from .learning import learn_format, learn_reasoning
 from .samples import Renderer, SampleCall, Sampler, same_calls
 

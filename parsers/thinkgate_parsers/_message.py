@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import assert_never
 
-from .events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reasoning, Text, merged
+from ._events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reasoning, Text, merged
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from json.encoder import encode_basestring
 
 import msgspec
 
+from .._format.description import Notation
 from .cursor import SPACE, Cursor, Malformed, Sink, Step
-from .formats import Notation
 
 MAX_DEPTH = 64
 

@@ -3,8 +3,8 @@
 import re
 from json.encoder import encode_basestring
 
+from .._format.description import JSON, PYTHON
 from .cursor import Sink
-from .formats import JSON, PYTHON
 from .literals import escaped, translate
 
 STRING = frozenset({"string"})

@@ -1,8 +1,8 @@
 """Reads a run of calls, and decides what becomes of one that is cut or malformed."""
 
+from .._format.description import solid
+from .call_body import FrameReader
 from .cursor import SPACE, Malformed, Step
-from .formats import solid
-from .frames import FrameReader
 from .state import Turn
 
 

@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable
 
-from .formats import Format
+from .description import Format
 
 _NINE = re.compile(r"[A-Za-z0-9]{9}")
 _INDEXED = re.compile(r".*:([0-9]{1,9})")

@@ -1,9 +1,9 @@
 """Turns what readers find into events. Framing whitespace and calls that may still fail wait here."""
 
-from .events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reasoning, Text
+from .._events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reasoning, Text
+from .._format.description import Format
+from .._format.ids import new_id
 from .fences import Fences
-from .formats import Format
-from .ids import new_id
 
 _NEWLINES = "\r\n"
 

@@ -1,8 +1,8 @@
 """Reads a turn whose markers stand in the text itself: reasoning first, then prose and calls in any order."""
 
+from .._format.description import Pair, solid
 from .calls import CallReader
 from .cursor import SPACE, Step
-from .formats import Pair, solid
 from .state import Point, Thinking, Turn
 
 

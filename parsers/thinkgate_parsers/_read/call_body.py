@@ -4,10 +4,10 @@ import json
 import re
 from functools import lru_cache
 
+from .._format.description import JSON, NAME, PLACEHOLDERS, Envelope, Head, solid
+from .._format.json_schema import Shape
 from .cursor import SPACE, Cursor, Malformed, Step
-from .formats import JSON, NAME, PLACEHOLDERS, Envelope, Head, solid
 from .literals import LiteralReader, translate
-from .schemas import Shape
 from .state import Point, Turn
 from .tags import TagReader
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .catalog import find_format
+from .._events import CallAbort, CallEnd, CallStart, Event, merged
+from .._format.catalog import find_format
+from .._format.description import Format, solid
+from .._message import Message, fold
 from .channels import ChannelReader, open_message
 from .cursor import Cursor
-from .events import CallAbort, CallEnd, CallStart, Event, merged
-from .formats import Format, solid
 from .inline import InlineReader
-from .message import Message, fold
 from .output import Output
 from .state import Point, Thinking, Turn, starting_mode
 

@@ -3,9 +3,9 @@
 import re
 from enum import Enum, auto
 
+from .._format.description import Channels
 from .calls import CallReader
 from .cursor import SPACE, Step
-from .formats import Channels
 from .state import Point, Thinking, Turn
 
 _WORDS = re.compile(r"<[^<>\s]*>|[^<\s]+")

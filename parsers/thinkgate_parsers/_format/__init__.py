@@ -1,0 +1,1 @@
+"""Describes a format as data, lists the built-in ones, and writes calls in them."""

@@ -1,0 +1,1 @@
+"""Reads a model's text as it arrives, by its format's description."""
