@@ -9,7 +9,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate.engines"]):
-    from thinkgate.engines.frames import FrameReader
+    from thinkgate.engines.http.sse import FrameReader
     from thinkgate_parsers import CallStart, Parser, fold
     from thinkgate_parsers._events import merged
     from thinkgate_parsers._format.catalog import builtin_formats

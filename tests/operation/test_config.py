@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.samples import ROOT
-from thinkgate.config_file import read_config
-from thinkgate.errors import SetupError
+from thinkgate.config.file import read_config
+from thinkgate.core.errors import SetupError
 
 GOOD = "models:\n  m:\n    upstream: http://127.0.0.1:8000/v1\n    template: templates/own.jinja\n"
 

@@ -7,7 +7,7 @@ import yaml
 
 from tests.support.parsing import read
 from tests.support.samples import ROOT
-from thinkgate.config import Config, Limits, ModelConfig, StoreConfig, Timeouts
+from thinkgate.config.schema import Config, Limits, ModelConfig, StoreConfig, Timeouts
 
 
 def page(name):

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.client import ask
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER
 from tests.support.servers import call, eventually, root_of, sdk, serving
-from thinkgate.commands.serve import greet
-from thinkgate.config import Config
+from thinkgate.cli.serve import greet
+from thinkgate.config.schema import Config
 
 
 async def metric(client, name, **labels):

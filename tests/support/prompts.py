@@ -2,12 +2,12 @@
 
 import json
 
-from thinkgate.config import ModelConfig
+from thinkgate.config.schema import ModelConfig
 from thinkgate.dialects.chat.decode import ChatBody, decode
-from thinkgate.prompt.probing import Prober
-from thinkgate.prompt.profile import build_profile
-from thinkgate.prompt.rendering import render
-from thinkgate.prompt.sources import Source
+from thinkgate.templates.probing import Prober
+from thinkgate.templates.profile import build_profile
+from thinkgate.templates.rendering import render
+from thinkgate.templates.sources import Source
 from thinkgate_parsers._format.catalog import find_format
 from thinkgate_parsers._infer.learning import learn_format
 from thinkgate_parsers._infer.samples import Sampler

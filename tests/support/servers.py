@@ -12,7 +12,7 @@ import httpx
 import openai
 import uvicorn
 
-from thinkgate.config import Config
+from thinkgate.config.schema import Config
 from thinkgate.server.app import create_app
 
 COMMAND = [sys.executable, "-m", "thinkgate"]

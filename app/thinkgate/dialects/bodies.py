@@ -5,9 +5,9 @@ from typing import TypeVar
 import msgspec
 from pydantic import BaseModel, ValidationError
 
-from ..errors import ApiError, bad_request
-from ..nesting import MAX_NESTING, is_too_deep
-from ..request import Json
+from ..core.errors import ApiError, bad_request
+from ..core.json import MAX_NESTING, is_too_deep
+from ..core.request import Json
 
 Schema = TypeVar("Schema", bound=BaseModel)
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import ClassVar
 
-from ..errors import ApiError, unsupported
-from ..prompt.sources import Source
-from ..request import Json
-from .client import Client
-from .failures import OVERFLOW
-from .frames import Frame
+from ..core.errors import ApiError, unsupported
+from ..core.request import Json
+from ..templates.sources import Source
+from .http.client import Client
+from .http.failures import OVERFLOW
+from .http.sse import Frame
 
 NEUTRAL: Json = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 KEEP_SPECIAL_TOKENS = {"skip_special_tokens": False, "spaces_between_special_tokens": False}

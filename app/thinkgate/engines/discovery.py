@@ -1,10 +1,10 @@
 """Asks a server what it is, and what it serves."""
 
-from ..config import ModelConfig
-from ..errors import SetupError
-from ..request import Json
+from ..config.schema import ModelConfig
+from ..core.errors import SetupError
+from ..core.request import Json
 from .base import Engine
-from .client import Client
+from .http.client import Client
 from .llamacpp import LlamaCpp
 from .lmdeploy import Lmdeploy
 from .sglang import Sglang

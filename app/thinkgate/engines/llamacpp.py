@@ -2,8 +2,8 @@ import re
 from functools import lru_cache
 from types import MappingProxyType
 
-from ..prompt.sources import Source
-from ..request import Json
+from ..core.request import Json
+from ..templates.sources import Source
 from .base import ALL_SAMPLING, Engine, Job, same_names
 
 _TOKEN_SHAPES = (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜<>]+｜", r"^[^<].*?\[(?=<)")

@@ -1,4 +1,4 @@
-from ..request import Json
+from ..core.request import Json
 from .base import KEEP_SPECIAL_TOKENS, Engine, Job, same_names
 
 

@@ -1,8 +1,8 @@
 import json
 import re
 
-from ..errors import ApiError
-from ..request import Json
+from ..core.errors import ApiError
+from ..core.request import Json
 from .base import ALL_SAMPLING, Engine, Job, running_usage, same_names
 
 

@@ -1,6 +1,6 @@
 import json
 
-from ..request import Json
+from ..core.request import Json
 from .base import Engine, Job, same_names
 
 _IN_GENERATION_CONFIG = ("top_k", "min_p", "repetition_penalty")

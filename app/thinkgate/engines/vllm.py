@@ -1,4 +1,4 @@
-from ..request import Json
+from ..core.request import Json
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, Job, running_usage, same_names
 
 

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from ..config import MB, Limits
-from ..errors import ApiError, SetupError, bad_request, unsupported
-from ..model import Backend, Model
-from ..prompt.rendering import Prompt, render
-from ..request import Request
-from .choice import Choice
-from .events import Batch, Usage
-from .steering import constrains_calls, parameters_of
+from ..config.schema import MB, Limits
+from ..core.errors import ApiError, SetupError, bad_request, unsupported
+from ..core.events import Batch, Usage
+from ..core.request import Request
+from ..models.model import Backend, Model
+from ..templates.rendering import Prompt, render
+from .planner import constrains_calls, parameters_of
+from .runner import Choice
 from .validation import check_schema
 
 _RENDER_ON_LOOP = 50_000  # characters; beyond this, rendering would hold up other streams

@@ -2,9 +2,9 @@
 
 from thinkgate_parsers import CallArguments, Reasoning, Text
 
-from ..engines.frames import chat_logprobs
-from ..request import Json
-from .events import Event, Logprobs
+from ..core.events import Event, Logprobs
+from ..core.request import Json
+from ..engines.http.sse import chat_logprobs
 
 
 class LogprobMatcher:

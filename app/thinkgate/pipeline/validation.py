@@ -12,8 +12,8 @@ from referencing.exceptions import Unresolvable
 
 from thinkgate_parsers._format.json_schema import resolve
 
-from ..errors import bad_output, bad_request
-from ..request import Json
+from ..core.errors import bad_output, bad_request
+from ..core.request import Json
 
 _PATTERN_SECONDS = 1.0
 _SAME_VALUE = ("anyOf", "oneOf", "allOf", "not", "if", "then", "else")

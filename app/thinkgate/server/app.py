@@ -8,12 +8,12 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
-from ..config import Config
-from ..errors import ApiError
+from ..config.schema import Config
+from ..core.errors import ApiError
 from .chat import chat_routes
 from .gateway import Gateway
-from .guard import Guard
 from .inspector import inspector_routes
+from .middleware import Guard
 from .responses import responses_routes
 from .status import status_routes
 

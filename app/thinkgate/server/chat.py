@@ -2,14 +2,14 @@
 
 from fastapi import APIRouter, Request, Response
 
-from .. import request as internal
+from ..core import request as internal
 from ..dialects.bodies import read_json, validated
 from ..dialects.chat.decode import ChatBody, decode
 from ..dialects.chat.encode import ChunkEncoder, CompletionEncoder
 from ..pipeline.generation import Generation
 from .gateway import Gateway
 from .intake import off_loop_if_large, read_body
-from .reply import reply
+from .replies import reply
 
 
 async def read_chat(gateway: Gateway, http: Request) -> tuple[ChatBody, internal.Request]:

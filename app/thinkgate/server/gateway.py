@@ -1,7 +1,7 @@
 """What one server process owns."""
 
-from ..config import Config
-from ..registry import Models
+from ..config.schema import Config
+from ..models.registry import Models
 from ..store.responses import Store
 from .metrics import Metrics
 

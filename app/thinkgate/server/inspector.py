@@ -16,13 +16,13 @@ from sse_starlette import ServerSentEvent
 
 from thinkgate_parsers._read.state import starting_mode
 
-from ..errors import ApiError
-from ..pipeline.events import Event, Usage
+from ..core.errors import ApiError
+from ..core.events import Event, Usage
+from ..core.request import Json
 from ..pipeline.generation import Generation
-from ..request import Json
 from .chat import read_chat
 from .gateway import Gateway
-from .reply import reply
+from .replies import reply
 
 
 class TraceEncoder:

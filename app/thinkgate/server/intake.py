@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from ..config import MB, Limits
-from ..errors import ApiError
+from ..config.schema import MB, Limits
+from ..core.errors import ApiError
 
 T = TypeVar("T")
 _DECODE_ON_LOOP = 100_000  # bytes

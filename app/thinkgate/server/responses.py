@@ -7,17 +7,17 @@ from fastapi import APIRouter, Request, Response
 from msgspec import json
 from pydantic import BaseModel, Field
 
+from ..core.errors import bad_request, unsupported
+from ..core.request import Json
 from ..dialects.bodies import read_json, validated
 from ..dialects.responses.decode import ResponsesBody, decode
 from ..dialects.responses.encode import ResponseEncoder
 from ..dialects.responses.items import as_listed, kind_of
-from ..errors import bad_request, unsupported
 from ..pipeline.generation import Generation
-from ..request import Json
 from ..store.responses import Store
 from .gateway import Gateway
 from .intake import off_loop_if_large, read_body
-from .reply import reply
+from .replies import reply
 
 
 class Page(BaseModel):

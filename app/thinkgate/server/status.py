@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from ..errors import ApiError, SetupError
-from ..model import Model
-from ..request import Json
+from ..core.errors import ApiError, SetupError
+from ..core.request import Json
+from ..models.model import Model
 from .gateway import Gateway
 
 _READY_WAIT = 3.0

@@ -10,8 +10,8 @@ from typing import Protocol
 
 from msgspec.json import encode
 
-from ..errors import ApiError, SetupError
-from ..request import Json
+from ..core.errors import ApiError, SetupError
+from ..core.request import Json
 
 VERSION = 1
 

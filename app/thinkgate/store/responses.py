@@ -8,9 +8,9 @@ from pathlib import Path
 from msgspec.json import decode, encode
 from platformdirs import user_data_path
 
-from ..config import MB, StoreConfig
-from ..errors import ApiError, SetupError, unsupported
-from ..request import Json
+from ..config.schema import MB, StoreConfig
+from ..core.errors import ApiError, SetupError, unsupported
+from ..core.request import Json
 from .records import Backend, chain_of, owned, unavailable
 from .sqlite import SqliteBackend
 

@@ -7,10 +7,10 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from thinkgate_parsers import ToolCall
 
-from ...errors import bad_request, unsupported
-from ...request import Effort, Json, Request, Role, Turn
+from ...core.errors import bad_request, unsupported
+from ...core.request import Effort, Json, Request, Role, Turn
 from ..bodies import validated
-from ..shared import Content, SharedFields, TokenLimit, answer_schema, function_tool, text_of, tool_fields
+from ..openai import Content, SharedFields, TokenLimit, answer_schema, function_tool, text_of, tool_fields
 
 Stops = Annotated[
     list[Annotated[str, Field(max_length=1024)]],

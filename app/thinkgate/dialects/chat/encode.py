@@ -8,9 +8,9 @@ from msgspec.json import encode
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Message, Reasoning, Text
 
-from ...errors import ApiError
-from ...pipeline.events import Event, Finish, Logprobs, Raw, Usage, message_of
-from ...request import Json, Request
+from ...core.errors import ApiError
+from ...core.events import Event, Finish, Logprobs, Raw, Usage, message_of
+from ...core.request import Json, Request
 
 _DONE = b"data: [DONE]\n\n"
 _UNFINISHED = b'},"logprobs":null,"finish_reason":null}]}\n\n'

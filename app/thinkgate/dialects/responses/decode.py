@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ...errors import bad_request, unsupported
-from ...request import Json, Request, Turn
-from ..shared import SharedFields, TokenLimit, answer_schema, tool_fields
+from ...core.errors import bad_request, unsupported
+from ...core.request import Json, Request, Turn
+from ..openai import SharedFields, TokenLimit, answer_schema, tool_fields
 from .items import kind_of, to_turns
 from .tools import Toolbox
 

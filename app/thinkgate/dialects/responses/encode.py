@@ -10,10 +10,10 @@ from msgspec.json import encode
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text
 
-from ...engines.failures import OVERFLOW
-from ...errors import ApiError
-from ...pipeline.events import Event, Finish, Logprobs, Raw, Usage
-from ...request import Json
+from ...core.errors import ApiError
+from ...core.events import Event, Finish, Logprobs, Raw, Usage
+from ...core.request import Json
+from ...engines.http.failures import OVERFLOW
 from .decode import ResponsesBody
 from .output import CustomCallItem, EventWriter, FunctionCallItem, Item, MessageItem, ReasoningItem
 from .tools import Toolbox

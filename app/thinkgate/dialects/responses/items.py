@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from thinkgate_parsers import ToolCall
 
-from ...errors import unsupported
-from ...request import Json, Turn
+from ...core.errors import unsupported
+from ...core.request import Json, Turn
 from ..bodies import validated
-from ..shared import Content, text_of
+from ..openai import Content, text_of
 from .reasoning import reasoning_text
 from .tools import INPUT, flat_name
 

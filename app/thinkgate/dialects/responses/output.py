@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from msgspec.json import encode
 
-from ...request import Json
+from ...core.request import Json
 from .reasoning import seal
 from .tools import Target, custom_input
 

@@ -2,7 +2,7 @@
 
 import base64
 
-from ...request import Json
+from ...core.request import Json
 
 _VERSION_1 = "tg1."  # then the UTF-8 text in URL-safe base64; clients keep these, so it must always open
 

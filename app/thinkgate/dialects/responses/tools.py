@@ -4,9 +4,9 @@ import json
 import logging
 from dataclasses import dataclass
 
-from ...errors import bad_request
-from ...request import Json
-from ..shared import function_tool
+from ...core.errors import bad_request
+from ...core.request import Json
+from ..openai import function_tool
 
 log = logging.getLogger("thinkgate")
 INPUT = "input"  # the one parameter of a custom tool

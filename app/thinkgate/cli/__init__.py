@@ -1,0 +1,93 @@
+"""The command line. Each flag can also be set as THINKGATE_<FLAG>."""
+
+import argparse
+import logging
+import os
+import sys
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+from ..core.errors import ApiError, SetupError
+
+DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM3-3B"
+_SOURCES = ("config", "upstream", "local")
+_FLAGS: dict[str, dict[str, Any]] = {
+    "config": {"metavar": "FILE", "help": "a YAML file with any number of models and engines"},
+    "upstream": {"metavar": "URL", "help": "a running engine"},
+    "local": {
+        "metavar": "MODEL",
+        "nargs": "?",
+        "const": DEFAULT_LOCAL_MODEL,
+        "help": f"also start an engine: a Hugging Face id, a folder or a .gguf file (default: {DEFAULT_LOCAL_MODEL})",
+    },
+    "template": {
+        "metavar": "T",
+        "help": "a .jinja file, a model folder or a Hugging Face id (default: ask the engine)",
+    },
+    "parser": {"metavar": "P", "help": "a format's name or alias (default: found from the template)"},
+    "engine": {"metavar": "KIND", "help": "the engine's kind (default: ask it)"},
+    "upstream-model": {"metavar": "NAME", "help": "the engine's name for the model"},
+    "upstream-key": {"metavar": "KEY", "help": "the engine's API key"},
+    "tool-calls": {"metavar": "MODE", "help": "incremental (default) or whole"},
+    "api-key": {"metavar": "KEY", "help": "the key that clients must send"},
+    "store": {"metavar": "URL", "help": "where responses are stored: a file, a redis:// URL or none"},
+    "host": {"default": "127.0.0.1", "help": "default: 127.0.0.1"},
+    "port": {"type": int, "default": 8080, "help": "default: 8080"},
+    "workers": {"type": int, "default": 1, "help": "server processes (default: 1)"},
+    "log-level": {"default": "info", "help": "debug, info (default), warning or error"},
+    "model": {"metavar": "NAME", "help": "which of the config's models"},
+}
+_MODEL_FLAGS = ("config", "upstream", "template", "parser", "engine", "upstream-model", "upstream-key")
+
+
+def _add_flags(command: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        action = command.add_argument(f"--{name}", **_FLAGS[name])
+        if name not in _SOURCES:
+            action.default = _from_environment(name) or action.default
+
+
+def _from_environment(name: str) -> str | None:
+    return os.environ.get(f"THINKGATE_{name.upper().replace('-', '_')}") or None
+
+
+def _arguments(argv: list[str] | None) -> argparse.Namespace:
+    cli = argparse.ArgumentParser(prog="thinkgate", description=__doc__)
+    cli.add_argument("--version", action="version", version=version("thinkgate"))
+    commands = cli.add_subparsers(dest="command", required=True)
+
+    serve = commands.add_parser("serve", help="run the gateway", epilog=__doc__)
+    _add_flags(serve, *_MODEL_FLAGS, "local", "tool-calls", "api-key", "store", "host", "port", "workers", "log-level")
+
+    check = commands.add_parser("check", help="report what the gateway makes of a template and an engine")
+    _add_flags(check, *_MODEL_FLAGS, "model")
+
+    render = commands.add_parser("render", help="print the prompt for a request")
+    render.add_argument("request", help="a Chat Completions or Responses body as JSON; - for standard input")
+    _add_flags(render, *_MODEL_FLAGS, "model")
+
+    parse = commands.add_parser("parse", help="turn raw model text on standard input into the assistant message")
+    _add_flags(parse, *_MODEL_FLAGS, "model")
+    parse.add_argument("--request", metavar="FILE", help="the request it answers, for its tools and thinking mode")
+    parse.add_argument("--thinking", choices=("open", "closed"), help="how the prompt ended, in place of a template")
+    parse.add_argument("--cut", action="store_true", help="the token limit ended the text")
+
+    arguments = cli.parse_args(argv)
+    sources = [name for name in _SOURCES if hasattr(arguments, name)]
+    if not any(getattr(arguments, name) for name in sources):  # a flag replaces whichever one the environment names
+        vars(arguments).update({name: _from_environment(name) for name in sources})
+    if len(given := [f"--{name}" for name in sources if getattr(arguments, name)]) > 1:
+        cli.error(f"{' and '.join(given)} cannot be used together")
+    return arguments
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = _arguments(argv)
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    try:
+        sys.exit(import_module(f".{arguments.command}", __package__).run(arguments))
+    except (SetupError, ApiError) as error:
+        sys.exit(f"thinkgate: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,58 @@
+"""What `render` and `parse` share: a request from a file, and a template's profile with no server running."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from ..config.schema import EVERY_MODEL, Config, ModelConfig
+from ..core.errors import SetupError
+from ..core.request import Request
+from ..dialects.bodies import read_json, validated
+from ..dialects.chat import decode as chat
+from ..dialects.responses import decode as responses
+from ..models.registry import ONLY_MODEL, Models
+from ..templates.profile import Profile, build_profile
+from ..templates.sources import load_source
+from .settings import NO_ENGINE
+
+
+def read_request(path: str) -> Request:
+    try:
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    fields = {"model": ONLY_MODEL} | read_json(data.removeprefix(b"\xef\xbb\xbf"))
+    if "messages" in fields:
+        return chat.decode(validated(chat.ChatBody, fields))
+    body = validated(responses.ResponsesBody, fields)
+    if body.previous_response_id:
+        raise SetupError("a request with previous_response_id needs the server's store; give its whole input instead")
+    return responses.decode(body, body.items())[0]
+
+
+def choose_model(config: Config, name: str | None) -> tuple[str, ModelConfig]:
+    if name in config.models:
+        return name, config.models[name]
+    if len(config.models) > 1:
+        raise SetupError(f"choose one of the config's models with --model: {', '.join(config.models)}")
+    return next(iter(config.models.items()))
+
+
+def load_profile(config: Config, name: str | None) -> Profile:
+    """The engine is asked only if it has to supply the template."""
+    key, settings = choose_model(config, name)
+    if settings.template:
+        return build_profile(load_source(settings.template), settings)
+    if settings.upstream == NO_ENGINE:
+        raise SetupError("give the model's template with --template, --upstream or --config")
+
+    async def ask() -> Profile:
+        models = Models(config.model_copy(update={"models": {key: settings}}))
+        try:
+            listed = await models.all()
+            wanted = key if key != EVERY_MODEL else name if name in listed else ONLY_MODEL
+            return (await (await models.find(wanted)).backend()).profile
+        finally:
+            await models.close()
+
+    return asyncio.run(ask())

@@ -1,0 +1,44 @@
+"""Turns flags, or the file that they name, into a configuration."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ..config.file import describe, read_config
+from ..config.schema import EVERY_MODEL, Config
+from ..core.errors import SetupError
+from ..core.request import Json
+
+NO_ENGINE = "http://engine.invalid"  # stands in where a command is given only a template or a format
+_MODEL_KEYS = ("upstream", "template", "parser", "engine", "upstream_model", "upstream_key", "tool_calls")
+_DEFAULT_FILE = Path("config.yaml")
+
+
+def configure(arguments: Namespace, *, needs_engine: bool = True) -> Config:
+    model = {key: value for key in _MODEL_KEYS if (value := getattr(arguments, key, None))}
+    settings: Json = {"store": arguments.store} if getattr(arguments, "store", None) else {}
+    if getattr(arguments, "api_key", None):
+        settings["api_keys"] = [arguments.api_key]
+    if arguments.config or (not model and _DEFAULT_FILE.is_file()):
+        if model:
+            flag = next(iter(model)).replace("_", "-")
+            raise SetupError(f"--{flag} does not go with --config; set it for each model in the file")
+        config, overrides = read_config(Path(arguments.config or _DEFAULT_FILE)), _from_flags({}, settings)
+        if "store" in settings:  # the file's retention and size still hold
+            config = config.model_copy(update={"store": config.store.model_copy(update={"url": overrides.store.url})})
+        return config.model_copy(update={"api_keys": config.api_keys + overrides.api_keys})
+    if "upstream" not in model and needs_engine:
+        raise SetupError("name an engine with --upstream URL, --config FILE or --local [MODEL]")
+    if not model:
+        raise SetupError("name a model with --template T, --upstream URL or --config FILE")
+    return _from_flags(model, settings)
+
+
+def _from_flags(model: Json, settings: Json) -> Config:
+    try:
+        return Config.model_validate({"models": {EVERY_MODEL: {"upstream": NO_ENGINE} | model}} | settings)
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]
+        key = problem["loc"][2 if problem["loc"][0] == "models" else 0]
+        raise SetupError(f"--{str(key).replace('_', '-').replace('keys', 'key')}: {describe(problem)}") from None

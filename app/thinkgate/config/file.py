@@ -1,0 +1,163 @@
+"""Reads config.yaml. Every complaint names the file and the line, and none repeats a secret.
+
+Values stay text until the schema gives them a type, so YAML never turns `no` into false or `0123` into 83.
+"""
+
+import codecs
+import difflib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from ..core.errors import SetupError
+from .schema import MAPPING, WORD, Config
+
+Location = tuple[str | int, ...]
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_PATH_KEYS = ("template", "upstream_ca", "store", "url")
+_BOMS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+def read_config(path: Path) -> Config:
+    reader = _Reader(path)
+    try:
+        return Config.model_validate(reader.read())
+    except ValidationError as invalid:
+        problems = sorted(invalid.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise SetupError("\n".join(map(reader.explain, problems))) from None
+
+
+def describe(problem: ErrorDetails) -> str:
+    location = _location(problem)
+    if problem["type"] == "extra_forbidden":
+        nearest = difflib.get_close_matches(str(location[-1]), _keys_beside(location), n=1, cutoff=0)
+        return "unknown key" + "".join(f"; the nearest valid one is '{key}'" for key in nearest)
+    if problem["type"] in ("model_type", "dict_type"):
+        return "expected keys and values"
+    return problem["msg"].removeprefix("Value error, ")
+
+
+def _location(problem: ErrorDetails) -> Location:
+    return tuple(step for step in problem["loc"] if step not in (WORD, MAPPING))
+
+
+def _keys_beside(location: Location) -> list[str]:
+    schema: type[BaseModel] = Config
+    for position, step in enumerate(location[:-1]):
+        if location[position - 1] != "models" or position != 1:
+            schema = next(_schemas_in(schema.model_fields[str(step)].annotation))
+    return list(schema.model_fields)
+
+
+def _schemas_in(annotation: object) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _schemas_in(argument)
+
+
+def _hint(problem: str, data: bytes) -> str:
+    if "escape" in problem:
+        return "; put a Windows path in 'single quotes'"
+    if "'\\t'" in problem:
+        return "; indent with spaces, not tabs"
+    if (at := data.find("\xa0".encode())) >= 0:
+        line = data.count(b"\n", 0, at) + 1
+        return f"; line {line} has a no-break space, which YAML does not count as a space"
+    return ""
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines: dict[Location, int] = {(): 1}
+
+    def read(self) -> object:
+        try:
+            data = self._path.read_bytes()
+            root = yaml.compose(data.decode(_BOMS.get(data[:2], "utf-8-sig")), yaml.SafeLoader)
+            return self._value(root, ()) if root else {}
+        except OSError as error:
+            raise SetupError(f"{self._path}: {error.strerror}") from None
+        except UnicodeDecodeError as error:
+            raise self._error(data.count(b"\n", 0, error.start) + 1, "this is not UTF-8; save it as UTF-8") from None
+        except yaml.reader.ReaderError as error:
+            raise self._error(data.count(b"\n", 0, error.position) + 1, error.reason) from None
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise self._error(line, f"{error.problem}{_hint(str(error.problem), data)}") from None
+
+    def explain(self, problem: ErrorDetails) -> str:
+        location = _location(problem)
+        line = next(
+            self._lines[location[:size]] for size in range(len(location), -1, -1) if location[:size] in self._lines
+        )
+        return str(self._error(line, f"{'.'.join(map(str, location)) or 'the file'}: {describe(problem)}"))
+
+    def _error(self, line: int, message: str) -> SetupError:
+        return SetupError(f"{self._path}, line {line}: {message}")
+
+    def _value(self, node: yaml.Node, location: Location) -> object:
+        line = node.start_mark.line + 1
+        if len(location) > 32:
+            raise self._error(line, "this value contains itself")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, location)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, (*location, at)) for at, item in enumerate(node.value)]
+        self._lines.setdefault(location, line)
+        if node.tag == _NULL:
+            return None
+        if location[2:3] == ("template_kwargs",) and re.search("(bool|int|float)$", node.tag):
+            return yaml.safe_load(node.value)  # the template gives these no schema
+        text = _VARIABLE.sub(lambda match: self._variable(match[1], line), node.value)
+        is_path = location and location[-1] in _PATH_KEYS and location[2:3] != ("template_kwargs",)
+        return self._as_path(text, location, line) if is_path else text
+
+    def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if key.tag == _MERGE:
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(merged := self._value(source, location), dict):
+                        raise self._error(line, "<< needs a mapping to merge")
+                    inherited = merged | inherited
+            elif not isinstance(key, yaml.ScalarNode):
+                raise self._error(line, "a key must be text; put a value that has braces in quotes")
+            elif key.value in own:
+                raise self._error(line, f"'{key.value}' is given twice")
+            else:
+                self._lines[(*location, key.value)] = line
+                own[key.value] = self._value(value, (*location, key.value))
+        return inherited | own
+
+    def _variable(self, name: str, line: int) -> str:
+        if name not in os.environ:
+            raise self._error(line, f"the environment variable {name} is not set")
+        return os.environ[name]
+
+    def _as_path(self, text: str, location: Location, line: int) -> str:
+        if not text.isprintable():
+            raise self._error(line, "double quotes read a backslash as an escape; put this path in 'single quotes'")
+        is_store = location[0] == "store"
+        if "://" in text or (is_store and text == "none"):
+            return text
+        if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]", text):
+            raise self._error(line, f"{text} is on a Windows drive, and this system has none; use a relative path")
+        path = self._path.parent.absolute() / Path(text.replace("\\", "/")).expanduser()
+        may_be_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not text.endswith((".jinja", ".json"))
+        if is_store or path.exists():
+            return str(path)
+        if location[-1] == "template" and may_be_hub_id:
+            return text
+        raise self._error(line, f"{path} does not exist")

@@ -1,0 +1,1 @@
+"""HTTP to an engine: the connection pool, the event stream, and what failures mean."""

@@ -1,0 +1,131 @@
+"""Starts a real engine as a child process on loopback, and stops it again."""
+
+import importlib.util
+import logging
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from ..core.errors import SetupError
+
+log = logging.getLogger("thinkgate")
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_OTHER_COPIES = ["onnx/*", "original/*", "consolidated*"]
+_FLOAT32_NEEDS = 2.4  # times the size of 16-bit weights: twice for the weights, and some room to work
+_HAS_ACCELERATOR = "import sys, torch; sys.exit(not torch.accelerator.is_available())"
+_STOP_WAIT = 10
+
+
+@contextmanager
+def local_engine(model: str, template: str | None) -> Iterator[dict[str, str | None]]:
+    """Gives the settings that point a gateway at the engine."""
+    port = _free_port()
+    if model.endswith(".gguf"):
+        command, settings = _llama_server(Path(model).expanduser()), {"engine": "llamacpp", "template": template}
+    else:
+        command, folder = _transformers_serve(model)
+        settings = {"engine": "transformers", "template": template or str(folder)}
+    log.info("Loading %s ...", model)
+    # In a session of its own, Ctrl-C reaches only the gateway, which lets its streams finish first.
+    child = subprocess.Popen(
+        [*command, "--host", "127.0.0.1", "--port", str(port)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,  # its access log; progress and errors go to stderr
+        start_new_session=True,
+        preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+    )
+    try:
+        url = f"http://127.0.0.1:{port}"
+        _wait_until_ready(child, url)
+        yield settings | {"upstream": url}
+    finally:
+        _stop(child)
+
+
+def _llama_server(file: Path) -> list[str]:
+    if not file.is_file():
+        raise SetupError(f"{file} does not exist")
+    if not (program := shutil.which("llama-server")):
+        raise SetupError("a .gguf file needs llama-server on the PATH; install llama.cpp")
+    return [program, "--model", str(file), "--alias", file.stem]
+
+
+def _transformers_serve(model: str) -> tuple[list[str], Path]:
+    if not all(importlib.util.find_spec(name) for name in ("transformers", "torch", "psutil")):
+        raise SetupError('--local needs the local extra: pip install ".[local]" in the checkout, or use `make run`')
+    folder = Path(model).expanduser()
+    name = str(folder) if folder.is_dir() else model
+    folder = folder if folder.is_dir() else _download(model)
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", name, "--log-level", "warning"]
+    if subprocess.run([sys.executable, "-c", _HAS_ACCELERATOR], check=False).returncode:
+        # Most CPUs have no fast 16-bit arithmetic, so float32 reads a prompt several times sooner.
+        weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        command += ["--device", "cpu", "--dtype", "float32" if weights * _FLOAT32_NEEDS < _free_memory() else "auto"]
+    return command, folder
+
+
+def _download(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    log.info("Fetching %s from Hugging Face, unless it is cached ...", model)
+    try:
+        return Path(snapshot_download(model, allow_patterns=_MODEL_FILES, ignore_patterns=_OTHER_COPIES))
+    except Exception as error:  # the hub's client raises errors of many unrelated kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(f"'{model}' is no folder, and Hugging Face did not give it: {reason}") from None
+
+
+def _free_memory() -> int:
+    import psutil
+
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _end_with_parent() -> None:
+    """Even if the gateway is killed outright."""
+    import ctypes
+
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGTERM)
+
+
+def _wait_until_ready(child: subprocess.Popen[bytes], url: str) -> None:
+    started = reported = time.monotonic()
+    while child.poll() is None:
+        with suppress(httpx.HTTPError):
+            if httpx.get(f"{url}/health", trust_env=False).status_code == 200:
+                return
+        if time.monotonic() - reported > 10:
+            reported = time.monotonic()
+            log.info("Still loading, after %d s ...", reported - started)
+        time.sleep(0.25)
+    raise SetupError(f"the engine exited with status {child.returncode} before it was ready; its output is above")
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    child.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(_STOP_WAIT)
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):  # whatever is left of it, its own children included
+            os.killpg(child.pid, signal.SIGKILL)
+    child.kill()
+    child.wait()

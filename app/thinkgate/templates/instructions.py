@@ -1,0 +1,36 @@
+"""Every sentence that the gateway itself puts in a prompt."""
+
+import json
+
+from thinkgate_parsers import Format
+from thinkgate_parsers._format.writer import write_calls
+
+from ..core.request import Json
+
+USER_FILLER, ASSISTANT_FILLER = "Continue.", "Understood."
+
+
+def describe_tools(tools: list[Json]) -> str:
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return f"You can use the tools below. Each line gives one, with a JSON Schema for its arguments.\n\n{listing}"
+
+
+def explain_calls(format: Format) -> str:
+    example = write_calls(format, [("tool_name", {"argument_name": "value"})]).strip()
+    return (
+        f"To use a tool, write a call in exactly this form, outside any code fence:\n\n{example}\n\n"
+        "Then end your turn, and the result will be sent to you. If no tool is needed, just answer."
+    )
+
+
+def ask_for_json(schema: Json) -> str:
+    request = "Give your final answer as JSON alone, with no code fence and no other text."
+    return f"{request} It must fit this JSON Schema:\n{json.dumps(schema, ensure_ascii=False)}"
+
+
+def tool_result(name: str, result: str) -> str:
+    return f"Result from {f'the tool {name}' if name else 'a tool'}:\n{result}"
+
+
+def late_system(text: str) -> str:
+    return f"System message:\n{text}"

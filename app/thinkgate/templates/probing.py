@@ -1,0 +1,143 @@
+"""Finds a template's habits by rendering small conversations, and keeping the first repair that loses nothing."""
+
+import json
+import re
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from thinkgate_parsers import Format, Message, ToolCall
+from thinkgate_parsers._infer.samples import QUESTION, sample_id
+
+from ..core.errors import SetupError
+from ..core.request import Json, Turn
+from .adapting import fit, parsed_arguments
+from .capabilities import Habits
+from .template import Refusal, Template
+
+
+def sample_tool(name: str, arguments: Json) -> Json:
+    properties = {key: {"type": "string", "description": "A value."} for key in arguments}
+    parameters = {"type": "object", "properties": properties, "required": list(arguments)}
+    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
+
+
+def _calling(*numbers: int, content: str = "", reasoning: str = "") -> Turn:
+    calls = (ToolCall(sample_id(n), "zq_tool", json.dumps({"key": f"ZQ{n}value"})) for n in numbers)
+    return Turn("assistant", content, reasoning, tuple(calls))
+
+
+def _result(number: int) -> Turn:
+    return Turn("tool", f"ZQ{number}result", call_id=sample_id(number))
+
+
+TOOLS = [sample_tool("zq_tool", {"key": ""})]
+SYSTEM, LATE = Turn("system", "ZQsystem"), Turn("system", "ZQlate")
+ASK, AGAIN, LAST = Turn("user", "ZQask"), Turn("user", "ZQagain"), Turn("user", "ZQlast")
+REPLY, MORE = Turn("assistant", "ZQreply"), Turn("assistant", "ZQmore")
+LOOP = [ASK, _calling(0), _result(0)]
+SENTINEL = re.compile(r"ZQ\w+")
+
+
+class Prober:
+    def __init__(self, template: Template, format: Format, kwargs: Json) -> None:
+        self.template, self.format, self.kwargs = template, format, kwargs
+        self.habits = Habits()
+
+    def render(
+        self, turns: list[Turn], tools: list[Json] | None = None, *, generate: bool = True, **kwargs: Any
+    ) -> str:
+        """Gives "" where the template refuses."""
+        try:
+            return self._render(turns, tools, generate, kwargs)
+        except Refusal:
+            return ""
+
+    def sample(self, reply: Message | None) -> str:
+        """The renderer that format detection asks for."""
+        turns = [Turn("user", QUESTION)]
+        if reply is None:
+            return self.render(turns, TOOLS)
+        tools = [sample_tool(call.name, parsed_arguments(call)) for call in reply.calls] or TOOLS
+        return self.render(
+            [*turns, Turn("assistant", reply.content, reply.reasoning, reply.calls)], tools, generate=False
+        )
+
+    def probe_basics(self) -> None:
+        """Finds what it takes to print a sample call, which needs no format."""
+        for content in ("text", "parts"):
+            self.habits = Habits(content=content)
+            self._choose("no_tools", ("none", "empty"), [ASK])
+            if self._keeps([ASK]):
+                break
+        else:
+            raise SetupError(f"the template cannot render a single user message: {self._why_not([ASK])}")
+        self._choose("needs_reasoning_key", (False, True), [ASK, REPLY, AGAIN])
+        for style in ("object", "string"):
+            self.habits = replace(self.habits, calls=style)
+            printed = self.render(LOOP[:2], TOOLS, generate=False)
+            if "ZQ0value" in printed and '\\"ZQ0value' not in printed and "{'key': 'ZQ0value'}" not in printed:
+                return
+        self.habits = replace(self.habits, calls="object")
+
+    def probe_rest(self, *, knows_calls: bool, thinks: bool) -> Habits:
+        self.habits = replace(
+            self.habits, calls=self.habits.calls if self._keeps(LOOP[:2], generate=False) else "written"
+        )
+        self._choose("results", ("native", "user"), LOOP)
+        self._choose("system", ("native", "user"), [SYSTEM, ASK], [SYSTEM, *LOOP])
+        if "zq_tool" not in self.render([ASK], TOOLS):
+            self.habits = replace(self.habits, tools="described")
+        elif not knows_calls:
+            self.habits = replace(self.habits, tools="explained")
+        self._choose("alternates", (False, True), [ASK, AGAIN], [REPLY, ASK], [ASK, REPLY, MORE, AGAIN])
+        self._choose("bridges_results", (False, True), [*LOOP, AGAIN])
+        self._choose("parallel", ("native", "split"), [ASK, _calling(0, 1), _result(0), _result(1)])
+        self._choose("needs_user", (False, True), [SYSTEM])
+        late = ([SYSTEM, ASK, REPLY, LATE, AGAIN], [SYSTEM, ASK, LATE], [SYSTEM, *LOOP, LATE])
+        self._choose("late_system", ("native", "user"), *late)
+        self.habits = replace(self.habits, reasoning=self._reasoning_style(thinks))
+        spoken = [ASK, _calling(0, content="ZQtext", reasoning="why"), _result(0)]
+        self._choose("call_text", ("beside", "before"), spoken, [*spoken, REPLY, AGAIN])
+        return self.habits
+
+    def _reasoning_style(self, thinks: bool) -> Any:
+        before, markers = self.habits, self.format.reasoning
+        # A template that cuts reasoning out of past text was trained without it.
+        past = Turn("assistant", f"{markers.open[0]}ZQwhy {markers.close[0]}ZQreply" if markers else "")
+        may_write = thinks and markers and self._keeps([ASK, past, AGAIN])
+        for style in ("field", "part", "written") if may_write else ("field", "part"):
+            self.habits = replace(before, reasoning=style)
+            printed = self.render([ASK, _calling(0, reasoning="ZQwhy"), _result(0)], TOOLS)
+            if "ZQwhy" in printed and "ZQ0value" in printed and not re.search(r"['\"]ZQwhy", printed):
+                return style
+        return "dropped"
+
+    def _choose(self, habit: str, options: tuple[Any, ...], *conversations: list[Turn]) -> None:
+        """Where no option helps, the last and most thorough repair stays."""
+        for option in options:
+            self.habits = replace(self.habits, **{habit: option})
+            if all(self._keeps(turns) for turns in conversations):
+                return
+
+    def _keeps(self, turns: list[Turn], *, generate: bool = True) -> bool:
+        """Whether all of the conversation is printed, and its messages in order."""
+        printed = self.render(turns, TOOLS if any(turn.calls for turn in turns) else None, generate=generate)
+        texts = [turn.content + "".join(call.arguments for call in turn.calls) for turn in turns]
+        if not all(sentinel in printed for sentinel in SENTINEL.findall(" ".join(texts))):
+            return False
+        places = [printed.find(turn.content) for turn in turns if turn is not SYSTEM and not turn.calls]
+        return places == sorted(places)
+
+    def _why_not(self, turns: list[Turn]) -> str:
+        self.habits = Habits()
+        try:
+            self._render(turns, None, True, {})
+        except Refusal as refusal:
+            return str(refusal)
+        return "it does not print the text"
+
+    def _render(self, turns: list[Turn], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
+        messages = fit(turns, self.habits, self.format, [])
+        own_tools = deepcopy(tools) or self.habits.without_tools()  # a template may change what it is given
+        return self.template.render(messages, own_tools, generate, self.kwargs | kwargs)

@@ -1,0 +1,129 @@
+"""Everything that is learned about a template when it loads. A profile is frozen, and shared by all requests."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
+
+from thinkgate_parsers import Format
+from thinkgate_parsers._format.catalog import find_format
+from thinkgate_parsers._format.description import Pair
+from thinkgate_parsers._infer.detection import (
+    FALLBACK,
+    Detection,
+    detect,
+    mentions_reasoning,
+    reads_back,
+    with_reasoning,
+)
+from thinkgate_parsers._read.state import Thinking, thinking_mode
+
+from ..config.schema import ModelConfig
+from ..core.errors import SetupError
+from ..core.request import Turn
+from .capabilities import Habits
+from .escaping import Escaper, turn_markers
+from .probing import ASK, Prober
+from .sources import Source
+from .template import Template
+from .thinking import Switches, probe_switches
+
+UNKNOWN_FORMAT = (
+    "no built-in format reads this template's tool calls, and none could be learned from it. "
+    "Write the format under `parser:` in the config; docs/adding-a-format.md shows how"
+)
+_OFF_WORDS = ("/no_think", "/nothink")
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    source: Source
+    template: Template
+    detection: Detection
+    habits: Habits
+    switches: Switches
+    off_word: str  # system text that turns thinking off, for a template with no kwarg to do it
+    escaper: Escaper
+    expects_thought: bool
+    misreads: bool  # the format that the configuration names does not read the template's own calls
+
+    @property
+    def format(self) -> Format:
+        return self.detection.format
+
+    def problems(self) -> list[str]:
+        if self.detection.basis == "unknown":
+            return [f"requests with tools are refused: {UNKNOWN_FORMAT}"]
+        misread = f"the format {self.detection.name} does not read back the template's own calls; try `parser: auto`"
+        return [misread] if self.misreads else []
+
+    @property
+    def lacks_bos(self) -> bool:
+        """The template prints a BOS whose spelling is not known, so the engine has to add it."""
+        return "bos_token" in self.template.variables and "bos_token" not in dict(self.source.tokens)
+
+
+def build_profile(source: Source, config: ModelConfig) -> Profile:
+    kwargs = config.template_kwargs
+    spelt = {key: value for key, value in kwargs.items() if key.endswith("_token") and isinstance(value, str)}
+    source = replace(source, tokens=tuple((dict(source.tokens) | spelt).items()))
+    return _build(source, config.parser, config.reasoning, config.escape_markers, json.dumps(kwargs))
+
+
+@lru_cache(maxsize=256)
+def _build(
+    source: Source, parser: str | Format, reasoning: Literal["auto", "none"] | Pair, escapes: bool, kwargs: str
+) -> Profile:
+    template = Template(source, json.loads(kwargs))
+    # Probes use ids that every template takes, and this format leaves them alone.
+    prober = Prober(template, find_format(FALLBACK), {})
+    prober.probe_basics()
+    switches = probe_switches(prober)
+    prober.kwargs = switches.kwargs(True, None, {})
+    # The vocabulary is no evidence: a model inherits tokens from its base that it never writes.
+    evidence = template.text + prober.render([ASK])
+    detection = _with_markers(_detect(prober, parser, evidence), reasoning)
+    reads_own_calls = detection.basis != "named" or reads_back(detection.format, prober.sample)
+    prober.format = format = detection.format
+    if "eos_token" not in dict(source.tokens) and format.end and detection.basis != "fallback":
+        template.tokens["eos_token"] = format.end[0]
+    shows_thought = mentions_reasoning(format.reasoning, evidence)
+    habits = prober.probe_rest(knows_calls=detection.basis != "fallback", thinks=shows_thought)
+    expects_thought = bool(format.channels) or shows_thought or parser != "auto" or reasoning != "auto"
+    markers = turn_markers(prober, format, source.special_tokens) if escapes else ()
+    if (eos := template.tokens["eos_token"]).strip() and eos not in format.end:
+        detection = replace(detection, format=format.model_copy(update={"end": (*format.end, eos)}))
+    misreads = habits.calls != "written" and not reads_own_calls
+    off_word = "" if switches.positions else _off_word(prober)
+    return Profile(source, template, detection, habits, switches, off_word, Escaper(markers), expects_thought, misreads)
+
+
+def _detect(prober: Prober, parser: str | Format, evidence: str) -> Detection:
+    if parser == "auto":
+        return detect(prober.sample, evidence)
+    if isinstance(parser, str):
+        return Detection(parser, with_reasoning(find_format(parser), prober.sample, evidence), "named")
+    return Detection("custom", parser if parser.reasoning else with_reasoning(parser, prober.sample, evidence), "named")
+
+
+def _with_markers(detection: Detection, reasoning: Literal["auto", "none"] | Pair) -> Detection:
+    format = detection.format
+    if reasoning == "auto":
+        return detection
+    if not format.channels:
+        return replace(
+            detection, format=format.model_copy(update={"reasoning": None if reasoning == "none" else reasoning})
+        )
+    if reasoning != "none":
+        raise SetupError(
+            f"{detection.name} marks reasoning in message headers, so `reasoning:` can only be auto or none"
+        )
+    words = {"reasoning": (), "answer": format.channels.answer + format.channels.reasoning}
+    return replace(detection, format=format.model_copy(update={"channels": format.channels.model_copy(update=words)}))
+
+
+def _off_word(prober: Prober) -> str:
+    def is_off(system: str) -> bool:
+        return thinking_mode(prober.render([Turn("system", system), ASK]), prober.format.reasoning) is Thinking.CLOSED
+
+    return "" if is_off("Hello.") else next(filter(is_off, _OFF_WORDS), "")

@@ -1,0 +1,98 @@
+"""Finds a template and the facts that ship beside it: in a file, a model folder or a Hugging Face repository."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import SetupError
+from ..core.request import Json
+
+_TEMPLATE, _TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+_METADATA = ("tokenizer_config", "special_tokens_map", "chat_template", "generation_config", "config")
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+SUPPLY_ONE = "Supply one with `template:` in the config, or with --template"
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    origin: str
+    text: str
+    tool_text: str = ""  # a second template, for requests with tools
+    tokens: tuple[tuple[str, str], ...] = ()  # bos_token and the like
+    special_tokens: tuple[str, ...] = ()
+    sampling: tuple[tuple[str, float], ...] = ()
+    context_size: int | None = None
+
+
+def load_source(reference: str) -> Source:
+    path = Path(reference).expanduser()
+    if path.is_file() and path.suffix != ".json":
+        # A file inside a model folder goes with that model's tokens.
+        return _read(path.parent, str(path), _text(path))
+    if path.exists():
+        return _read(path if path.is_dir() else path.parent, str(path))
+    if path.suffix in (".jinja", ".json", ".gguf") or path.is_absolute() or reference.startswith("."):
+        raise SetupError(f"{reference} does not exist")
+    return _read(_download(reference), f"Hugging Face ({reference})")
+
+
+@lru_cache(maxsize=256)
+def _download(repository: str) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and often not needed
+
+    files = [_TEMPLATE, _TOOL_TEMPLATE, *(f"{name}.json" for name in _METADATA)]
+    name, _, revision = repository.partition("@")
+    try:
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=files))
+    except Exception as error:  # the hub's client raises errors of many unrelated kinds
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(f"'{repository}' is no file or folder, and Hugging Face did not give it: {reason}") from None
+
+
+def _read(folder: Path, origin: str, text: str = "") -> Source:
+    beside_tokenizer = (folder / "tokenizer_config.json").is_file() or not text
+    tokenizer, token_map, processor, generation, model = (
+        _json(folder / f"{name}.json") if beside_tokenizer else {} for name in _METADATA
+    )
+    tool_text = ""
+    if not text:
+        embedded = tokenizer.get("chat_template") or processor.get("chat_template") or ""
+        named = {"default": embedded} if isinstance(embedded, str) else {t["name"]: t["template"] for t in embedded}
+        text = _text(folder / _TEMPLATE) or named.get("default", "")
+        tool_text = _text(folder / _TOOL_TEMPLATE) or named.get("tool_use", "")
+    if not text:
+        raise SetupError(f"{origin} has no Jinja chat template. {SUPPLY_ONE}")
+    tokens = {key: _token(value) for key, value in (token_map | tokenizer).items() if key.endswith("_token")}
+    added = tokenizer.get("added_tokens_decoder", {}).values()
+    return Source(
+        origin,
+        text,
+        tool_text,
+        tokens=tuple((key, token) for key, token in tokens.items() if token is not None),
+        special_tokens=tuple(token["content"] for token in added if token.get("special")),
+        sampling=tuple((key, generation[key]) for key in _SAMPLING if generation.get(key) is not None),
+        context_size=model.get("text_config", model).get("max_position_embeddings"),
+    )
+
+
+def _token(value: Any) -> str | None:
+    """A token that is null is known to be absent, which differs from one that is not mentioned."""
+    text = value.get("content") if isinstance(value, dict) else "" if value is None else value
+    return text if isinstance(text, str) else None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig") if path.is_file() else ""
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"{path} cannot be read as UTF-8 text: {error}") from None
+
+
+def _json(path: Path) -> Json:
+    try:
+        document = json.loads(_text(path) or "{}")
+    except ValueError as error:
+        raise SetupError(f"{path} is not JSON: {error}") from None
+    return document if isinstance(document, dict) else {}

@@ -1,0 +1,79 @@
+"""A chat template, compiled in the environment that transformers gives it."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import SandboxedEnvironment
+
+from ..core.errors import SetupError
+from ..core.request import Json
+from .sources import Source
+
+
+class Refusal(Exception):
+    """The template raised on this input."""
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for training. Here it only prints its body."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_print"), [], [], body).set_lineno(line)
+
+    def _print(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+# Some templates append to their own lists, so this sandbox allows mutation. Nothing passed in outlives a request.
+_ENVIRONMENT = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals.update(raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+
+
+class Template:
+    def __init__(self, source: Source, defaults: Mapping[str, Any]) -> None:
+        self.text = source.text + source.tool_text
+        try:
+            trees = [_ENVIRONMENT.parse(text) for text in (source.text, source.tool_text) if text]
+            self.variables = frozenset[str]().union(*map(meta.find_undeclared_variables, trees))
+            self._compiled = [_ENVIRONMENT.from_string(tree) for tree in trees]
+        except TemplateSyntaxError as error:
+            raise SetupError(f"the template from {source.origin}, line {error.lineno}: {error.message}") from None
+        self.tokens = {"bos_token": "", "eos_token": ""} | dict(source.tokens)
+        self._defaults = json.dumps(defaults)
+
+    def render(self, messages: list[Json], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
+        variables: Json = {"documents": None, **self.tokens}
+        if "datetime" in self.variables:
+            variables["datetime"] = datetime.now().strftime("%b %d %Y")
+        if "functions" in self.variables and "tools" not in self.variables:
+            variables["functions"] = _to_json([tool["function"] for tool in tools or ()], indent=2)
+        variables |= json.loads(self._defaults) | kwargs
+        variables |= {"messages": messages, "tools": tools, "add_generation_prompt": generate}
+        try:
+            return self._compiled[-1 if tools else 0].render(variables)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Refusal(str(error) or type(error).__name__) from error
