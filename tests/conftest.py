@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.engine import BOS, Engine
+from tests.support.engine import BOS, StandIn
 from tests.support.samples import CHATML
 from tests.support.servers import free_port, gateway
 
@@ -48,7 +48,7 @@ def kind():
 
 @pytest.fixture
 async def engine(stack, kind):
-    return await stack.enter_async_context(Engine(kind, CHATML.read_text()))
+    return await stack.enter_async_context(StandIn(kind, CHATML.read_text()))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from tests.support.client import ask
-from tests.support.engine import BOS, CONTEXT, FIELDS, Engine, tokens
+from tests.support.engine import BOS, CONTEXT, FIELDS, StandIn, tokens
 from tests.support.samples import CALLS, CHATML, OSLO, SHARED, WEATHER, needs_shared
 from tests.support.servers import gateway, run, serving
 
@@ -151,7 +151,7 @@ async def test_https_is_verified(start, tmp_path):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(ca := str(tmp_path / "ca.pem"))
-    async with Engine(tls=tls) as secure:
+    async with StandIn(tls=tls) as secure:
         assert (await ask(await start(upstream=f"{secure.url}/v1/", upstream_ca=ca), "chat-stream")).content == "Hello."
         with pytest.raises(openai.InternalServerError, match="TLS failed"):
             await ask(await start(upstream=secure.url), "chat")

@@ -100,9 +100,9 @@ async def test_a_local_engine_starts_and_stops_with_the_gateway(write, tmp_path,
     program = write(
         "llama-server",
         f"#!{sys.executable}\nimport asyncio, sys\nsys.path.insert(0, {str(ROOT)!r})\n"
-        "from tests.support.engine import Engine\n"
+        "from tests.support.engine import StandIn\n"
         "async def main():\n"
-        f"    engine = Engine('llamacpp', {CHATML.read_text()!r}, [sys.argv[sys.argv.index('--alias') + 1]])\n"
+        f"    engine = StandIn('llamacpp', {CHATML.read_text()!r}, [sys.argv[sys.argv.index('--alias') + 1]])\n"
         "    engine.port = int(sys.argv[-1])\n"
         "    async with engine:\n        await asyncio.sleep(120)\n"
         "asyncio.run(main())\n",

@@ -10,7 +10,7 @@ from canitoolcall.results import Observation, ParsedToolCall, ParseResult
 from tests.support.parsing import events_of
 from thinkgate_parsers import fold
 from thinkgate_parsers._format.catalog import find_format
-from thinkgate_parsers._format.description import Pair
+from thinkgate_parsers._format.description import MarkerPair
 
 FAMILIES = load_families()
 # The fixtures name a model but bring no template, so the test has to say which format each one writes.
@@ -40,7 +40,7 @@ def setting(fixture):
     model = fixture.models[0]
     format = find_format(next(name for pattern, name in FORMAT_OF.items() if re.search(pattern, model)))
     if "Magistral-Small-2506" in model:
-        format = format.model_copy(update={"reasoning": Pair(open="<think>", close="</think>")})
+        format = format.model_copy(update={"reasoning": MarkerPair(open="<think>", close="</think>")})
     prompt = fixture.generation_prompt
     if prompt is None and re.search(r"GLM-4\.7|GLM-5|K2\.6|K3", model):
         prompt = (format.reasoning.close if fixture.thinking is False else format.reasoning.open)[0]

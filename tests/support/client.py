@@ -16,7 +16,7 @@ EVENT = TypeAdapter(ResponseStreamEvent)
 
 
 @dataclass
-class Answer:
+class Received:
     reasoning: str = ""
     content: str = ""
     raw_calls: list = field(default_factory=list)  # each: id, name, arguments
@@ -85,7 +85,7 @@ def _as_responses(options):
 
 
 async def _chat(client, model, messages, stream, options):
-    answer, streaming = Answer(), {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    answer, streaming = Received(), {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     reply = await client.chat.completions.create(model=model, messages=messages, extra_body=options, **streaming)
     answer.events = [chunk async for chunk in reply] if stream else [reply]
     for document in answer.events:
@@ -109,7 +109,7 @@ async def _chat(client, model, messages, stream, options):
 
 
 async def _respond(client, model, items, stream, options):
-    answer = Answer()
+    answer = Received()
     response = await client.responses.create(model=model, input=items, stream=stream, extra_body=options)
     if stream:
         answer.events = [EVENT.validate_python(event.to_dict()) async for event in response]

@@ -58,7 +58,7 @@ class Script:
     hung_up: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Engine:
+class StandIn:
     def __init__(self, kind="vllm", template="", models=("m",), key=None, tls=None):
         self.kind, self.template, self.models, self.key, self.tls = kind, template, models, key, tls
         self.port = 0
@@ -66,7 +66,7 @@ class Engine:
         self.choose = lambda body: self.scripts.popleft() if self.scripts else Script("Hello.")
         self.requests, self.prompts, self.headers = [], [], []
         self.silent_closes = 0
-        self.adds_bos = True  # a tokenizer's habit; Qwen's adds none
+        self.adds_bos = True  # a tokenizer's capability; Qwen's adds none
         self.reports_usage = True
         self._tasks = set()
 

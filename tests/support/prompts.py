@@ -7,10 +7,10 @@ from thinkgate.dialects.chat.decode import ChatBody, decode
 from thinkgate.templates.probing import Prober
 from thinkgate.templates.profile import build_profile
 from thinkgate.templates.rendering import render
-from thinkgate.templates.sources import Source
+from thinkgate.templates.sources import TemplateSource
 from thinkgate_parsers._format.catalog import find_format
 from thinkgate_parsers._infer.learning import learn_format
-from thinkgate_parsers._infer.samples import Sampler
+from thinkgate_parsers._infer.samples import TemplateSamples
 
 from .samples import HELLO
 
@@ -19,7 +19,8 @@ SHOW_TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
 
 def profile_of(text, special_tokens=(), **settings):
     return build_profile(
-        Source("a test", text, special_tokens=special_tokens), ModelConfig(upstream="http://127.0.0.1:1", **settings)
+        TemplateSource("a test", text, special_tokens=special_tokens),
+        ModelConfig(upstream="http://127.0.0.1:1", **settings),
     )
 
 
@@ -43,7 +44,7 @@ def past_call(id, name, **arguments):
 
 def learned_alone(profile):
     """What learning makes of the template with no built-in format to try."""
-    prober = Prober(profile.template, find_format("hermes"), profile.switches.kwargs(True, None, {}))
+    prober = Prober(profile.template, find_format("hermes"), profile.thinking_kwargs.kwargs(True, None, {}))
     prober.probe_basics()
-    samplers = (Sampler(prober.sample, indexed_ids=indexed) for indexed in (False, True))
+    samplers = (TemplateSamples(prober.sample, indexed_ids=indexed) for indexed in (False, True))
     return next(filter(None, (learn_format(sampler, profile.template.text) for sampler in samplers)), None)

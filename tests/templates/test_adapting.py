@@ -1,4 +1,4 @@
-"""Whatever a template's habits, all of an OpenAI conversation reaches the model."""
+"""Whatever a template's capabilities, all of an OpenAI conversation reaches the model."""
 
 import re
 
@@ -74,9 +74,9 @@ def assert_nothing_is_lost(profile):
     assert '\\"W_CITY1' not in prompt
 
 
-@pytest.mark.parametrize("habit", FUSSY)
-def test_nothing_is_lost(habit):
-    assert_nothing_is_lost(profile_of(FUSSY[habit]))
+@pytest.mark.parametrize("capability", FUSSY)
+def test_nothing_is_lost(capability):
+    assert_nothing_is_lost(profile_of(FUSSY[capability]))
 
 
 @needs_shared
@@ -85,9 +85,9 @@ def test_nothing_is_lost_on_a_public_template(path):
     assert_nothing_is_lost(profile_of(path.read_text(encoding="utf-8")))
 
 
-@pytest.mark.parametrize("habit", FUSSY)
-def test_a_longer_conversation_begins_with_the_same_bytes(habit):
-    profile = profile_of(FUSSY[habit])
+@pytest.mark.parametrize("capability", FUSSY)
+def test_a_longer_conversation_begins_with_the_same_bytes(capability):
+    profile = profile_of(FUSSY[capability])
     whole = prompt_of(profile, AWKWARD, tools=TOOLS)
     for size in (5, 9):
         assert whole.startswith(prompt_of(profile, AWKWARD[:size], tools=TOOLS, add_generation_prompt=False))

@@ -8,8 +8,8 @@ import pytest
 from tests.support.prompts import past_call, profile_of, prompt_of, template
 from tests.support.samples import CHATML, HELLO, needs_shared, public_templates, tool
 from thinkgate.core.errors import SetupError
-from thinkgate.templates.sources import Source, load_source
-from thinkgate.templates.template import Refusal, Template
+from thinkgate.templates.sources import TemplateSource, load_source
+from thinkgate.templates.template import Template, TemplateRefusal
 
 LOOP = [
     {"role": "system", "content": "Be brief."},
@@ -27,7 +27,7 @@ def test_renders_exactly_as_transformers_does(path):
     reference = pytest.importorskip("transformers.utils.chat_template_utils", reason="transformers is not installed")
     text, compared = path.read_text(encoding="utf-8"), 0
     kwargs = {"bos_token": "<s>", "eos_token": "</s>", "functions": "[]", "datetime": "today"}
-    own = Template(Source("a test", text), {})
+    own = Template(TemplateSource("a test", text), {})
     for messages in (LOOP[1:2], LOOP[:2], LOOP):
         for tools in (None, TOOLS):
             try:
@@ -44,13 +44,14 @@ def test_renders_exactly_as_transformers_does(path):
 def test_the_helpers_that_templates_expect():
     text = "{% for x in [1, 2] %}{% generation %}{{ {'é<': x} | tojson }}{% endgeneration %}{% break %}{% endfor %}"
     assert re.fullmatch(
-        r'\{"é<": 1\} 20\d\d', Template(Source("", text + " {{ strftime_now('%Y') }}"), {}).render([], None, True, {})
+        r'\{"é<": 1\} 20\d\d',
+        Template(TemplateSource("", text + " {{ strftime_now('%Y') }}"), {}).render([], None, True, {}),
     )
 
 
 def test_a_template_cannot_leave_the_sandbox():
-    with pytest.raises(Refusal, match="unsafe"):
-        Template(Source("", "{{ messages.__class__.__mro__ }}"), {}).render([], None, True, {})
+    with pytest.raises(TemplateRefusal, match="unsafe"):
+        Template(TemplateSource("", "{{ messages.__class__.__mro__ }}"), {}).render([], None, True, {})
 
 
 def test_a_template_that_changes_its_kwargs_changes_them_for_one_request_only():

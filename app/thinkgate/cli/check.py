@@ -16,7 +16,7 @@ from ..models.model import Model
 from ..models.registry import Models
 from ..pipeline.generation import Generation
 from ..templates.probing import sample_tool
-from ..templates.profile import Profile, build_profile
+from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
 from ..templates.sources import load_source
 from .settings import NO_ENGINE, configure
@@ -97,7 +97,7 @@ async def _check_live(config: Config, report: Report) -> bool:
         await models.close()
 
 
-def _describe(profile: Profile, problems: list[str], report: Report) -> None:
+def _describe(profile: TemplateProfile, problems: list[str], report: Report) -> None:
     detection, format = profile.detection, profile.format
     report.line("template", profile.source.origin)
     report.line("format", f"{detection.name}: {_WHY[detection.basis]}")
@@ -108,9 +108,9 @@ def _describe(profile: Profile, problems: list[str], report: Report) -> None:
         prompt = render(profile, Request("", [Turn("user", "Hello")], thinking=thinking)).text
         mode = starting_mode(prompt, format).value
         report.line(label, f"{mode}; the prompt ends {prompt.rpartition('Hello')[2][-80:]!r}")
-    if profile.switches.efforts:
-        report.line("efforts", ", ".join(profile.switches.efforts.values()))
-    for repair in profile.habits.repairs() or ["none needed"]:
+    if profile.thinking_kwargs.efforts:
+        report.line("efforts", ", ".join(profile.thinking_kwargs.efforts.values()))
+    for repair in profile.capabilities.repairs() or ["none needed"]:
         report.line("repair", repair)
     if detection.basis == "learned":
         print(f"\n    # To fix this format in place, paste it under the model in config.yaml.\n{as_yaml(format)}")

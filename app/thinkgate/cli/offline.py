@@ -11,7 +11,7 @@ from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
 from ..dialects.responses import decode as responses
 from ..models.registry import ONLY_MODEL, Models
-from ..templates.profile import Profile, build_profile
+from ..templates.profile import TemplateProfile, build_profile
 from ..templates.sources import load_source
 from .settings import NO_ENGINE
 
@@ -38,7 +38,7 @@ def choose_model(config: Config, name: str | None) -> tuple[str, ModelConfig]:
     return next(iter(config.models.items()))
 
 
-def load_profile(config: Config, name: str | None) -> Profile:
+def load_profile(config: Config, name: str | None) -> TemplateProfile:
     """The engine is asked only if it has to supply the template."""
     key, settings = choose_model(config, name)
     if settings.template:
@@ -46,7 +46,7 @@ def load_profile(config: Config, name: str | None) -> Profile:
     if settings.upstream == NO_ENGINE:
         raise SetupError("give the model's template with --template, --upstream or --config")
 
-    async def ask() -> Profile:
+    async def ask() -> TemplateProfile:
         models = Models(config.model_copy(update={"models": {key: settings}}))
         try:
             listed = await models.all()

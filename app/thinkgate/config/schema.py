@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Dis
 
 from thinkgate_parsers import Format
 from thinkgate_parsers._format.catalog import format_name
-from thinkgate_parsers._format.description import Pair
+from thinkgate_parsers._format.description import MarkerPair
 
 EngineKind = Literal["auto", "vllm", "lmdeploy", "trtllm", "llamacpp", "sglang", "transformers", "generic"]
 Seconds = Annotated[float, Field(gt=0)]
@@ -79,9 +79,9 @@ class ModelConfig(Settings):
     template: str | None = None
     template_kwargs: dict[str, Any] = {}
     parser: Annotated[Annotated[FormatName, Tag(WORD)] | Annotated[Format, Tag(MAPPING)], _BY_SHAPE] = "auto"
-    reasoning: Annotated[Annotated[Literal["auto", "none"], Tag(WORD)] | Annotated[Pair, Tag(MAPPING)], _BY_SHAPE] = (
-        "auto"
-    )
+    reasoning: Annotated[
+        Annotated[Literal["auto", "none"], Tag(WORD)] | Annotated[MarkerPair, Tag(MAPPING)], _BY_SHAPE
+    ] = "auto"
     tool_calls: Literal["incremental", "whole"] = "incremental"
     escape_markers: bool = True
     context_size: Count | None = None

@@ -29,7 +29,7 @@ class Encoder(Protocol):
     async def fail(self, error: ApiError, usage: Usage) -> bytes: ...
 
 
-class Reasoning(BaseModel):
+class ReasoningOptions(BaseModel):
     effort: Effort | None = None
     summary: str | None = None
 
@@ -49,7 +49,7 @@ class SharedFields(Sampling):
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    reasoning: Reasoning = Reasoning()
+    reasoning: ReasoningOptions = ReasoningOptions()
     enable_thinking: bool | None = None
     thinking_budget: int | None = Field(default=None, ge=0)
     thinking_token_budget: int | None = Field(default=None, ge=0)  # vLLM's name for it

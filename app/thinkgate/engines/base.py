@@ -9,8 +9,8 @@ from typing import ClassVar
 
 from ..core.errors import ApiError, unsupported
 from ..core.request import Json
-from ..templates.sources import Source
-from .http.client import Client
+from ..templates.sources import TemplateSource
+from .http.client import EngineClient
 from .http.failures import OVERFLOW
 from .http.sse import Frame
 
@@ -27,7 +27,7 @@ ALL_SAMPLING = (*OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class EngineRequest:
     prompt: str
     sampling: Json
     max_tokens: int | None
@@ -48,11 +48,11 @@ class Engine:
     reduces_limit: ClassVar[bool] = False  # by itself, in every release
     shows_special_tokens: ClassVar[bool] = True
 
-    def __init__(self, client: Client, model: str, listing: Json) -> None:
+    def __init__(self, client: EngineClient, model: str, listing: Json) -> None:
         self.client, self.model, self.listing = client, model, listing
         self.context_size: int | None = listing.get("max_model_len")
         self.model_path: str = listing.get("root") or model  # where its template may be found
-        self.source: Source | None = None  # the template, where the engine hands it out
+        self.source: TemplateSource | None = None  # the template, where the engine hands it out
         self._adds_bos: bool | None = None
 
     @classmethod
@@ -71,13 +71,16 @@ class Engine:
         if refused:
             raise unsupported(refused[0], f"this model's engine ({self.kind}) cannot honour it")
 
-    async def body(self, job: Job) -> Json:
+    async def body(self, request: EngineRequest) -> Json:
         # An unknown server may have OpenAI's default of 16 tokens, and may refuse a limit beyond its context.
         room = self.context_size // 2 if self.context_size else 4096
-        return self.common(job) | {"prompt": await self.with_one_bos(job), "max_tokens": job.max_tokens or room}
+        return self.common(request) | {
+            "prompt": await self.with_one_bos(request),
+            "max_tokens": request.max_tokens or room,
+        }
 
-    async def generate(self, job: Job) -> AsyncGenerator[list[Frame], None]:
-        body: Json | None = await self.body(job)
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[list[Frame], None]:
+        body: Json | None = await self.body(request)
         may_retry = True
         while body is not None:
             try:
@@ -87,50 +90,50 @@ class Engine:
                         yield frames
                 return
             except ApiError as error:
-                body = await self.second_try(job, body, error) if may_retry and error.code == OVERFLOW else None
+                body = await self.second_try(request, body, error) if may_retry and error.code == OVERFLOW else None
                 may_retry = False
                 if body is None:
                     raise
 
-    async def second_try(self, job: Job, body: Json, overflow: ApiError) -> Json | None:
+    async def second_try(self, request: EngineRequest, body: Json, overflow: ApiError) -> Json | None:
         """A body with a smaller limit, for a server that refuses one that does not fit instead of reducing it."""
         stated = re.search(r"context length is (\d+)", overflow.message)
         if self.reduces_limit or not stated:
             return None
-        room = int(stated[1]) - await self.count(job)
+        room = int(stated[1]) - await self.count(request)
         return body | {"max_tokens": room} if 0 < room < body["max_tokens"] else None
 
-    def common(self, job: Job) -> Json:
-        body: Json = {"model": self.model, "prompt": job.prompt, "stream": True}
+    def common(self, request: EngineRequest) -> Json:
+        body: Json = {"model": self.model, "prompt": request.prompt, "stream": True}
         body["stream_options"] = {"include_usage": True}
-        for name, value in job.sampling.items():
+        for name, value in request.sampling.items():
             if name in self.sampling_names:
                 body[self.sampling_names[name]] = self.top_k_off if name == "top_k" and value <= 0 else value
-        if job.max_tokens:
-            body["max_tokens"] = job.max_tokens
-        if job.logprobs is not None:
-            body["logprobs"] = max(job.logprobs, 1)
+        if request.max_tokens:
+            body["max_tokens"] = request.max_tokens
+        if request.logprobs is not None:
+            body["logprobs"] = max(request.logprobs, 1)
         return body
 
-    async def with_one_bos(self, job: Job) -> str:
+    async def with_one_bos(self, request: EngineRequest) -> str:
         """For engines that cannot be told to leave their own BOS out."""
-        if not (job.bos and job.prompt.startswith(job.bos)):
-            return job.prompt
+        if not (request.bos and request.prompt.startswith(request.bos)):
+            return request.prompt
         if self._adds_bos is None:
-            self._adds_bos = await self.adds_bos(job.bos)
-        return job.prompt.removeprefix(job.bos) if self._adds_bos else job.prompt
+            self._adds_bos = await self.adds_bos(request.bos)
+        return request.prompt.removeprefix(request.bos) if self._adds_bos else request.prompt
 
     async def adds_bos(self, bos: str) -> bool:
-        return await self.count(Job(bos, {}, 1, "", False, ())) != 1
+        return await self.count(EngineRequest(bos, {}, 1, "", False, ())) != 1
 
-    async def count(self, job: Job) -> int:
+    async def count(self, request: EngineRequest) -> int:
         """The prompt's length in tokens. Any engine can tell it, at the price of generating one token."""
-        body = await self.body(Job(job.prompt, {}, 1, job.bos, job.wants_bos, ()))
+        body = await self.body(EngineRequest(request.prompt, {}, 1, request.bos, request.wants_bos, ()))
         counts = [
             frame.usage.prompt_tokens async for frames in self.client.complete(body) for frame in frames if frame.usage
         ]
         return next(filter(None, counts), 0)
 
 
-def running_usage(job: Job) -> Json:
-    return {"stream_options": {"include_usage": True, "continuous_usage_stats": job.running_usage}}
+def running_usage(request: EngineRequest) -> Json:
+    return {"stream_options": {"include_usage": True, "continuous_usage_stats": request.running_usage}}

@@ -4,7 +4,7 @@ from ..config.schema import ModelConfig
 from ..core.errors import SetupError
 from ..core.request import Json
 from .base import Engine
-from .http.client import Client
+from .http.client import EngineClient
 from .llamacpp import LlamaCpp
 from .lmdeploy import Lmdeploy
 from .sglang import Sglang
@@ -17,13 +17,13 @@ ENGINES: dict[str, type[Engine]] = {
 }
 
 
-async def list_models(client: Client) -> dict[str, Json]:
-    entries = (await client.ask("/v1/models", optional=False)).get("data")
+async def list_models(client: EngineClient) -> dict[str, Json]:
+    entries = (await client.request_json("/v1/models", optional=False)).get("data")
     listed = entries if isinstance(entries, list) else []
     return {entry["id"]: entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str)}
 
 
-async def discover(client: Client, name: str, config: ModelConfig) -> Engine:
+async def discover(client: EngineClient, name: str, config: ModelConfig) -> Engine:
     listed = await list_models(client)
     if not config.upstream_model and name not in listed and len(listed) > 1:
         raise SetupError(

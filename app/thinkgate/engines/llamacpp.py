@@ -3,8 +3,8 @@ from functools import lru_cache
 from types import MappingProxyType
 
 from ..core.request import Json
-from ..templates.sources import Source
-from .base import ALL_SAMPLING, Engine, Job, same_names
+from ..templates.sources import TemplateSource
+from .base import ALL_SAMPLING, Engine, EngineRequest, same_names
 
 _TOKEN_SHAPES = (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜<>]+｜", r"^[^<].*?\[(?=<)")
 
@@ -15,23 +15,26 @@ class LlamaCpp(Engine):
     constrains = has_logprobs = reduces_limit = True
 
     async def discover(self) -> None:
-        props = await self.client.ask("/props")
+        props = await self.client.request_json("/props")
         settings = props.get("default_generation_settings") or {}
         self.context_size = settings.get("n_ctx") or (self.listing.get("meta") or {}).get("n_ctx")
         tokens = tuple((key, props[key]) for key in ("bos_token", "eos_token") if isinstance(props.get(key), str))
         texts = (props.get(key) or "" for key in ("chat_template", "chat_template_tool_use"))
-        self.source = Source("the engine", next(texts), next(texts), tokens)
+        self.source = TemplateSource("the engine", next(texts), next(texts), tokens)
 
-    async def body(self, job: Job) -> Json:
-        body = self.common(job) | {"prompt": await self.with_one_bos(job), "preserved_tokens": _tokens(job.markers)}
-        if job.running_usage:
+    async def body(self, request: EngineRequest) -> Json:
+        body = self.common(request) | {
+            "prompt": await self.with_one_bos(request),
+            "preserved_tokens": _tokens(request.markers),
+        }
+        if request.running_usage:
             body["timings_per_token"] = True
-        if job.schema is not None:
-            body["json_schema"] = job.schema
+        if request.schema is not None:
+            body["json_schema"] = request.schema
         return body
 
     async def adds_bos(self, bos: str) -> bool:
-        return bool((await self.client.ask("/tokenize", {"content": "", "add_special": True})).get("tokens"))
+        return bool((await self.client.request_json("/tokenize", {"content": "", "add_special": True})).get("tokens"))
 
 
 @lru_cache(maxsize=256)

@@ -3,7 +3,7 @@ import re
 
 from ..core.errors import ApiError
 from ..core.request import Json
-from .base import ALL_SAMPLING, Engine, Job, running_usage, same_names
+from .base import ALL_SAMPLING, Engine, EngineRequest, running_usage, same_names
 
 
 class Sglang(Engine):
@@ -13,23 +13,23 @@ class Sglang(Engine):
     constrains = has_logprobs = True
 
     async def discover(self) -> None:
-        info = await self.client.ask("/model_info") or await self.client.ask("/get_model_info")
+        info = await self.client.request_json("/model_info") or await self.client.request_json("/get_model_info")
         self.model_path = info.get("tokenizer_path") or info.get("model_path") or self.model
         # Its cache may hold less than the model's context.
-        self.context_size = (await self.client.ask("/server_info")).get("max_req_len") or self.context_size
+        self.context_size = (await self.client.request_json("/server_info")).get("max_req_len") or self.context_size
 
-    async def body(self, job: Job) -> Json:
+    async def body(self, request: EngineRequest) -> Json:
         # Only ids avoid a second BOS. They also give the length, and the limit has to fit in what is left.
-        question = {"model": self.model, "prompt": job.prompt, "add_special_tokens": job.wants_bos}
-        ids = (await self.client.ask("/tokenize", question)).get("tokens")
+        question = {"model": self.model, "prompt": request.prompt, "add_special_tokens": request.wants_bos}
+        ids = (await self.client.request_json("/tokenize", question)).get("tokens")
         room = max((self.context_size or 4096) - len(ids or ()), 1)
-        body = self.common(job) | running_usage(job) | {"skip_special_tokens": False}
-        body |= {"prompt": ids or await self.with_one_bos(job), "max_tokens": min(job.max_tokens or room, room)}
-        if job.schema is not None:
-            body["json_schema"] = json.dumps(job.schema)
+        body = self.common(request) | running_usage(request) | {"skip_special_tokens": False}
+        body |= {"prompt": ids or await self.with_one_bos(request), "max_tokens": min(request.max_tokens or room, room)}
+        if request.schema is not None:
+            body["json_schema"] = json.dumps(request.schema)
         return body
 
-    async def second_try(self, job: Job, body: Json, overflow: ApiError) -> Json | None:
+    async def second_try(self, request: EngineRequest, body: Json, overflow: ApiError) -> Json | None:
         """It may reserve tokens of its own, and its refusal shows how many."""
         sizes = re.search(r"context length is (\d+) tokens.*total of (\d+) tokens", overflow.message)
         room = body["max_tokens"] - (int(sizes[2]) - int(sizes[1])) - 1 if sizes else 0

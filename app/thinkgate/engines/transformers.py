@@ -1,7 +1,7 @@
 import json
 
 from ..core.request import Json
-from .base import Engine, Job, same_names
+from .base import Engine, EngineRequest, same_names
 
 _IN_GENERATION_CONFIG = ("top_k", "min_p", "repetition_penalty")
 
@@ -16,8 +16,8 @@ class Transformers(Engine):
     def recognises(cls, listing: Json) -> bool:
         return isinstance(listing.get("status"), dict)  # its owned_by is the model's owner
 
-    async def body(self, job: Job) -> Json:
-        body = self.common(job) | {"prompt": await self.with_one_bos(job)}
+    async def body(self, request: EngineRequest) -> Json:
+        body = self.common(request) | {"prompt": await self.with_one_bos(request)}
         body.setdefault("max_tokens", self.context_size or 32768)  # the default is 1,024
         settings = {name: body.pop(name) for name in _IN_GENERATION_CONFIG if name in body}
         if body.get("temperature"):

@@ -1,5 +1,5 @@
 from ..core.request import Json
-from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, Job, running_usage, same_names
+from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineRequest, running_usage, same_names
 
 
 class Trtllm(Engine):
@@ -13,8 +13,13 @@ class Trtllm(Engine):
     def recognises(cls, listing: Json) -> bool:
         return listing.get("owned_by") == "tensorrt_llm"
 
-    async def body(self, job: Job) -> Json:
-        body = self.common(job) | KEEP_SPECIAL_TOKENS | running_usage(job) | {"add_special_tokens": job.wants_bos}
-        if job.schema is not None:
-            body["response_format"] = {"type": "json", "schema": job.schema}  # type json_schema may lose its schema
+    async def body(self, request: EngineRequest) -> Json:
+        body = (
+            self.common(request)
+            | KEEP_SPECIAL_TOKENS
+            | running_usage(request)
+            | {"add_special_tokens": request.wants_bos}
+        )
+        if request.schema is not None:
+            body["response_format"] = {"type": "json", "schema": request.schema}  # type json_schema may lose its schema
         return body

@@ -9,18 +9,18 @@ from ..core.errors import SetupError
 from ..core.request import Json
 from ..engines.base import Engine
 from ..engines.discovery import discover, list_models
-from ..engines.http.client import Client
-from ..templates.profile import Profile, build_profile
-from ..templates.sources import SUPPLY_ONE, Source, load_source
+from ..engines.http.client import EngineClient
+from ..templates.profile import TemplateProfile, build_profile
+from ..templates.sources import SUPPLY_ONE, TemplateSource, load_source
 
 
 @dataclass(frozen=True, slots=True)
-class Backend:
+class ChatModel:
     """A model as it stands for one request."""
 
     config: ModelConfig
     engine: Engine
-    profile: Profile
+    profile: TemplateProfile
     markers: tuple[str, ...]
     sampling: Json  # the model's defaults
 
@@ -40,16 +40,16 @@ class Backend:
 class Model:
     def __init__(self, name: str, config: ModelConfig, max_frame: int) -> None:
         self.name, self.config = name, config
-        self._client = Client(config, max_frame)
+        self._client = EngineClient(config, max_frame)
         self._source = load_source(config.template) if config.template else None
-        self._backend: Backend | None = None
+        self._backend: ChatModel | None = None
         self._facts: tuple[object, ...] = ()
         self._stale = True
-        self._asking: asyncio.Task[Backend] | None = None
+        self._asking: asyncio.Task[ChatModel] | None = None
         if self._source:
             build_profile(self._source, config)  # a broken template stops start-up even if the engine is down
 
-    async def backend(self) -> Backend:
+    async def backend(self) -> ChatModel:
         if self._backend and self._client.connected and not (self._stale or self._asking):
             return self._backend
         if self._asking is None:
@@ -60,7 +60,7 @@ class Model:
     async def ping(self) -> None:
         await list_models(self._client)
 
-    def distrust(self) -> None:
+    def invalidate(self) -> None:
         """Behind a proxy, an error may be the only sign of a restart."""
         self._stale = True
 
@@ -69,11 +69,11 @@ class Model:
             self._asking.cancel()
         await self._client.close()
 
-    def _asked(self, task: asyncio.Task[Backend]) -> None:
+    def _asked(self, task: asyncio.Task[ChatModel]) -> None:
         self._asking = None
         self._stale = task.cancelled() or task.exception() is not None
 
-    async def _ask(self) -> Backend:
+    async def _ask(self) -> ChatModel:
         engine = await discover(self._client, self.name, self.config)
         facts = (engine.kind, engine.model, engine.model_path, engine.context_size, engine.source)
         if self._backend and facts == self._facts:
@@ -84,18 +84,18 @@ class Model:
         if refused := [name for name, value in own.items() if not engine.honours(name, value)]:
             raise SetupError(f"sampling.{refused[0]}: the engine ({engine.kind}) cannot honour it")
         sampling = dict(profile.source.sampling) | own
-        self._backend = Backend(self.config, engine, profile, tuple(profile.format.markers()), sampling)
+        self._backend = ChatModel(self.config, engine, profile, tuple(profile.format.markers()), sampling)
         self._facts = facts
         return self._backend
 
-    def _profile(self, engine: Engine) -> Profile:
+    def _profile(self, engine: Engine) -> TemplateProfile:
         source = self._source or _engines_source(engine)
         if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt
             source = replace(source, tokens=tuple((dict(engine.source.tokens) | dict(source.tokens)).items()))
         return build_profile(source, self.config)
 
 
-def _engines_source(engine: Engine) -> Source:
+def _engines_source(engine: Engine) -> TemplateSource:
     if engine.source and engine.source.text:
         return engine.source
     try:

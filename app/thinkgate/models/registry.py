@@ -6,7 +6,7 @@ import logging
 from ..config.schema import EVERY_MODEL, MB, Config
 from ..core.errors import ApiError, SetupError
 from ..engines.discovery import list_models
-from ..engines.http.client import Client
+from ..engines.http.client import EngineClient
 from .model import Model
 
 log = logging.getLogger("thinkgate")
@@ -20,7 +20,7 @@ class Models:
         self._max_frame = int(config.limits.frame_mb * MB)
         self._named: dict[str, Model] = {}
         self._every = config.models.get(EVERY_MODEL)
-        self._lister = Client(self._every, self._max_frame) if self._every else None
+        self._lister = EngineClient(self._every, self._max_frame) if self._every else None
         self._listed: dict[str, Model] = {}
         for name, settings in config.models.items():
             try:

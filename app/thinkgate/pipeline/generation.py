@@ -9,10 +9,10 @@ from ..config.schema import MB, Limits
 from ..core.errors import ApiError, SetupError, bad_request, unsupported
 from ..core.events import Batch, Usage
 from ..core.request import Request
-from ..models.model import Backend, Model
+from ..models.model import ChatModel, Model
 from ..templates.rendering import Prompt, render
 from .planner import constrains_calls, parameters_of
-from .runner import Choice
+from .runner import ChoiceRunner
 from .validation import check_schema
 
 _RENDER_ON_LOOP = 50_000  # characters; beyond this, rendering would hold up other streams
@@ -23,9 +23,9 @@ class Generation:
         if request.n > limits.choices:
             raise bad_request(f"'n' may be at most {limits.choices}.", "n")
         self.model, self.request, self._limits = model, request, limits
-        self.backend: Backend | None = None  # these two are set once it is prepared
+        self.backend: ChatModel | None = None  # these two are set once it is prepared
         self.prompt = Prompt("")
-        self._choices: list[Choice] = []
+        self._choices: list[ChoiceRunner] = []
 
     async def prepare(self) -> None:
         request = self.request
@@ -43,7 +43,7 @@ class Generation:
             self.prompt = render(backend.profile, request)
         self.backend = backend
         room = int(self._limits.reply_mb * MB)
-        self._choices = [Choice(backend, request, self.prompt, index, room) for index in range(request.n)]
+        self._choices = [ChoiceRunner(backend, request, self.prompt, index, room) for index in range(request.n)]
 
     def batches(self) -> AsyncGenerator[Batch, None]:
         return self._choices[0].run() if len(self._choices) == 1 else self._interleaved()
@@ -61,7 +61,7 @@ class Generation:
     async def _interleaved(self) -> AsyncGenerator[Batch, None]:
         queue = asyncio.Queue[Batch | Exception | None](maxsize=1)  # so that a slow client holds back every choice
 
-        async def relay(choice: Choice) -> None:
+        async def relay(choice: ChoiceRunner) -> None:
             try:
                 async with aclosing(choice.run()) as batches:
                     async for batch in batches:
@@ -84,7 +84,7 @@ class Generation:
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _check(backend: Backend, request: Request) -> None:
+def _check(backend: ChatModel, request: Request) -> None:
     backend.engine.check(request.sampling, request.logprobs)
     if request.tools and (hidden := backend.hidden_markers()):
         raise unsupported(
@@ -94,7 +94,7 @@ def _check(backend: Backend, request: Request) -> None:
         raise unsupported("continue_final_message", "a continued message cannot also be a forced call or JSON")
 
 
-def _checked_prompt(backend: Backend, request: Request) -> Prompt:
+def _checked_prompt(backend: ChatModel, request: Request) -> Prompt:
     if request.answer_schema is not None:
         check_schema(request.answer_schema, request.schema_param)
     if constrains_calls(backend, request):

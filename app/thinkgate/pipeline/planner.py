@@ -13,11 +13,11 @@ from thinkgate_parsers._read.parser import SteerableParser
 from thinkgate_parsers._read.state import Point, Thinking
 
 from ..core.request import Json, Request
-from ..models.model import Backend
+from ..models.model import ChatModel
 
 
 @dataclass(frozen=True, slots=True)
-class Leg:
+class Phase:
     prefill: str = ""
     schema: Json | None = None
     until: Point | None = None
@@ -29,29 +29,29 @@ def parameters_of(request: Request, name: str) -> Json:
     return declared or {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def constrains_calls(backend: Backend, request: Request) -> bool:
+def constrains_calls(backend: ChatModel, request: Request) -> bool:
     return request.must_call and backend.engine.constrains and backend.profile.format.writes_json
 
 
-class Plan:
+class Planner:
     """Each leg is planned only after the one before it has run. `text` gives the prompt and all that followed it."""
 
-    def __init__(self, backend: Backend, request: Request, parser: SteerableParser, text: Callable[[], str]) -> None:
+    def __init__(self, backend: ChatModel, request: Request, parser: SteerableParser, text: Callable[[], str]) -> None:
         self._backend, self._request, self._parser, self._text = backend, request, parser, text
         self._format = backend.profile.format
 
-    def legs(self, first_index: int) -> Iterator[Leg]:
+    def legs(self, first_index: int) -> Iterator[Phase]:
         request = self._request
         if request.must_call:
             yield from self._forced_call(first_index)
         elif request.answer_schema is not None and self._backend.engine.constrains:
             if self._may_think() or request.tools:
-                yield Leg(until=Point.PROSE)
+                yield Phase(until=Point.PROSE)
                 if self._parser.discarded is None:
                     return
-            yield Leg(schema=request.answer_schema)
+            yield Phase(schema=request.answer_schema)
         else:
-            yield Leg()
+            yield Phase()
 
     def end_of_budget(self, *, insist: bool) -> str:
         """With channels, the model chooses its next message. If it may only answer, or chose to think again, we do."""
@@ -68,30 +68,30 @@ class Plan:
         mode = self._parser.thinking
         return mode is Thinking.OPEN or (mode is Thinking.UNDECIDED and self._backend.profile.expects_thought)
 
-    def _forced_call(self, index: int) -> Iterator[Leg]:
+    def _forced_call(self, index: int) -> Iterator[Phase]:
         request, parser = self._request, self._parser
         if self._may_think():
-            yield Leg(until=Point.REPLY)
+            yield Phase(until=Point.REPLY)
             if parser.calling:  # the model ended its turn with a call, inside its reasoning
                 return
             if parser.thinking is Thinking.OPEN:
-                yield Leg(self._end_of_thought(), generates=False)
+                yield Phase(self._end_of_thought(), generates=False)
         names = request.callable_names
         name = names[0] if len(names) == 1 else None
         prefill = self._joined(call_opening(self._format, name, index))
         if not constrains_calls(self._backend, request):
-            yield Leg(prefill)
+            yield Phase(prefill)
             return
         if name is None:
-            yield Leg(prefill, self._choice_of(names), until=Point.ARGUMENTS)
+            yield Phase(prefill, self._choice_of(names), until=Point.ARGUMENTS)
             if parser.discarded is None:
                 return
             name, prefill = parser.calling, ""
         start = len(self._text()) + len(prefill)
-        yield Leg(prefill, parameters_of(request, name))
+        yield Phase(prefill, parameters_of(request, name))
         # A constraint ends the text with the arguments. An engine that dropped it has written the rest itself.
         if translate(self._text()[start:], JSON) is not None:
-            yield Leg(call_closing(self._format, name), generates=request.parallel_calls and not request.forced_tool)
+            yield Phase(call_closing(self._format, name), generates=request.parallel_calls and not request.forced_tool)
 
     def _choice_of(self, names: list[str]) -> Json | None:
         if not (envelope := envelope_of(self._format)) or envelope.keyed:

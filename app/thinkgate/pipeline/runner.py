@@ -14,19 +14,19 @@ from thinkgate_parsers._read.state import Thinking
 from ..core.errors import ApiError, bad_output
 from ..core.events import Batch, Event, Finish, Raw
 from ..core.request import Json, Request
-from ..engines.base import Job
+from ..engines.base import EngineRequest
 from ..engines.http import failures
 from ..engines.http.sse import FINISHES, Frame
-from ..models.model import Backend
+from ..models.model import ChatModel
 from ..templates.rendering import Prompt
 from .filters import Controls
 from .logprobs import LogprobMatcher
-from .planner import Leg, Plan, constrains_calls
-from .usage import Tally
+from .planner import Phase, Planner, constrains_calls
+from .usage import UsageCounter
 
 
-class Choice:
-    def __init__(self, backend: Backend, request: Request, prompt: Prompt, index: int, max_reply: int) -> None:
+class ChoiceRunner:
+    def __init__(self, backend: ChatModel, request: Request, prompt: Prompt, index: int, max_reply: int) -> None:
         config, profile = backend.config, backend.profile
         self._engine, self._request, self._index, self._room = backend.engine, request, index, max_reply
         self._first_index = next_index(call.id for turn in request.turns for call in turn.calls)
@@ -41,7 +41,7 @@ class Choice:
             self._parser.accept_only_offered()
         if prompt.prefill:
             self._parser.prefill(prompt.prefill)
-        self._plan = Plan(backend, request, self._parser, self._text)
+        self._plan = Planner(backend, request, self._parser, self._text)
         self._controls = Controls(request, checks_call=constrains_calls(backend, request))
         self._budget = config.thinking_budget if request.thinking_budget is None else request.thinking_budget
         # Where the reply may be taken over or ended early, it is read a frame at a time and its text is kept.
@@ -49,7 +49,7 @@ class Choice:
         sampling = backend.sampling | request.sampling
         if "seed" in sampling:
             sampling["seed"] += index  # or every choice would be the same
-        self._job = Job(
+        self._job = EngineRequest(
             prompt=prompt.text,
             sampling=sampling,
             max_tokens=request.max_tokens or config.max_tokens,
@@ -62,7 +62,7 @@ class Choice:
         self._written: list[str] = []
         self._logprobs = None if request.logprobs is None else LogprobMatcher(request.logprobs)
         self._cut = self._called = self._over_budget = False
-        self.tally = Tally()
+        self.tally = UsageCounter()
         self.failed_calls = Counter[str]()
 
     async def run(self) -> AsyncGenerator[Batch, None]:
@@ -92,7 +92,7 @@ class Choice:
                 self.tally.end_leg()
         yield self._index, events + await self._finish()
 
-    def _legs(self) -> Iterator[Leg]:
+    def _legs(self) -> Iterator[Phase]:
         for leg in self._plan.legs(self._first_index):
             yield leg
             for insist in (False, True):  # with channels, a model can go back to its reasoning
@@ -106,7 +106,7 @@ class Choice:
         self._cut = self._job.max_tokens is not None and self.tally.usage.completion >= self._job.max_tokens
         return self._cut
 
-    def _job_for(self, leg: Leg) -> Job:
+    def _job_for(self, leg: Phase) -> EngineRequest:
         if not self._written and leg.schema is None:
             return self._job
         limit = self._job.max_tokens and self._job.max_tokens - self.tally.usage.completion

@@ -1,12 +1,12 @@
 """Matches a client's stop strings in the answer alone. No part of one is ever sent."""
 
 from thinkgate_parsers import Event, Text
-from thinkgate_parsers._read.cursor import Stops
+from thinkgate_parsers._read.cursor import MarkerSet
 
 
 class StopMatcher:
     def __init__(self, strings: tuple[str, ...]) -> None:
-        self._stops = Stops(strings)
+        self._stops = MarkerSet(strings)
         self._held = ""
         self.matched = False
 

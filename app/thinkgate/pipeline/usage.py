@@ -4,7 +4,7 @@ from ..core.events import Usage
 from ..engines.http.sse import Frame
 
 
-class Tally:
+class UsageCounter:
     """The engine's own counts win. Until they come, and if they never do, a frame counts as one token."""
 
     __slots__ = ("_first_leg", "_reported", "frames", "reasoning_frames", "usage")

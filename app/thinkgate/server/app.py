@@ -13,7 +13,7 @@ from ..core.errors import ApiError
 from .chat import chat_routes
 from .gateway import Gateway
 from .inspector import inspector_routes
-from .middleware import Guard
+from .middleware import RequestMiddleware
 from .responses import responses_routes
 from .status import status_routes
 
@@ -34,7 +34,7 @@ def create_app(config: Config) -> FastAPI:
     )
     for routes in (chat_routes, responses_routes, status_routes, *([inspector_routes] if config.inspector else [])):
         app.include_router(routes(gateway))
-    app.add_middleware(Guard, gateway=gateway)
+    app.add_middleware(RequestMiddleware, gateway=gateway)
     if config.cors_origins:
         everything = ["*"]
         app.add_middleware(

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..core.errors import ApiError
 from .gateway import Gateway
-from .request_log import Visit
+from .request_log import RequestLog
 
 log = logging.getLogger("thinkgate")
 _OPEN_PATHS = ("/", "/health", "/ready")
@@ -25,15 +25,15 @@ def error_response(error: ApiError) -> JSONResponse:
     return JSONResponse({"error": error.fields()}, error.status, headers.get(error.status))
 
 
-def as_api_error(error: Exception, visit: Visit) -> ApiError:
+def as_api_error(error: Exception, entry: RequestLog) -> ApiError:
     if not isinstance(error, ApiError):
-        log.error("request %s failed", visit.id, exc_info=error)
-        error = ApiError(500, f"The gateway failed. Its log has the cause, under {visit.id}.", code="internal_error")
-    visit.status, visit.error = error.status, error.code
+        log.error("request %s failed", entry.id, exc_info=error)
+        error = ApiError(500, f"The gateway failed. Its log has the cause, under {entry.id}.", code="internal_error")
+    entry.status, entry.error = error.status, error.code
     return error
 
 
-class Guard:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app, self._metrics = app, gateway.metrics
         self._keys = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in gateway.config.api_keys]
@@ -47,30 +47,30 @@ class Guard:
         headers = dict(scope["headers"])
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if _CLIENT_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
-        visit = scope["visit"] = Visit(request_id, scope["method"], scope["path"], owner=self._owner(headers))
+        entry = scope["log"] = RequestLog(request_id, scope["method"], scope["path"], owner=self._owner(headers))
         counted = scope["method"] == "POST"
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if "status" in message:
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
-                visit.status = message["status"]
+                entry.status = message["status"]
             return send(message)
 
         self._running += counted
         try:
-            self._admit(visit, headers, counted)
+            self._admit(entry, headers, counted)
             await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_response(as_api_error(error, visit))(scope, receive, send_with_id)
+            await error_response(as_api_error(error, entry))(scope, receive, send_with_id)
         finally:
             self._running -= counted
-            visit.route = getattr(scope.get("route"), "path", visit.route)
-            visit.report(self._metrics)
+            entry.route = getattr(scope.get("route"), "path", entry.route)
+            entry.report(self._metrics)
 
-    def _admit(self, visit: Visit, headers: dict[bytes, bytes], counted: bool) -> None:
-        if visit.owner is None and visit.path not in _OPEN_PATHS:
+    def _admit(self, entry: RequestLog, headers: dict[bytes, bytes], counted: bool) -> None:
+        if entry.owner is None and entry.path not in _OPEN_PATHS:
             raise ApiError(401, "Send a valid API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
         if headers.get(b"upgrade", b"").lower() == b"websocket":  # 426 makes Codex fall back at once
             raise ApiError(426, "WebSocket is not supported. Use HTTP with 'stream'.", code="websocket_not_supported")

@@ -13,7 +13,7 @@ from ..dialects.openai import Encoder
 from ..pipeline.generation import Generation
 from .gateway import Gateway
 from .middleware import as_api_error
-from .request_log import CLIENT_LEFT, Visit
+from .request_log import CLIENT_LEFT, RequestLog
 
 _ENGINE_FAULTS = ("engine_error", "engine_refused", "engine_unavailable")
 
@@ -29,45 +29,45 @@ class Reply(Response):
         self._opened = self._left = self._ending = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit: Visit = scope["visit"]
-        visit.generation, self._send = self._generation, send
+        entry: RequestLog = scope["log"]
+        entry.generation, self._send = self._generation, send
         task = asyncio.current_task()
         assert task
         watcher = asyncio.create_task(self._watch(receive, task))
         open_streams = self._gateway.metrics.open_streams.labels(self._generation.model.name)
         open_streams.inc()
         try:
-            ending = await self._run(visit)
+            ending = await self._run(entry)
         except asyncio.CancelledError:
             task.uncancel()
             if self._left:
-                visit.status = CLIENT_LEFT
+                entry.status = CLIENT_LEFT
                 return
-            ending = await self._fail(ApiError(503, "The gateway is shutting down.", code="shutting_down"), visit)
+            ending = await self._fail(ApiError(503, "The gateway is shutting down.", code="shutting_down"), entry)
         except Exception as error:
-            ending = await self._fail(error, visit)
+            ending = await self._fail(error, entry)
         finally:
             watcher.cancel()
             open_streams.dec()
         await self._end(ending, scope, receive)
 
-    async def _run(self, visit: Visit) -> bytes:
+    async def _run(self, entry: RequestLog) -> bytes:
         await self._generation.prepare()
         async with aclosing(self._generation.batches()) as batches:
             async for index, events in batches:
-                if visit.first_token is None:
-                    visit.first_token = time.monotonic() - visit.started
+                if entry.first_token is None:
+                    entry.first_token = time.monotonic() - entry.started
                     await self._open()
                 if data := self._encoder.encode(index, events):
                     await self._write(data)
         self._ending = True
         return await self._encoder.close(self._generation.usage)
 
-    async def _fail(self, error: Exception, visit: Visit) -> bytes:
+    async def _fail(self, error: Exception, entry: RequestLog) -> bytes:
         self._ending = True
-        failure = as_api_error(error, visit)
+        failure = as_api_error(error, entry)
         if failure.code in _ENGINE_FAULTS:
-            self._generation.model.distrust()
+            self._generation.model.invalidate()
         if not self._opened:
             raise failure
         return await self._encoder.fail(failure, self._generation.usage)

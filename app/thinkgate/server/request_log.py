@@ -15,7 +15,7 @@ CLIENT_LEFT = 499
 
 
 @dataclass(slots=True)
-class Visit:
+class RequestLog:
     id: str
     method: str
     path: str

@@ -65,7 +65,7 @@ def responses_routes(gateway: Gateway) -> APIRouter:
 
 
 def _owner(http: Request) -> str:
-    return str(http.scope["visit"].owner)
+    return str(http.scope["log"].owner)
 
 
 async def _conversation(store: Store, owner: str, body: ResponsesBody) -> list[Json]:

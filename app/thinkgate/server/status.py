@@ -37,7 +37,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
         models = gateway.models.known()
         states = dict(zip(models, await asyncio.gather(*map(_state, models.values())), strict=True))
         is_ready = set(states.values()) == {"ready"}
-        details = {} if http.scope["visit"].owner is None else {"models": states}
+        details = {} if http.scope["log"].owner is None else {"models": states}
         return JSONResponse({"ready": is_ready} | details, 200 if is_ready else 503)
 
     @router.get("/metrics")

@@ -24,7 +24,7 @@ class Node:
     body: bytes
 
 
-class Backend(Protocol):
+class StoreBackend(Protocol):
     """Ids arrive with their owner in front. `since` is the time before which a response has expired."""
 
     async def check(self) -> None: ...

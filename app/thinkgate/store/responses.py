@@ -11,7 +11,7 @@ from platformdirs import user_data_path
 from ..config.schema import MB, StoreConfig
 from ..core.errors import ApiError, SetupError, unsupported
 from ..core.request import Json
-from .records import Backend, chain_of, owned, unavailable
+from .records import StoreBackend, chain_of, owned, unavailable
 from .sqlite import SqliteBackend
 
 log = logging.getLogger("thinkgate")
@@ -38,7 +38,7 @@ class Store:
         except ApiError as error:
             log.warning("%s", error)
 
-    async def ready(self, param: str) -> Backend:
+    async def ready(self, param: str) -> StoreBackend:
         if self._backend is None:
             raise unsupported(param, "this gateway stores no responses")
         try:
@@ -105,7 +105,7 @@ def _missing(response_id: str, param: str | None = None) -> ApiError:
     return ApiError(404, message, code="previous_response_not_found" if param else "response_not_found", param=param)
 
 
-def _backend(url: str | None) -> Backend | None:
+def _backend(url: str | None) -> StoreBackend | None:
     if url == "none":
         return None
     if url is None or "://" not in url:

@@ -17,21 +17,23 @@ from thinkgate_parsers._format.writer import write_calls
 from ..core.json import is_too_deep
 from ..core.request import Json, Turn
 from . import instructions
-from .capabilities import Habits
+from .capabilities import TemplateCapabilities
 
 
-def fit(turns: list[Turn], habits: Habits, format: Format, notes: list[str]) -> list[Json]:
+def adapt_messages(
+    turns: list[Turn], capabilities: TemplateCapabilities, format: Format, notes: list[str]
+) -> list[Json]:
     """`notes` are the gateway's own additions to the system text."""
-    turns = _place_system_text(turns, habits, notes)
-    turns = list(_pair_results(turns, habits, format))
-    if habits.reasoning == "written":
+    turns = _place_system_text(turns, capabilities, notes)
+    turns = list(_pair_results(turns, capabilities, format))
+    if capabilities.reasoning == "written":
         turns = _write_reasoning(turns, format)
-    if habits.needs_user and not any(turn.role == "user" for turn in turns):
+    if capabilities.needs_user and not any(turn.role == "user" for turn in turns):
         turns = [*turns[:1], Turn("user", instructions.USER_FILLER), *turns[1:]]
         turns[:2] = sorted(turns[:2], key=lambda turn: ("system", "user", "assistant", "tool").index(turn.role))
-    if habits.alternates or habits.bridges_results:
-        turns = _alternate(turns, habits)
-    return [_message(turn, habits) for turn in turns]
+    if capabilities.alternates or capabilities.bridges_results:
+        turns = _alternate(turns, capabilities)
+    return [_message(turn, capabilities) for turn in turns]
 
 
 def joined(*texts: str) -> str:
@@ -49,19 +51,19 @@ def parsed_arguments(call: ToolCall) -> Json:
     return {"invalid_arguments": call.arguments}
 
 
-def _place_system_text(turns: list[Turn], habits: Habits, notes: list[str]) -> list[Turn]:
+def _place_system_text(turns: list[Turn], capabilities: TemplateCapabilities, notes: list[str]) -> list[Turn]:
     leading = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
     text, rest = joined(*(turn.content for turn in turns[:leading]), *notes), turns[leading:]
-    if habits.late_system == "user":
+    if capabilities.late_system == "user":
         rest = [Turn("user", instructions.late_system(t.content)) if t.role == "system" else t for t in rest]
-    if habits.system == "native":
+    if capabilities.system == "native":
         return [Turn("system", text), *rest] if text or leading else rest
     if rest and rest[0].role == "user":
         return [replace(rest[0], content=joined(text, rest[0].content)), *rest[1:]]
     return [Turn("user", text), *rest] if text or not rest else rest
 
 
-def _pair_results(turns: list[Turn], habits: Habits, format: Format) -> Iterator[Turn]:
+def _pair_results(turns: list[Turn], capabilities: TemplateCapabilities, format: Format) -> Iterator[Turn]:
     """Puts each result after its call and in the calls' order, since many templates pair them by position."""
     exchanges: list[tuple[Turn, dict[int, Turn]]] = []
     waiting: dict[str, list[tuple[dict[int, Turn], int]]] = {}
@@ -82,23 +84,25 @@ def _pair_results(turns: list[Turn], habits: Habits, format: Format) -> Iterator
             numbered = [(next(indexes), call) for call in turn.calls]
             calls = tuple(replace(call, id=native_id(format, call.id, call.name, at)) for at, call in numbered)
             answers = {at: replace(results[at], call_id=calls[at].id, name=calls[at].name) for at in sorted(results)}
-            yield from _exchange(replace(turn, calls=calls), answers, habits, format, numbered[0][0])
+            yield from _exchange(replace(turn, calls=calls), answers, capabilities, format, numbered[0][0])
         else:
             yield turn
 
 
-def _exchange(turn: Turn, results: dict[int, Turn], habits: Habits, format: Format, index: int) -> Iterator[Turn]:
-    if habits.results == "user":
+def _exchange(
+    turn: Turn, results: dict[int, Turn], capabilities: TemplateCapabilities, format: Format, index: int
+) -> Iterator[Turn]:
+    if capabilities.results == "user":
         results = {at: Turn("user", instructions.tool_result(r.name, r.content)) for at, r in results.items()}
-    if habits.calls == "written":
+    if capabilities.calls == "written":
         text = write_calls(format, [(call.name, parsed_arguments(call)) for call in turn.calls], index)
         yield replace(turn, content=f"{turn.content}\n{text}" if turn.content else text, calls=())
         yield from results.values()
         return
-    if turn.content and habits.call_text == "before":
+    if turn.content and capabilities.call_text == "before":
         yield Turn("assistant", turn.content)
         turn = replace(turn, content="")
-    if habits.parallel == "native":
+    if capabilities.parallel == "native":
         yield from (turn, *results.values())
         return
     for position, call in enumerate(turn.calls):
@@ -120,45 +124,47 @@ def _write_reasoning(turns: list[Turn], format: Format) -> list[Turn]:
     ]
 
 
-def _alternate(turns: list[Turn], habits: Habits) -> list[Turn]:
+def _alternate(turns: list[Turn], capabilities: TemplateCapabilities) -> list[Turn]:
     result: list[Turn] = []
     for (role, plain), group in groupby(turns, lambda turn: (turn.role, turn.role != "tool" and not turn.calls)):
         run = list(group)
-        if plain and habits.alternates:
+        if plain and capabilities.alternates:
             run = [Turn(role, joined(*(turn.content for turn in run)), joined(*(turn.reasoning for turn in run)))]
         previous = result[-1] if result else Turn("system")
         if (
             role == "assistant"
-            and habits.alternates
+            and capabilities.alternates
             and previous.role in ("system", "assistant")
             and not previous.calls
         ):
             result.append(Turn("user", instructions.USER_FILLER))
-        elif role == "user" and habits.bridges_results and (previous.role == "tool" or previous.calls):
+        elif role == "user" and capabilities.bridges_results and (previous.role == "tool" or previous.calls):
             result.append(Turn("assistant", instructions.ASSISTANT_FILLER))
-        elif role == "assistant" and not plain and habits.bridges_results and previous.role == "assistant":
+        elif role == "assistant" and not plain and capabilities.bridges_results and previous.role == "assistant":
             result.append(Turn("user", instructions.USER_FILLER))
         result += run
     return result
 
 
-def _message(turn: Turn, habits: Habits) -> Json:
+def _message(turn: Turn, capabilities: TemplateCapabilities) -> Json:
     message: Json = {"role": turn.role, "content": turn.content}
-    if habits.content == "parts":
+    if capabilities.content == "parts":
         message["content"] = [{"type": "text", "text": turn.content}]
     if turn.name:
         message["name"] = turn.name
     if turn.role == "tool":
         message["tool_call_id"] = turn.call_id
-    if turn.reasoning and habits.reasoning == "part":
+    if turn.reasoning and capabilities.reasoning == "part":
         message["content"] = [{"type": "thinking", "thinking": turn.reasoning}, {"type": "text", "text": turn.content}]
-    elif (turn.reasoning and habits.reasoning == "field") or (turn.role == "assistant" and habits.needs_reasoning_key):
+    elif (turn.reasoning and capabilities.reasoning == "field") or (
+        turn.role == "assistant" and capabilities.needs_reasoning_key
+    ):
         message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
     if turn.calls:
-        message["tool_calls"] = [_call(call, habits) for call in turn.calls]
+        message["tool_calls"] = [_call(call, capabilities) for call in turn.calls]
     return message
 
 
-def _call(call: ToolCall, habits: Habits) -> Json:
-    arguments = (call.arguments.strip() or "{}") if habits.calls == "string" else parsed_arguments(call)
+def _call(call: ToolCall, capabilities: TemplateCapabilities) -> Json:
+    arguments = (call.arguments.strip() or "{}") if capabilities.calls == "string" else parsed_arguments(call)
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

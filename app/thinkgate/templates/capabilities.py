@@ -7,7 +7,7 @@ from ..core.request import Json
 
 
 @dataclass(frozen=True, slots=True)
-class Habits:
+class TemplateCapabilities:
     content: Literal["text", "parts"] = "text"
     no_tools: Literal["none", "empty"] = "none"
     needs_reasoning_key: bool = False
@@ -28,7 +28,7 @@ class Habits:
 
     def repairs(self) -> list[str]:
         changed = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return [_REPAIRS[habit] for habit in changed if habit in _REPAIRS]
+        return [_REPAIRS[capability] for capability in changed if capability in _REPAIRS]
 
 
 _REPAIRS: dict[tuple[str, object], str] = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from thinkgate_parsers import Format, ToolCall
-from thinkgate_parsers._format.description import solid
+from thinkgate_parsers._format.description import stripped
 from thinkgate_parsers._infer.samples import MARKER
 
 from ..core.request import Turn
@@ -35,7 +35,7 @@ def turn_markers(prober: Prober, format: Format, special_tokens: Iterable[str]) 
     found |= {m for m in _CANDIDATE.findall(everything) if _PLAINLY_CONTROL.search(m) and not re.search(r"[\s'{]", m)}
     found |= {*special_tokens, *prober.template.tokens.values(), *format.end}
     if format.reasoning:  # these start no turn, and people do write about them
-        found -= {m for m in solid(*format.reasoning.open, *format.reasoning.close) if m not in special_tokens}
+        found -= {m for m in stripped(*format.reasoning.open, *format.reasoning.close) if m not in special_tokens}
     return frozenset(marker for marker in found if len(marker) > 2 and not marker[0].isalnum() and marker.strip())
 
 

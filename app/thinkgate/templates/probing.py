@@ -11,9 +11,9 @@ from thinkgate_parsers._infer.samples import QUESTION, sample_id
 
 from ..core.errors import SetupError
 from ..core.request import Json, Turn
-from .adapting import fit, parsed_arguments
-from .capabilities import Habits
-from .template import Refusal, Template
+from .adapting import adapt_messages, parsed_arguments
+from .capabilities import TemplateCapabilities
+from .template import Template, TemplateRefusal
 
 
 def sample_tool(name: str, arguments: Json) -> Json:
@@ -42,7 +42,7 @@ SENTINEL = re.compile(r"ZQ\w+")
 class Prober:
     def __init__(self, template: Template, format: Format, kwargs: Json) -> None:
         self.template, self.format, self.kwargs = template, format, kwargs
-        self.habits = Habits()
+        self.capabilities = TemplateCapabilities()
 
     def render(
         self, turns: list[Turn], tools: list[Json] | None = None, *, generate: bool = True, **kwargs: Any
@@ -50,7 +50,7 @@ class Prober:
         """Gives "" where the template refuses."""
         try:
             return self._render(turns, tools, generate, kwargs)
-        except Refusal:
+        except TemplateRefusal:
             return ""
 
     def sample(self, reply: Message | None) -> str:
@@ -66,7 +66,7 @@ class Prober:
     def probe_basics(self) -> None:
         """Finds what it takes to print a sample call, which needs no format."""
         for content in ("text", "parts"):
-            self.habits = Habits(content=content)
+            self.capabilities = TemplateCapabilities(content=content)
             self._choose("no_tools", ("none", "empty"), [ASK])
             if self._keeps([ASK]):
                 break
@@ -74,49 +74,49 @@ class Prober:
             raise SetupError(f"the template cannot render a single user message: {self._why_not([ASK])}")
         self._choose("needs_reasoning_key", (False, True), [ASK, REPLY, AGAIN])
         for style in ("object", "string"):
-            self.habits = replace(self.habits, calls=style)
+            self.capabilities = replace(self.capabilities, calls=style)
             printed = self.render(LOOP[:2], TOOLS, generate=False)
             if "ZQ0value" in printed and '\\"ZQ0value' not in printed and "{'key': 'ZQ0value'}" not in printed:
                 return
-        self.habits = replace(self.habits, calls="object")
+        self.capabilities = replace(self.capabilities, calls="object")
 
-    def probe_rest(self, *, knows_calls: bool, thinks: bool) -> Habits:
-        self.habits = replace(
-            self.habits, calls=self.habits.calls if self._keeps(LOOP[:2], generate=False) else "written"
+    def probe_rest(self, *, knows_calls: bool, thinks: bool) -> TemplateCapabilities:
+        self.capabilities = replace(
+            self.capabilities, calls=self.capabilities.calls if self._keeps(LOOP[:2], generate=False) else "written"
         )
         self._choose("results", ("native", "user"), LOOP)
         self._choose("system", ("native", "user"), [SYSTEM, ASK], [SYSTEM, *LOOP])
         if "zq_tool" not in self.render([ASK], TOOLS):
-            self.habits = replace(self.habits, tools="described")
+            self.capabilities = replace(self.capabilities, tools="described")
         elif not knows_calls:
-            self.habits = replace(self.habits, tools="explained")
+            self.capabilities = replace(self.capabilities, tools="explained")
         self._choose("alternates", (False, True), [ASK, AGAIN], [REPLY, ASK], [ASK, REPLY, MORE, AGAIN])
         self._choose("bridges_results", (False, True), [*LOOP, AGAIN])
         self._choose("parallel", ("native", "split"), [ASK, _calling(0, 1), _result(0), _result(1)])
         self._choose("needs_user", (False, True), [SYSTEM])
         late = ([SYSTEM, ASK, REPLY, LATE, AGAIN], [SYSTEM, ASK, LATE], [SYSTEM, *LOOP, LATE])
         self._choose("late_system", ("native", "user"), *late)
-        self.habits = replace(self.habits, reasoning=self._reasoning_style(thinks))
+        self.capabilities = replace(self.capabilities, reasoning=self._reasoning_style(thinks))
         spoken = [ASK, _calling(0, content="ZQtext", reasoning="why"), _result(0)]
         self._choose("call_text", ("beside", "before"), spoken, [*spoken, REPLY, AGAIN])
-        return self.habits
+        return self.capabilities
 
     def _reasoning_style(self, thinks: bool) -> Any:
-        before, markers = self.habits, self.format.reasoning
+        before, markers = self.capabilities, self.format.reasoning
         # A template that cuts reasoning out of past text was trained without it.
         past = Turn("assistant", f"{markers.open[0]}ZQwhy {markers.close[0]}ZQreply" if markers else "")
         may_write = thinks and markers and self._keeps([ASK, past, AGAIN])
         for style in ("field", "part", "written") if may_write else ("field", "part"):
-            self.habits = replace(before, reasoning=style)
+            self.capabilities = replace(before, reasoning=style)
             printed = self.render([ASK, _calling(0, reasoning="ZQwhy"), _result(0)], TOOLS)
             if "ZQwhy" in printed and "ZQ0value" in printed and not re.search(r"['\"]ZQwhy", printed):
                 return style
         return "dropped"
 
-    def _choose(self, habit: str, options: tuple[Any, ...], *conversations: list[Turn]) -> None:
+    def _choose(self, capability: str, options: tuple[Any, ...], *conversations: list[Turn]) -> None:
         """Where no option helps, the last and most thorough repair stays."""
         for option in options:
-            self.habits = replace(self.habits, **{habit: option})
+            self.capabilities = replace(self.capabilities, **{capability: option})
             if all(self._keeps(turns) for turns in conversations):
                 return
 
@@ -130,14 +130,14 @@ class Prober:
         return places == sorted(places)
 
     def _why_not(self, turns: list[Turn]) -> str:
-        self.habits = Habits()
+        self.capabilities = TemplateCapabilities()
         try:
             self._render(turns, None, True, {})
-        except Refusal as refusal:
+        except TemplateRefusal as refusal:
             return str(refusal)
         return "it does not print the text"
 
     def _render(self, turns: list[Turn], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
-        messages = fit(turns, self.habits, self.format, [])
-        own_tools = deepcopy(tools) or self.habits.without_tools()  # a template may change what it is given
+        messages = adapt_messages(turns, self.capabilities, self.format, [])
+        own_tools = deepcopy(tools) or self.capabilities.without_tools()  # a template may change what it is given
         return self.template.render(messages, own_tools, generate, self.kwargs | kwargs)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from thinkgate_parsers import Format
 from thinkgate_parsers._format.catalog import find_format
-from thinkgate_parsers._format.description import Pair
+from thinkgate_parsers._format.description import MarkerPair
 from thinkgate_parsers._infer.detection import (
     FALLBACK,
     Detection,
@@ -21,12 +21,12 @@ from thinkgate_parsers._read.state import Thinking, thinking_mode
 from ..config.schema import ModelConfig
 from ..core.errors import SetupError
 from ..core.request import Turn
-from .capabilities import Habits
+from .capabilities import TemplateCapabilities
 from .escaping import Escaper, turn_markers
 from .probing import ASK, Prober
-from .sources import Source
+from .sources import TemplateSource
 from .template import Template
-from .thinking import Switches, probe_switches
+from .thinking import ThinkingKwargs, probe_thinking_kwargs
 
 UNKNOWN_FORMAT = (
     "no built-in format reads this template's tool calls, and none could be learned from it. "
@@ -36,12 +36,12 @@ _OFF_WORDS = ("/no_think", "/nothink")
 
 
 @dataclass(frozen=True, slots=True)
-class Profile:
-    source: Source
+class TemplateProfile:
+    source: TemplateSource
     template: Template
     detection: Detection
-    habits: Habits
-    switches: Switches
+    capabilities: TemplateCapabilities
+    thinking_kwargs: ThinkingKwargs
     off_word: str  # system text that turns thinking off, for a template with no kwarg to do it
     escaper: Escaper
     expects_thought: bool
@@ -63,7 +63,7 @@ class Profile:
         return "bos_token" in self.template.variables and "bos_token" not in dict(self.source.tokens)
 
 
-def build_profile(source: Source, config: ModelConfig) -> Profile:
+def build_profile(source: TemplateSource, config: ModelConfig) -> TemplateProfile:
     kwargs = config.template_kwargs
     spelt = {key: value for key, value in kwargs.items() if key.endswith("_token") and isinstance(value, str)}
     source = replace(source, tokens=tuple((dict(source.tokens) | spelt).items()))
@@ -72,14 +72,18 @@ def build_profile(source: Source, config: ModelConfig) -> Profile:
 
 @lru_cache(maxsize=256)
 def _build(
-    source: Source, parser: str | Format, reasoning: Literal["auto", "none"] | Pair, escapes: bool, kwargs: str
-) -> Profile:
+    source: TemplateSource,
+    parser: str | Format,
+    reasoning: Literal["auto", "none"] | MarkerPair,
+    escapes: bool,
+    kwargs: str,
+) -> TemplateProfile:
     template = Template(source, json.loads(kwargs))
     # Probes use ids that every template takes, and this format leaves them alone.
     prober = Prober(template, find_format(FALLBACK), {})
     prober.probe_basics()
-    switches = probe_switches(prober)
-    prober.kwargs = switches.kwargs(True, None, {})
+    thinking_kwargs = probe_thinking_kwargs(prober)
+    prober.kwargs = thinking_kwargs.kwargs(True, None, {})
     # The vocabulary is no evidence: a model inherits tokens from its base that it never writes.
     evidence = template.text + prober.render([ASK])
     detection = _with_markers(_detect(prober, parser, evidence), reasoning)
@@ -88,14 +92,24 @@ def _build(
     if "eos_token" not in dict(source.tokens) and format.end and detection.basis != "fallback":
         template.tokens["eos_token"] = format.end[0]
     shows_thought = mentions_reasoning(format.reasoning, evidence)
-    habits = prober.probe_rest(knows_calls=detection.basis != "fallback", thinks=shows_thought)
+    capabilities = prober.probe_rest(knows_calls=detection.basis != "fallback", thinks=shows_thought)
     expects_thought = bool(format.channels) or shows_thought or parser != "auto" or reasoning != "auto"
     markers = turn_markers(prober, format, source.special_tokens) if escapes else ()
     if (eos := template.tokens["eos_token"]).strip() and eos not in format.end:
         detection = replace(detection, format=format.model_copy(update={"end": (*format.end, eos)}))
-    misreads = habits.calls != "written" and not reads_own_calls
-    off_word = "" if switches.positions else _off_word(prober)
-    return Profile(source, template, detection, habits, switches, off_word, Escaper(markers), expects_thought, misreads)
+    misreads = capabilities.calls != "written" and not reads_own_calls
+    off_word = "" if thinking_kwargs.toggles else _off_word(prober)
+    return TemplateProfile(
+        source,
+        template,
+        detection,
+        capabilities,
+        thinking_kwargs,
+        off_word,
+        Escaper(markers),
+        expects_thought,
+        misreads,
+    )
 
 
 def _detect(prober: Prober, parser: str | Format, evidence: str) -> Detection:
@@ -106,7 +120,7 @@ def _detect(prober: Prober, parser: str | Format, evidence: str) -> Detection:
     return Detection("custom", parser if parser.reasoning else with_reasoning(parser, prober.sample, evidence), "named")
 
 
-def _with_markers(detection: Detection, reasoning: Literal["auto", "none"] | Pair) -> Detection:
+def _with_markers(detection: Detection, reasoning: Literal["auto", "none"] | MarkerPair) -> Detection:
     format = detection.format
     if reasoning == "auto":
         return detection

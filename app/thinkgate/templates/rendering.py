@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from thinkgate_parsers._format.description import solid
+from thinkgate_parsers._format.description import stripped
 from thinkgate_parsers._read.state import Thinking, thinking_mode
 
 from ..core.errors import bad_request, unsupported
 from ..core.request import Json, Request, Turn
 from . import instructions
-from .adapting import fit
-from .profile import UNKNOWN_FORMAT, Profile
-from .template import Refusal
+from .adapting import adapt_messages
+from .profile import UNKNOWN_FORMAT, TemplateProfile
+from .template import TemplateRefusal
 
 _CONTINUE_HERE = "zqcontinuehere"
 
@@ -26,7 +26,7 @@ class Prompt:
         return self.head + self.prefill
 
 
-def render(profile: Profile, request: Request) -> Prompt:
+def render(profile: TemplateProfile, request: Request) -> Prompt:
     if request.tools and profile.detection.basis == "unknown":
         raise unsupported("tools", UNKNOWN_FORMAT)
     if request.continue_final:
@@ -38,7 +38,7 @@ def render(profile: Profile, request: Request) -> Prompt:
     return Prompt(_render(profile, request, turns, request.add_generation_prompt))
 
 
-def _continue(profile: Profile, request: Request) -> Prompt:
+def _continue(profile: TemplateProfile, request: Request) -> Prompt:
     *past, last = request.turns
     if (thought := _open_thought(profile, last)) is not None and profile.format.reasoning:
         head = _render(profile, request, past, generate=True)
@@ -50,14 +50,14 @@ def _continue(profile: Profile, request: Request) -> Prompt:
     if not found:
         raise unsupported("continue_final_message", "this model's template does not print the final message")
     endings = [last.content]
-    for closer in solid(*profile.format.reasoning.close) if profile.format.reasoning else ():
+    for closer in stripped(*profile.format.reasoning.close) if profile.format.reasoning else ():
         endings.append(last.content.rpartition(closer)[2])  # the template may have laid the reasoning out anew
     candidates = (profile.escaper.text(ending).lstrip() for ending in endings)
     prefill = next((ending for ending in candidates if text.endswith(ending)), "")
     return Prompt(text.removesuffix(prefill), prefill)
 
 
-def _open_thought(profile: Profile, turn: Turn) -> str | None:
+def _open_thought(profile: TemplateProfile, turn: Turn) -> str | None:
     """The reasoning that a final message stops in the middle of, if it does."""
     if turn.reasoning and not turn.content:
         return turn.reasoning
@@ -67,9 +67,9 @@ def _open_thought(profile: Profile, turn: Turn) -> str | None:
     return None
 
 
-def _render(profile: Profile, request: Request, turns: list[Turn], generate: bool) -> str:
+def _render(profile: TemplateProfile, request: Request, turns: list[Turn], generate: bool) -> str:
     given = {key: value for key, value in request.template_kwargs.items() if value is not None}
-    kwargs = profile.switches.kwargs(request.thinking, request.effort, given)
+    kwargs = profile.thinking_kwargs.kwargs(request.thinking, request.effort, given)
     notes = []
     if request.answer_schema is not None:
         notes.append(instructions.ask_for_json(profile.escaper.value(request.answer_schema)))
@@ -78,20 +78,20 @@ def _render(profile: Profile, request: Request, turns: list[Turn], generate: boo
     turns = [profile.escaper.turn(turn) for turn in turns]
     refusals = []
     for tools, tool_notes in _tool_offers(profile, request.tools):
-        messages = fit(turns, profile.habits, profile.format, tool_notes + notes)
+        messages = adapt_messages(turns, profile.capabilities, profile.format, tool_notes + notes)
         try:
-            return profile.template.render(messages, tools or profile.habits.without_tools(), generate, kwargs)
-        except Refusal as refusal:
+            return profile.template.render(messages, tools or profile.capabilities.without_tools(), generate, kwargs)
+        except TemplateRefusal as refusal:
             refusals.append(refusal)
     raise bad_request(f"The model's chat template refused this request: {refusals[0]}", "messages")
 
 
-def _tool_offers(profile: Profile, tools: list[Json]) -> Iterator[tuple[list[Json], list[str]]]:
+def _tool_offers(profile: TemplateProfile, tools: list[Json]) -> Iterator[tuple[list[Json], list[str]]]:
     """Ways to show the tools, as the template's `tools` and as system text. Templates fail on many legal schemas."""
     if not tools:
         yield [], []
         return
-    style, copy = profile.habits.tools, profile.escaper.value
+    style, copy = profile.capabilities.tools, profile.escaper.value
     if style != "described":
         notes = [instructions.explain_calls(profile.format)] if style == "explained" else []
         yield copy(tools), notes

@@ -16,7 +16,7 @@ SUPPLY_ONE = "Supply one with `template:` in the config, or with --template"
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class TemplateSource:
     origin: str
     text: str
     tool_text: str = ""  # a second template, for requests with tools
@@ -26,7 +26,7 @@ class Source:
     context_size: int | None = None
 
 
-def load_source(reference: str) -> Source:
+def load_source(reference: str) -> TemplateSource:
     path = Path(reference).expanduser()
     if path.is_file() and path.suffix != ".json":
         # A file inside a model folder goes with that model's tokens.
@@ -51,7 +51,7 @@ def _download(repository: str) -> Path:
         raise SetupError(f"'{repository}' is no file or folder, and Hugging Face did not give it: {reason}") from None
 
 
-def _read(folder: Path, origin: str, text: str = "") -> Source:
+def _read(folder: Path, origin: str, text: str = "") -> TemplateSource:
     beside_tokenizer = (folder / "tokenizer_config.json").is_file() or not text
     tokenizer, token_map, processor, generation, model = (
         _json(folder / f"{name}.json") if beside_tokenizer else {} for name in _METADATA
@@ -66,7 +66,7 @@ def _read(folder: Path, origin: str, text: str = "") -> Source:
         raise SetupError(f"{origin} has no Jinja chat template. {SUPPLY_ONE}")
     tokens = {key: _token(value) for key, value in (token_map | tokenizer).items() if key.endswith("_token")}
     added = tokenizer.get("added_tokens_decoder", {}).values()
-    return Source(
+    return TemplateSource(
         origin,
         text,
         tool_text,

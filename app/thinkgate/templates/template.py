@@ -12,10 +12,10 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from ..core.errors import SetupError
 from ..core.request import Json
-from .sources import Source
+from .sources import TemplateSource
 
 
-class Refusal(Exception):
+class TemplateRefusal(Exception):
     """The template raised on this input."""
 
 
@@ -54,7 +54,7 @@ _ENVIRONMENT.globals.update(raise_exception=_raise, strftime_now=lambda pattern:
 
 
 class Template:
-    def __init__(self, source: Source, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, source: TemplateSource, defaults: Mapping[str, Any]) -> None:
         self.text = source.text + source.tool_text
         try:
             trees = [_ENVIRONMENT.parse(text) for text in (source.text, source.tool_text) if text]
@@ -76,4 +76,4 @@ class Template:
         try:
             return self._compiled[-1 if tools else 0].render(variables)
         except Exception as error:  # a template is a program, and may raise anything
-            raise Refusal(str(error) or type(error).__name__) from error
+            raise TemplateRefusal(str(error) or type(error).__name__) from error

@@ -13,8 +13,8 @@ _ON_AND_OFF = ((True, False), ("enabled", "disabled"), ("thinking", "chat"), ("o
 
 
 @dataclass(frozen=True, slots=True)
-class Switches:
-    positions: dict[str, tuple[object, object]] = field(default_factory=dict)  # each kwarg's on and off, best first
+class ThinkingKwargs:
+    toggles: dict[str, tuple[object, object]] = field(default_factory=dict)  # each kwarg's on and off, best first
     effort_kwarg: str = ""
     efforts: dict[Effort, str] = field(default_factory=dict)  # the template's word for each level that it has
     off_by_default: bool = False  # only for a template whose effort is its switch
@@ -30,11 +30,11 @@ class Switches:
         if thinking is None and effort is not None:
             thinking = effort != "none"
         chosen: Json = {}
-        if thinking is not None and self.positions and not given.keys() & self.positions.keys():
-            name, (on, off) = next(iter(self.positions.items()))
+        if thinking is not None and self.toggles and not given.keys() & self.toggles.keys():
+            name, (on, off) = next(iter(self.toggles.items()))
             chosen[name] = on if thinking else off
         if thinking is False:
-            effort = "none" if "none" in self.efforts or not self.positions else None
+            effort = "none" if "none" in self.efforts or not self.toggles else None
         elif thinking and effort in (None, "none"):
             effort = "high" if self.off_by_default else None
         if effort and self.efforts:
@@ -47,20 +47,20 @@ class Switches:
         return min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
 
 
-def probe_switches(prober: Prober) -> Switches:
+def probe_thinking_kwargs(prober: Prober) -> ThinkingKwargs:
     names = sorted(prober.template.variables, key=lambda name: (name != "enable_thinking", len(name), name))
     names = [name for name in names if re.search("think|reason|effort", name)]
     scales = [name for name in names if re.search("effort|strength|level", name)]
-    positions = {name: pair for name in names if name not in scales and (pair := _positions(prober, name))}
-    on = {name: pair[0] for name, pair in list(positions.items())[:1]}
+    toggles = {name: pair for name in names if name not in scales and (pair := _toggles(prober, name))}
+    on = {name: pair[0] for name, pair in list(toggles.items())[:1]}
     for name in scales:
         if efforts := _efforts(prober, name, on):
             off = _prompt(prober, {name: efforts["none"]}) if "none" in efforts else None
-            return Switches(positions, name, efforts, not positions and off == prober.render([ASK]))
-    return Switches(positions)
+            return ThinkingKwargs(toggles, name, efforts, not toggles and off == prober.render([ASK]))
+    return ThinkingKwargs(toggles)
 
 
-def _positions(prober: Prober, name: str) -> tuple[object, object] | None:
+def _toggles(prober: Prober, name: str) -> tuple[object, object] | None:
     for on, off in ((-1, 0),) if "budget" in name else _ON_AND_OFF:
         prompts = [_prompt(prober, {name: value}) for value in (on, off)]
         if all(prompts) and prompts[0] != prompts[1] and not _prints_any_word(prober, name, {}):

@@ -20,12 +20,12 @@ Head = tuple[str | Annotated[tuple[str, ...], Field(min_length=1)], ...]
 
 
 @lru_cache(maxsize=4096)
-def solid(*markers: str) -> tuple[str, ...]:
+def stripped(*markers: str) -> tuple[str, ...]:
     """Markers without their framing whitespace."""
     return tuple(marker.strip() for marker in markers if marker.strip())
 
 
-def written(spellings: tuple[str, ...]) -> str:
+def canonical(spellings: tuple[str, ...]) -> str:
     return spellings[0] if spellings else ""
 
 
@@ -33,12 +33,12 @@ class Description(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Pair(Description):
+class MarkerPair(Description):
     open: Required
     close: Required
 
 
-class Answer(Description):
+class AnswerMarkers(Description):
     """Markers around the answer that belong to no field. They are matched exactly, whitespace included."""
 
     open: Spellings = ()
@@ -100,7 +100,7 @@ class Tags(Description):
     close: str = ""  # may hold $key; with none, a value runs to the next opener
     padding: str = ""  # framing, once on each side of a value
     unclosed: Literal["never", "line", "call"] = "never"  # what else may end a value whose closer is missing
-    verbatim: Pair | None = None
+    verbatim: MarkerPair | None = None
     escaped_keys: bool = False
     item: str = ""  # values nest, and this key marks a list's entries
 
@@ -126,8 +126,8 @@ class Channels(Description):
 
 
 class Format(Description):
-    reasoning: Pair | None = None
-    answer: Answer = Answer()
+    reasoning: MarkerPair | None = None
+    answer: AnswerMarkers = AnswerMarkers()
     channels: Channels | None = None
     section: Section = Section()
     call: Call = Call()
@@ -153,7 +153,7 @@ class Format(Description):
     def openers(self) -> tuple[str, ...]:
         """The markers at which prose gives way to calls."""
         bare = self.section.optional or not self.section.open
-        return solid(*self.section.open, *(self.call.open if bare else ()))
+        return stripped(*self.section.open, *(self.call.open if bare else ()))
 
     @property
     def writes_json(self) -> bool:
@@ -162,7 +162,7 @@ class Format(Description):
     def markers(self) -> list[str]:
         """Every literal that a reader looks for, apart from the end tokens."""
         parts = self.model_dump(exclude={"end", "hints", "ids", "envelope"}, exclude_defaults=True)
-        return list(dict.fromkeys(solid(*_strings(parts))))
+        return list(dict.fromkeys(stripped(*_strings(parts))))
 
 
 def _strings(value: object) -> Iterator[str]:

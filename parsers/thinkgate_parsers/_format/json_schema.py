@@ -25,7 +25,7 @@ def resolve(root: object, reference: str) -> object:
     return node
 
 
-class Shape:
+class ValueSchema:
     """The alternatives that a value may fit. Schemas come from clients, so any part may be missing or wrong."""
 
     def __init__(self, root: object, schemas: list[Any] | None = None) -> None:
@@ -50,13 +50,13 @@ class Shape:
                 found.add("null")
         return frozenset(found | {"integer"} if "number" in found else found)
 
-    def member(self, key: str) -> "Shape":
+    def member(self, key: str) -> "ValueSchema":
         declared = [o["properties"].get(key) for o in self._options if isinstance(o.get("properties"), Mapping)]
         others = [option.get("additionalProperties") for option in self._options]
-        return Shape(self._root, declared if any(schema is not None for schema in declared) else others)
+        return ValueSchema(self._root, declared if any(schema is not None for schema in declared) else others)
 
-    def item(self) -> "Shape":
-        return Shape(self._root, [option.get("items") for option in self._options])
+    def item(self) -> "ValueSchema":
+        return ValueSchema(self._root, [option.get("items") for option in self._options])
 
     def _expand(self, pending: list[Any]) -> Iterator[Mapping[str, Any]]:
         seen: set[int] = set()  # references may form a loop

@@ -4,15 +4,15 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .description import ID, INDEX, KEY, NAME, NUMBER, Envelope, Format, Notation, Tags, written
+from .description import ID, INDEX, KEY, NAME, NUMBER, Envelope, Format, Notation, Tags, canonical
 from .ids import native_id
 from .json_schema import json_type
 
 
 def write_calls(format: Format, calls: Sequence[tuple[str, Mapping[str, Any]]], first_index: int = 0) -> str:
     """Each call is a name and its arguments."""
-    frames = [
-        _frame_opening(format, name, first_index + number, number + 1)
+    bodies = [
+        _body_opening(format, name, first_index + number, number + 1)
         + _arguments(format, arguments)
         + call_closing(format, name)
         for number, (name, arguments) in enumerate(calls)
@@ -20,11 +20,11 @@ def write_calls(format: Format, calls: Sequence[tuple[str, Mapping[str, Any]]], 
     opening, closing = _section_markers(format)
     if channels := format.channels:
         headers = (channels.call_header.replace(NAME, name) for name, _ in calls)
-        messages = (header + opening + frame + closing for header, frame in zip(headers, frames, strict=True))
+        messages = (header + opening + body + closing for header, body in zip(headers, bodies, strict=True))
         return (channels.close[0] + channels.start).join(messages)
     if format.section.per_call:
-        return format.call.separator.join(opening + frame + closing for frame in frames)
-    return opening + (", " if format.section.listed is True else format.call.separator).join(frames) + closing
+        return format.call.separator.join(opening + body + closing for body in bodies)
+    return opening + (", " if format.section.listed is True else format.call.separator).join(bodies) + closing
 
 
 def call_opening(format: Format, name: str | None, index: int) -> str:
@@ -32,14 +32,14 @@ def call_opening(format: Format, name: str | None, index: int) -> str:
     header = format.channels.call_header if format.channels else ""
     opening = header + _section_markers(format)[0]
     if name is not None:
-        return opening.replace(NAME, name) + _frame_opening(format, name, index, 1)
-    frame = written(format.call.open) if envelope_of(format) else _frame_opening(format, NAME, index, 1)
-    return (opening + frame).partition(NAME)[0]
+        return opening.replace(NAME, name) + _body_opening(format, name, index, 1)
+    body = canonical(format.call.open) if envelope_of(format) else _body_opening(format, NAME, index, 1)
+    return (opening + body).partition(NAME)[0]
 
 
 def call_closing(format: Format, name: str) -> str:
     """What follows a call's arguments."""
-    return ("}" if envelope_of(format) else "") + written(format.call.close).replace(NAME, name)
+    return ("}" if envelope_of(format) else "") + canonical(format.call.close).replace(NAME, name)
 
 
 def envelope_of(format: Format) -> Envelope | None:
@@ -49,12 +49,12 @@ def envelope_of(format: Format) -> Envelope | None:
 
 def _section_markers(format: Format) -> tuple[str, str]:
     section = format.section
-    opening, closing = ("", "") if format.unmarked else (written(section.open), written(section.close))
+    opening, closing = ("", "") if format.unmarked else (canonical(section.open), canonical(section.close))
     return (opening + "[", "]" + closing) if section.listed is True else (opening, closing)
 
 
-def _frame_opening(format: Format, name: str, index: int, number: int) -> str:
-    opening = written(format.call.open)
+def _body_opening(format: Format, name: str, index: int, number: int) -> str:
+    opening = canonical(format.call.open)
     if envelope := envelope_of(format):
         if envelope.keyed:
             return f"{opening}{{{_json(name)}: "

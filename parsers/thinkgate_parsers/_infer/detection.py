@@ -5,9 +5,9 @@ from functools import cache
 from typing import Literal
 
 from .._format.catalog import builtin_formats
-from .._format.description import Format, Pair, solid
+from .._format.description import Format, MarkerPair, stripped
 from .learning import learn_format, learn_reasoning
-from .samples import Renderer, SampleCall, Sampler, same_calls
+from .samples import Renderer, SampleCall, TemplateSamples, same_calls
 
 FALLBACK = "hermes"
 _SAMPLE: SampleCall = ("zq_first", {"zq_key": "zq value"})
@@ -23,26 +23,26 @@ class Detection:
 def detect(render: Renderer, source: str) -> Detection:
     """`source` is the template's text, and a prompt that it rendered."""
     render = cache(render)
-    samplers = [Sampler(render), Sampler(render, indexed_ids=True)]
+    variants = [TemplateSamples(render), TemplateSamples(render, indexed_ids=True)]
     formats = {name: _with_known_reasoning(format, source) for name, format in builtin_formats().items()}
-    if "zq value" not in samplers[0].turn(samplers[0].message([_SAMPLE]))[1]:
+    if "zq value" not in variants[0].turn(variants[0].message([_SAMPLE]))[1]:
         evidence = {name: _mentions(format, source) for name, format in formats.items()}
         name = max(evidence, key=evidence.__getitem__) if any(evidence.values()) else FALLBACK
         return Detection(
             name, with_reasoning(formats[name], render, source), "mentioned" if evidence[name] else "fallback"
         )
 
-    learned_markers = learn_reasoning(samplers[0], source)
+    learned_markers = learn_reasoning(variants[0], source)
     fits: dict[str, int] = {}
     for name, format in formats.items():
         formats[name] = format = _with_learned_reasoning(format, learned_markers)
-        if (leftover := _leftover(format, samplers[format.ids == "indexed"])) is not None:
+        if (leftover := _leftover(format, variants[format.ids == "indexed"])) is not None:
             fits[name] = leftover
     best = min(fits, key=fits.__getitem__, default=None)
     # Text left over means markers that the built-in format does not know, and a learned one may.
     if best is None or fits[best]:
-        for sampler in samplers:
-            if learned := learn_format(sampler, source):
+        for samples in variants:
+            if learned := learn_format(samples, source):
                 return Detection("learned", learned, "learned")
     if best is None:
         return Detection("unknown", formats[FALLBACK], "unknown")
@@ -50,24 +50,24 @@ def detect(render: Renderer, source: str) -> Detection:
 
 
 def reads_back(format: Format, render: Renderer) -> bool:
-    return _leftover(format, Sampler(render, indexed_ids=format.ids == "indexed")) is not None
+    return _leftover(format, TemplateSamples(render, indexed_ids=format.ids == "indexed")) is not None
 
 
-def _leftover(format: Format, sampler: Sampler) -> int | None:
+def _leftover(format: Format, samples: TemplateSamples) -> int | None:
     """How much text is left over when the format reads a sample call, or None if it does not read it."""
-    sample = sampler.message([_SAMPLE])
-    read = sampler.read_back(format, sample)
+    sample = samples.message([_SAMPLE])
+    read = samples.read_back(format, sample)
     return len(read.content.strip()) if same_calls(read, sample) else None
 
 
 def with_reasoning(format: Format, render: Renderer, source: str) -> Format:
     """The format, with the template's reasoning markers where it has any."""
-    learned = learn_reasoning(Sampler(render), source)
+    learned = learn_reasoning(TemplateSamples(render), source)
     return _with_learned_reasoning(_with_known_reasoning(format, source), learned)
 
 
-def mentions_reasoning(markers: Pair | None, source: str) -> bool:
-    return markers is not None and any(marker in source for marker in solid(*markers.open, *markers.close))
+def mentions_reasoning(markers: MarkerPair | None, source: str) -> bool:
+    return markers is not None and any(marker in source for marker in stripped(*markers.open, *markers.close))
 
 
 def _with_known_reasoning(format: Format, source: str) -> Format:
@@ -76,7 +76,7 @@ def _with_known_reasoning(format: Format, source: str) -> Format:
     return format.model_copy(update={"reasoning": known}) if known and not format.channels else format
 
 
-def _with_learned_reasoning(format: Format, learned: Pair | None) -> Format:
+def _with_learned_reasoning(format: Format, learned: MarkerPair | None) -> Format:
     if (
         learned is None
         or format.channels
@@ -89,7 +89,7 @@ def _with_learned_reasoning(format: Format, learned: Pair | None) -> Format:
 def _mentions(format: Format, source: str) -> int:
     """How much of the format the template spells out, if it spells out every marker of a call."""
     tags = format.arguments.tagged
-    needed = solid(*format.section.open[:1], *format.call.open[:1], *([tags.open] if tags else []))
+    needed = stripped(*format.section.open[:1], *format.call.open[:1], *([tags.open] if tags else []))
     if needed and all(marker in source for marker in needed):
         return sum(map(len, needed))
     return sum(hint in source for hint in format.hints)

@@ -41,7 +41,7 @@ def sample_id(number: int) -> str:
     return "zqcallid" + "abcdef"[number]
 
 
-class Sampler:
+class TemplateSamples:
     def __init__(self, render: Renderer, *, indexed_ids: bool = False) -> None:
         self.render, self.indexed_ids = render, indexed_ids
         self.prompt = self._after_question(None)

@@ -4,11 +4,11 @@ import json
 import re
 from functools import lru_cache
 
-from .._format.description import JSON, NAME, PLACEHOLDERS, Envelope, Head, solid
-from .._format.json_schema import Shape
+from .._format.description import JSON, NAME, PLACEHOLDERS, Envelope, Head, stripped
+from .._format.json_schema import ValueSchema
 from .cursor import SPACE, Cursor, Malformed, Step
 from .literals import LiteralReader, translate
-from .state import Point, Turn
+from .state import Point, ReaderState
 from .tags import TagReader
 
 _NAME = re.compile(r"[^\s<>\"\ud800-\udfff]{1,256}")
@@ -18,79 +18,79 @@ _NAME = re.compile(r"[^\s<>\"\ud800-\udfff]{1,256}")
 def _word_pattern(following: Head) -> re.Pattern[str]:
     """A name or an id, which ends at any punctuation that the rest of the head can begin with."""
     literals = [part if isinstance(part, str) else part[0] for part in following]
-    firsts = {literal[0] for literal in solid(*literals)}
+    firsts = {literal[0] for literal in stripped(*literals)}
     return re.compile(rf"[\w{re.escape(''.join(sorted(set('.:/-') - firsts)))}]*")
 
 
-class FrameReader:
-    def __init__(self, turn: Turn) -> None:
-        self._turn, self._cursor, self._format = turn, turn.cursor, turn.format
+class CallBodyReader:
+    def __init__(self, state: ReaderState) -> None:
+        self._state, self._cursor, self._format = state, state.cursor, state.format
 
     def read(self, *, marked: bool, name: str = "") -> Step[None]:
         """With no marker before it, only the name of an offered tool tells a call from prose."""
         cursor, format = self._cursor, self._format
-        yield from cursor.run(SPACE)
+        yield from cursor.read_while(SPACE)
         if format.envelope and (NAME not in format.call.head or (yield from cursor.peek(("{",)))):
             name = yield from self._envelope(format.envelope, marked)
         else:
             name = (yield from self._head(format.call.head, marked)) or name
             if tags := format.arguments.tagged:
                 closers = self.closers(name)
-                yield from self._begin(name, marked, (*solid(tags.open), *closers))
-                reader = TagReader(cursor, format, tags, self._turn.output.arguments)
-                yield from reader.arguments(Shape(self._turn.tools.get(name)), closers)
+                yield from self._begin(name, marked, (*stripped(tags.open), *closers))
+                reader = TagReader(cursor, format, tags, self._state.output.arguments)
+                yield from reader.arguments(ValueSchema(self._state.tools.get(name)), closers)
                 return
             yield from self._literal(name, marked)
         # A literal shows its own end, so a model that stops right after it has left nothing unwritten.
         closers = self.closers(name)
-        if closers and not (yield from cursor.take_spaced(closers)) and not (yield from self._turn.has_stopped()):
+        if closers and not (yield from cursor.take_spaced(closers)) and not (yield from self._state.has_stopped()):
             raise Malformed
 
     def closers(self, name: str) -> tuple[str, ...]:
-        return tuple(closer.replace(NAME, name) for closer in solid(*self._format.call.close))
+        return tuple(closer.replace(NAME, name) for closer in stripped(*self._format.call.close))
 
     def _head(self, head: Head, marked: bool) -> Step[str]:
         cursor, name = self._cursor, ""
         for position, part in enumerate(head):
-            yield from cursor.run(SPACE)
+            yield from cursor.read_while(SPACE)
             if isinstance(part, tuple):
-                if (yield from cursor.peek(solid(part[0]))):
+                if (yield from cursor.peek(stripped(part[0]))):
                     yield from self._head(part, marked)
             elif part not in PLACEHOLDERS:
-                yield from cursor.expect(solid(part))
+                yield from cursor.expect(stripped(part))
             elif part == NAME:
-                name = yield from cursor.run(_word_pattern(head[position + 1 :]))
+                name = yield from cursor.read_while(_word_pattern(head[position + 1 :]))
                 self._check(name, marked)
             else:
-                yield from cursor.run(_word_pattern(head[position + 1 :]))
+                yield from cursor.read_while(_word_pattern(head[position + 1 :]))
         return name
 
     def _check(self, name: str, marked: bool) -> None:
-        must_be_offered = self._turn.only_offered or (not marked and self._turn.tools)
-        if not _NAME.fullmatch(name) or (must_be_offered and name not in self._turn.tools):
+        must_be_offered = self._state.only_offered or (not marked and self._state.tools)
+        if not _NAME.fullmatch(name) or (must_be_offered and name not in self._state.tools):
             raise Malformed
 
     def _begin(self, name: str, marked: bool, openers: tuple[str, ...]) -> Step[None]:
         self._check(name, marked)
-        yield from self._cursor.run(SPACE)
+        yield from self._cursor.read_while(SPACE)
         if not (yield from self._cursor.peek(openers)):
             raise Malformed
-        self._turn.output.start_call(name)
-        yield from self._turn.reach(Point.ARGUMENTS)
+        self._state.output.start_call(name)
+        yield from self._state.reach(Point.ARGUMENTS)
 
     def _literal(self, name: str, marked: bool) -> Step[None]:
         notation = self._format.arguments.literal
         yield from self._begin(name, marked, (notation.open,))
-        yield from LiteralReader(self._cursor, notation, self._turn.output.arguments).arguments()
+        yield from LiteralReader(self._cursor, notation, self._state.output.arguments).arguments()
 
     def _envelope(self, envelope: Envelope, marked: bool) -> Step[str]:
-        cursor, output = self._cursor, self._turn.output
+        cursor, output = self._cursor, self._state.output
         name, arguments, streamed = "", None, False
         yield from cursor.expect(("{",))
         while True:
             key = yield from _json_string(cursor)
             yield from cursor.expect((":",))
-            yield from cursor.run(SPACE)
+            yield from cursor.read_while(SPACE)
             if envelope.keyed and not name:
                 name, key = key, envelope.arguments[0]
             if key in envelope.name and not name:
@@ -126,7 +126,7 @@ def _json_value(cursor: Cursor) -> Step[str]:
 
 
 def _json_string(cursor: Cursor) -> Step[str]:
-    yield from cursor.run(SPACE)
+    yield from cursor.read_while(SPACE)
     if not (yield from cursor.peek(('"',))):
         raise Malformed
     return str(json.loads((yield from _json_value(cursor))))

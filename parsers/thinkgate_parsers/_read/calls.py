@@ -1,9 +1,9 @@
 """Reads a run of calls, and decides what becomes of one that is cut or malformed."""
 
-from .._format.description import solid
-from .call_body import FrameReader
+from .._format.description import stripped
+from .call_body import CallBodyReader
 from .cursor import SPACE, Malformed, Step
-from .state import Turn
+from .state import ReaderState
 
 
 def _drop(text: str) -> None:
@@ -11,11 +11,11 @@ def _drop(text: str) -> None:
 
 
 class CallReader:
-    def __init__(self, turn: Turn) -> None:
-        self._turn, self._cursor, self._output, self._format = turn, turn.cursor, turn.output, turn.format
-        self._frame = FrameReader(turn)
-        self._call_openers = solid(*turn.format.call.open)
-        self._section_closers = solid(*turn.format.section.close)
+    def __init__(self, state: ReaderState) -> None:
+        self._state, self._cursor, self._output, self._format = state, state.cursor, state.output, state.format
+        self._body_reader = CallBodyReader(state)
+        self._call_openers = stripped(*state.format.call.open)
+        self._section_closers = stripped(*state.format.section.close)
 
     def read(self, *, marked: bool = True, name: str = "") -> Step[None]:
         self._cursor.record()
@@ -25,7 +25,7 @@ class CallReader:
                 yield from steps
                 break
             except Malformed:
-                if not (yield from self._give_up(marked)):
+                if not (yield from self._skip_failed_call(marked)):
                     return
                 self._cursor.record()
                 steps = self._calls(marked, listed=False)
@@ -35,21 +35,21 @@ class CallReader:
         """Inside reasoning, calls are real only if the turn ends with them. Otherwise nothing is consumed."""
         self._cursor.record()
         self._output.hold()
-        self._turn.drafting = True
+        self._state.in_draft_call = True
         try:
             while (yield from self._cursor.peek(self._format.openers)):
                 yield from self._section(marked=True)
-                yield from self._cursor.run(SPACE)
-            real = bool(self._output.calling) and (yield from self._turn.has_stopped())
+                yield from self._cursor.read_while(SPACE)
+            real = bool(self._output.calling) and (yield from self._state.has_stopped())
         except Malformed:
             real = False
-        self._turn.drafting = False
+        self._state.in_draft_call = False
         (self._output.commit if real else self._output.withdraw)()
         return real
 
     def _section(self, marked: bool, name: str = "") -> Step[None]:
         cursor, section = self._cursor, self._format.section
-        yield from cursor.take_spaced(solid(*section.open))
+        yield from cursor.take_spaced(stripped(*section.open))
         listed = bool(section.listed) and bool((yield from cursor.take_spaced(("[",))))
         if section.listed is True and not listed:
             raise Malformed
@@ -62,7 +62,7 @@ class CallReader:
         if not (yield from cursor.take_spaced(self._call_openers)) and self._call_openers and marked:
             raise Malformed
         while True:
-            yield from self._frame.read(marked=marked, name=name)
+            yield from self._body_reader.read(marked=marked, name=name)
             if section.atomic:
                 output.hold()
             output.end_call()
@@ -87,7 +87,7 @@ class CallReader:
         cursor, format = self._cursor, self._format
         if format.section.drops_text:
             return (yield from self._skip_noise()) and bool((yield from cursor.take(self._call_openers)))
-        separators = solid(format.call.separator)
+        separators = stripped(format.call.separator)
         if not (format.section.open or separators or format.channels):
             return False
         separated = yield from cursor.take_spaced(separators)
@@ -98,13 +98,13 @@ class CallReader:
                 return True
         elif (separated or self._section_closers) and not (yield from cursor.at_end()):
             return not (yield from cursor.peek(format.end))
-        if cursor.starved and cursor.cut:
+        if cursor.hit_eof and cursor.truncated:
             raise Malformed
         return False
 
     def _skip_noise(self) -> Step[bool]:
         """Says whether another call follows."""
-        marker = yield from self._cursor.flow_before(self._call_openers + self._section_closers, _drop)
+        marker = yield from self._cursor.stream_before(self._call_openers + self._section_closers, _drop)
         if not marker:
             raise Malformed
         return not (yield from self._close_section())
@@ -113,26 +113,26 @@ class CallReader:
         if (yield from self._cursor.take_spaced(self._section_closers)):
             self._commit()
             return True
-        if self._cursor.starved and self._cursor.cut:
+        if self._cursor.hit_eof and self._cursor.truncated:
             raise Malformed
         return False
 
     def _commit(self) -> None:
-        if not self._turn.drafting:
+        if not self._state.in_draft_call:
             self._output.commit()
             self._cursor.record()
 
-    def _give_up(self, marked: bool) -> Step[bool]:
+    def _skip_failed_call(self, marked: bool) -> Step[bool]:
         """Consumes the rest of a failed call, and says whether its section goes on."""
         cursor, format, name = self._cursor, self._format, self._output.calling
-        cut = cursor.starved and cursor.cut and bool(marked or name)
+        cut = cursor.hit_eof and cursor.truncated and bool(marked or name)
         goes_on = False
         if cut:
-            yield from cursor.flow((), _drop)
+            yield from cursor.stream_until((), _drop)
         elif name:
-            closers = self._frame.closers(name) + self._section_closers
+            closers = self._body_reader.closers(name) + self._section_closers
             boundaries = self._call_openers + format.openers + (format.channels.close if format.channels else ())
-            if (yield from cursor.flow_before(closers + boundaries, _drop)) in closers:
+            if (yield from cursor.stream_before(closers + boundaries, _drop)) in closers:
                 yield from cursor.take(closers)
             if format.section.open and not (yield from cursor.take_spaced(self._section_closers)):
                 goes_on = bool((yield from cursor.peek(self._call_openers)))

@@ -6,13 +6,13 @@ from enum import Enum, auto
 from .._format.description import Channels
 from .calls import CallReader
 from .cursor import SPACE, Step
-from .state import Point, Thinking, Turn
+from .state import Point, ReaderState, Thinking
 
 _WORDS = re.compile(r"<[^<>\s]*>|[^<\s]+")
 _LONGEST_HEADER = 400
 
 
-class Route(Enum):
+class Destination(Enum):
     REASONING = auto()
     ANSWER = auto()
     CALLS = auto()
@@ -26,32 +26,34 @@ def open_message(prompt: str, channels: Channels) -> str:
 
 
 class ChannelReader:
-    def __init__(self, turn: Turn, channels: Channels) -> None:
-        self._turn, self._cursor, self._output, self._channels = turn, turn.cursor, turn.output, channels
-        self._calls = CallReader(turn)
+    def __init__(self, state: ReaderState, channels: Channels) -> None:
+        self._state, self._cursor, self._output, self._channels = state, state.cursor, state.output, channels
+        self._calls = CallReader(state)
 
     def read(self) -> Step[None]:
-        turn, cursor, channels = self._turn, self._cursor, self._channels
+        state, cursor, channels = self._state, self._cursor, self._channels
         while not (yield from cursor.at_end()):
-            turn.thinking = Thinking.UNDECIDED
+            state.thinking = Thinking.UNDECIDED
             cursor.record()
             if (yield from cursor.take_spaced((channels.start,))):
                 cursor.record()
             header, ending = yield from self._header()
-            route, name = self._route(header + ending) if ending in channels.body else (Route.ANSWER, "")
-            if route is not Route.REASONING and turn.pause_at is Point.REPLY and not cursor.ended:
+            destination, name = (
+                self._destination(header + ending) if ending in channels.body else (Destination.ANSWER, "")
+            )
+            if destination is not Destination.REASONING and state.pause_at is Point.REPLY and not cursor.ended:
                 cursor.rewind()
-                yield from turn.reach(Point.REPLY)
+                yield from state.reach(Point.REPLY)
                 continue
             raw = cursor.recorded()
             if ending in channels.body:
-                yield from self._body(route, name)
+                yield from self._body(destination, name)
             elif not ending and not self._is_bare_framing(raw):
                 self._output.text(raw)  # no header after all: nothing may be lost
-                yield from self._body(Route.ANSWER, "")
+                yield from self._body(Destination.ANSWER, "")
 
     def _header(self) -> Step[tuple[str, str]]:
-        endings, header = self._channels.body + self._channels.close + self._turn.format.end, ""
+        endings, header = self._channels.body + self._channels.close + self._state.format.end, ""
         while len(header) < _LONGEST_HEADER:
             if ending := (yield from self._cursor.take(endings)):
                 return header, ending
@@ -62,10 +64,10 @@ class ChannelReader:
 
     def _is_bare_framing(self, raw: str) -> bool:
         cursor = self._cursor
-        cut_here = cursor.cut and cursor.starved and (len(raw.split()) < 2 or "<" in raw)
+        cut_here = cursor.truncated and cursor.hit_eof and (len(raw.split()) < 2 or "<" in raw)
         return cut_here or not raw.strip()
 
-    def _route(self, header: str) -> tuple[Route, str]:
+    def _destination(self, header: str) -> tuple[Destination, str]:
         channels, words = self._channels, _WORDS.findall(header)
         labels = channels.reasoning + channels.answer
         others = [word for word in words if word not in labels]
@@ -73,25 +75,25 @@ class ChannelReader:
             word.removeprefix(channels.tool) for word in others if channels.tool and word.startswith(channels.tool)
         ]
         if tools or any(word in channels.calls for word in words):
-            return Route.CALLS if self._turn.expects_calls else Route.ANSWER, tools[0] if tools else ""
+            return Destination.CALLS if self._state.expects_calls else Destination.ANSWER, tools[0] if tools else ""
         if channels.foreign and any(word.startswith(channels.foreign) for word in others):
-            return Route.NOWHERE, ""
+            return Destination.NOWHERE, ""
         is_reasoning = any(word in channels.reasoning for word in words)
-        return Route.REASONING if is_reasoning else Route.ANSWER, ""
+        return Destination.REASONING if is_reasoning else Destination.ANSWER, ""
 
-    def _body(self, route: Route, name: str) -> Step[None]:
-        turn, output, closers = self._turn, self._output, self._channels.close
-        turn.thinking = Thinking.OPEN if route is Route.REASONING else Thinking.CLOSED
-        if route is Route.REASONING:
-            yield from turn.flow(closers, output.reasoning)
+    def _body(self, destination: Destination, name: str) -> Step[None]:
+        state, output, closers = self._state, self._output, self._channels.close
+        state.thinking = Thinking.OPEN if destination is Destination.REASONING else Thinking.CLOSED
+        if destination is Destination.REASONING:
+            yield from state.stream_until(closers, output.reasoning)
             output.end_reasoning()
-        elif route is Route.NOWHERE:
-            yield from turn.flow(closers, lambda _: None)
+        elif destination is Destination.NOWHERE:
+            yield from state.stream_until(closers, lambda _: None)
         else:
-            if route is Route.CALLS:
+            if destination is Destination.CALLS:
                 yield from self._calls.read(name=name)
-                output.text((yield from self._cursor.run(SPACE)))
+                output.text((yield from self._cursor.read_while(SPACE)))
             else:
-                yield from turn.reach(Point.PROSE)
-            yield from turn.flow(closers, output.text)
+                yield from state.reach(Point.PROSE)
+            yield from state.stream_until(closers, output.text)
         yield from self._cursor.take(closers)

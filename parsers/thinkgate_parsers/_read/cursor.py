@@ -20,7 +20,7 @@ class Malformed(Exception):
     """The text does not fit the format. Readers raise it among themselves; it never leaves the parser."""
 
 
-class Stops:
+class MarkerSet:
     """A set of markers to search for. The earliest wins, and then the longest."""
 
     __slots__ = ("_longest", "markers", "suspect")
@@ -55,22 +55,33 @@ class Stops:
 
 
 @lru_cache(maxsize=4096)
-def _stops(markers: tuple[str, ...]) -> Stops:
-    return Stops(markers)
+def _marker_set(markers: tuple[str, ...]) -> MarkerSet:
+    return MarkerSet(markers)
 
 
 class Cursor:
-    __slots__ = ("_at", "_mark", "_received", "_shortcut", "_sink", "_tape", "_text", "cut", "ended", "starved")
+    __slots__ = (
+        "_at",
+        "_mark",
+        "_received",
+        "_recording",
+        "_shortcut",
+        "_sink",
+        "_text",
+        "ended",
+        "hit_eof",
+        "truncated",
+    )
 
     def __init__(self) -> None:
         self._text = ""
         self._at = self._mark = self._received = 0
-        self._tape: list[str] | None = None
+        self._recording: list[str] | None = None
         self._sink: Sink | None = None  # where text goes, while a reader waits in the middle of a flow
         self._shortcut: Callable[[str], object] | None = None  # true for a delta that the reader must look at
         self.ended = False
-        self.cut = False  # it ended at the token limit
-        self.starved = False  # a read failed only because the text had ended
+        self.truncated = False  # it ended at the token limit
+        self.hit_eof = False  # a read failed only because the text had ended
 
     @property
     def position(self) -> int:
@@ -86,33 +97,33 @@ class Cursor:
         if self._shortcut is None or self._sink is None or self._shortcut(text):
             self._text += text
             return True
-        if self._tape is not None:
-            self._tape.append(text)
+        if self._recording is not None:
+            self._recording.append(text)
         self._sink(text)
         return False
 
-    def flow(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+    def stream_until(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
         """Passes text on up to a marker, which is consumed and returned. Returns "" at the end of the text."""
-        marker = yield from self.flow_before(markers, sink)
+        marker = yield from self.stream_before(markers, sink)
         self._at += len(marker)
         return marker
 
-    def flow_before(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
-        stops = _stops(markers)
+    def stream_before(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+        stops = _marker_set(markers)
         while True:
             start = self._at
             self._at, marker = stops.find(self._text, start, self.ended)
             if self._at > start:
                 sink(self._text[start : self._at])
             if marker or self.ended:
-                self.starved = not marker
+                self.hit_eof = not marker
                 return marker
-            self._settle()
+            self._drop_consumed()
             self._sink, self._shortcut = sink, None if self._text else stops.suspect
             yield
             self._sink = self._shortcut = None
 
-    def pour(self, pattern: re.Pattern[str], sink: Sink) -> Step[None]:
+    def stream_while(self, pattern: re.Pattern[str], sink: Sink) -> Step[None]:
         """Passes on the longest run of a repeating pattern."""
         while True:
             match = pattern.match(self._text, self._at)
@@ -122,25 +133,25 @@ class Cursor:
             if self._at < len(self._text):
                 return
             if self.ended:
-                self.starved = True
+                self.hit_eof = True
                 return
-            self._settle()
+            self._drop_consumed()
             self._sink, self._shortcut = sink, lambda text: not pattern.fullmatch(text)
             yield
             self._sink = self._shortcut = None
 
-    def run(self, pattern: re.Pattern[str]) -> Step[str]:
+    def read_while(self, pattern: re.Pattern[str]) -> Step[str]:
         pieces: list[str] = []
-        yield from self.pour(pattern, pieces.append)
+        yield from self.stream_while(pattern, pieces.append)
         return "".join(pieces)
 
     def peek(self, markers: tuple[str, ...]) -> Step[str]:
-        stops = _stops(markers)
+        stops = _marker_set(markers)
         while (marker := stops.match(self._text, self._at, self.ended)) is None:
-            self._settle()
+            self._drop_consumed()
             yield
         if self.ended and not marker and stops.match(self._text, self._at, final=False) is None:
-            self.starved = True
+            self.hit_eof = True
         return marker
 
     def take(self, markers: tuple[str, ...]) -> Step[str]:
@@ -149,7 +160,7 @@ class Cursor:
         return marker
 
     def take_spaced(self, markers: tuple[str, ...]) -> Step[str]:
-        yield from self.run(SPACE)
+        yield from self.read_while(SPACE)
         return (yield from self.take(markers))
 
     def expect(self, markers: tuple[str, ...]) -> Step[None]:
@@ -160,37 +171,37 @@ class Cursor:
     def characters(self, count: int) -> Step[str]:
         """Fewer come back only at the end of the text."""
         while self.unread < count and not self.ended:
-            self._settle()
+            self._drop_consumed()
             yield
         text = self._text[self._at : self._at + count]
         self._at += len(text)
-        self.starved |= len(text) < count
+        self.hit_eof |= len(text) < count
         return text
 
     def at_end(self) -> Step[bool]:
         while not self.unread and not self.ended:
-            self._settle()
+            self._drop_consumed()
             yield
         return not self.unread
 
     def record(self) -> None:
         """Starts to keep consumed text, in case it has to be given back."""
-        self._tape, self._mark, self.starved = [], self._at, False
+        self._recording, self._mark, self.hit_eof = [], self._at, False
 
     def recorded(self) -> str:
         """Stops recording, and returns what was consumed meanwhile."""
-        tape, self._tape = self._tape or [], None
-        return "".join(tape) + self._text[self._mark : self._at]
+        recording, self._recording = self._recording or [], None
+        return "".join(recording) + self._text[self._mark : self._at]
 
     def rewind(self) -> None:
         """Stops recording, and makes what was consumed meanwhile unread again."""
-        if self._tape:
-            self._text, self._mark = "".join(self._tape) + self._text[self._mark :], 0
-        self._at, self._tape, self.starved = self._mark, None, False
+        if self._recording:
+            self._text, self._mark = "".join(self._recording) + self._text[self._mark :], 0
+        self._at, self._recording, self.hit_eof = self._mark, None, False
 
     def discard_unread(self) -> int:
         count = self.unread
-        self._settle()
+        self._drop_consumed()
         self._text, self._received = "", self._received - count
         return count
 
@@ -200,8 +211,8 @@ class Cursor:
             self._sink(self._text[self._at :])
             self._at = len(self._text)
 
-    def _settle(self) -> None:
-        if self._tape is not None and self._at > self._mark:
-            self._tape.append(self._text[self._mark : self._at])
+    def _drop_consumed(self) -> None:
+        if self._recording is not None and self._at > self._mark:
+            self._recording.append(self._text[self._mark : self._at])
         self._text = self._text[self._at :]
         self._at = self._mark = 0

@@ -6,7 +6,7 @@ _OPENING = re.compile(r"\s*(?:(?:[-*+>]|\d+[.)])\s+)*(?:(`{3,})[^`]*|(~{3,})[^~]
 _LINE_ENDS = 64  # only the two ends of a line can open or close a fence
 
 
-class Fences:
+class CodeFences:
     __slots__ = ("_fence", "_line", "_ticks", "_unseen")
 
     def __init__(self) -> None:

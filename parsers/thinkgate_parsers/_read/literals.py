@@ -70,7 +70,7 @@ class LiteralReader:
             yield from self._entries("]" if opener == "[" else ")", "", depth)
             self._emit("]")
         else:
-            word = yield from self._cursor.run(_WORD)
+            word = yield from self._cursor.read_while(_WORD)
             keywords = _KEYWORDS if self._is_json else _PYTHON_KEYWORDS
             if word not in keywords and not _NUMBER.fullmatch(word):
                 raise Malformed
@@ -97,7 +97,7 @@ class LiteralReader:
     def _key(self, assign: str) -> Step[None]:
         if quote := (yield from self._cursor.take(self._notation.quotes)):
             yield from self._string(quote)
-        elif (key := (yield from self._cursor.run(_BARE_KEY)).strip()) and self._takes_bare(key):
+        elif (key := (yield from self._cursor.read_while(_BARE_KEY)).strip()) and self._takes_bare(key):
             self._emit(encode_basestring(key))
         else:
             raise Malformed
@@ -109,7 +109,7 @@ class LiteralReader:
         return self._notation.bare_keys or (not self._is_json and bool(_NUMBER.fullmatch(key)))
 
     def _space(self) -> Step[None]:
-        space = yield from self._cursor.run(SPACE)
+        space = yield from self._cursor.read_while(SPACE)
         if space and self._is_json:
             if space.strip(" \t\r\n"):
                 raise Malformed
@@ -121,10 +121,10 @@ class LiteralReader:
         stops = (quote,) if self._notation.escapes == "none" else (quote, "\\")
         while True:
             if self._is_json:
-                yield from cursor.pour(_JSON_TEXT, emit)
+                yield from cursor.stream_while(_JSON_TEXT, emit)
                 marker = yield from cursor.take(stops)
             else:
-                marker = yield from cursor.flow(stops, lambda text: emit(escaped(text)))
+                marker = yield from cursor.stream_until(stops, lambda text: emit(escaped(text)))
             if marker == quote:
                 emit('"')
                 return

@@ -3,7 +3,7 @@
 from .._events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reasoning, Text
 from .._format.description import Format
 from .._format.ids import new_id
-from .fences import Fences
+from .fences import CodeFences
 
 _NEWLINES = "\r\n"
 
@@ -11,7 +11,7 @@ _NEWLINES = "\r\n"
 class Output:
     def __init__(self, format: Format, *, expects_calls: bool, whole_calls: bool) -> None:
         self.events: list[Event] = []
-        self.fences = Fences() if expects_calls else None
+        self.fences = CodeFences() if expects_calls else None
         self.calling = ""  # the name of the call being read
         self._format = format
         self._trims = expects_calls and format.trim

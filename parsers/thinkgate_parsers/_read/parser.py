@@ -5,13 +5,13 @@ from typing import Any
 
 from .._events import CallAbort, CallEnd, CallStart, Event, merged
 from .._format.catalog import find_format
-from .._format.description import Format, solid
+from .._format.description import Format, stripped
 from .._message import Message, fold
 from .channels import ChannelReader, open_message
 from .cursor import Cursor
 from .inline import InlineReader
 from .output import Output
-from .state import Point, Thinking, Turn, starting_mode
+from .state import Point, ReaderState, Thinking, starting_mode
 
 Tools = Iterable[Mapping[str, Any]] | None
 
@@ -37,12 +37,14 @@ class Parser:
         self._cursor = Cursor()
         self._output = Output(format, expects_calls=expects_calls, whole_calls=whole_calls)
         mode = starting_mode(prompt, format)
-        self._turn = Turn(format, self._cursor, self._output, schemas, expects_calls, mode, prompt[-200:].rstrip())
+        self._state = ReaderState(
+            format, self._cursor, self._output, schemas, expects_calls, mode, prompt[-200:].rstrip()
+        )
         if format.channels:
-            self._reader = ChannelReader(self._turn, format.channels).read()
+            self._reader = ChannelReader(self._state, format.channels).read()
             self.prefill(open_message(prompt, format.channels))
         else:
-            self._reader = InlineReader(self._turn).read()
+            self._reader = InlineReader(self._state).read()
 
     def feed(self, text: str) -> list[Event]:
         if text and self._cursor.push(text):
@@ -52,7 +54,7 @@ class Parser:
 
     def finish(self, *, cut: bool = False) -> list[Event]:
         """Ends the reply. `cut` says that the token limit ended it, and not the model."""
-        self._cursor.ended, self._cursor.cut = True, cut
+        self._cursor.ended, self._cursor.truncated = True, cut
         next(self._reader, None)
         self._output.finish()
         return self.feed("")
@@ -69,7 +71,7 @@ class Parser:
 
     @property
     def thinking(self) -> Thinking:
-        return self._turn.thinking
+        return self._state.thinking
 
 
 class SteerableParser(Parser):
@@ -77,19 +79,19 @@ class SteerableParser(Parser):
 
     def accept_only_offered(self) -> None:
         """A call to any other tool is then text."""
-        self._turn.only_offered = True
+        self._state.only_offered = True
 
     def number_calls_from(self, index: int) -> None:
         self._output.index = index
 
     def pause_at(self, point: Point | None) -> None:
         """On reaching the point, the parser throws away the rest of that delta. The next `feed` goes on from there."""
-        self._turn.pause_at, self._turn.discarded = point, None
+        self._state.pause_at, self._state.discarded = point, None
 
     @property
     def discarded(self) -> int | None:
         """How many characters the pause threw away, or None until it happens."""
-        return self._turn.discarded
+        return self._state.discarded
 
     @property
     def calling(self) -> str:
@@ -99,15 +101,15 @@ class SteerableParser(Parser):
     @property
     def can_close_reasoning(self) -> bool:
         """True in reasoning, but not in the middle of a marker or of a call."""
-        return self._turn.thinking is Thinking.OPEN and not self._turn.drafting and not self._cursor.unread
+        return self._state.thinking is Thinking.OPEN and not self._state.in_draft_call and not self._cursor.unread
 
     def reasoning_closer(self) -> str:
-        format = self._turn.format
+        format = self._state.format
         if format.channels:
             return format.channels.close[0] + format.channels.start
         assert format.reasoning
-        opened = self._turn.reasoning_opener
-        pairs = zip(solid(*format.reasoning.open), format.reasoning.close, strict=False)
+        opened = self._state.reasoning_opener
+        pairs = zip(stripped(*format.reasoning.open), format.reasoning.close, strict=False)
         return next((closer for opener, closer in pairs if opened.endswith(opener)), format.reasoning.close[0])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from .._format.description import Format, Pair, solid
+from .._format.description import Format, MarkerPair, stripped
 from .cursor import SPACE, Cursor, Sink, Step
 from .output import Output
 
@@ -28,16 +28,16 @@ def starting_mode(prompt: str, format: Format) -> Thinking:
     return Thinking.UNDECIDED if format.channels else thinking_mode(prompt, format.reasoning)
 
 
-def thinking_mode(prompt: str, markers: Pair | None) -> Thinking:
+def thinking_mode(prompt: str, markers: MarkerPair | None) -> Thinking:
     """Only the prompt's end counts: earlier turns and users' text hold the same markers."""
     tail = prompt[-1000:].rstrip()
-    if markers is None or tail.endswith(solid(*markers.close)):
+    if markers is None or tail.endswith(stripped(*markers.close)):
         return Thinking.CLOSED
-    return Thinking.OPEN if tail.endswith(solid(*markers.open)) else Thinking.UNDECIDED
+    return Thinking.OPEN if tail.endswith(stripped(*markers.open)) else Thinking.UNDECIDED
 
 
 @dataclass(slots=True)
-class Turn:
+class ReaderState:
     format: Format
     cursor: Cursor
     output: Output
@@ -46,21 +46,21 @@ class Turn:
     thinking: Thinking
     reasoning_opener: str  # or the end of the prompt, until the model writes one
     only_offered: bool = False
-    drafting: bool = False  # inside what may be a call, in the middle of reasoning
+    in_draft_call: bool = False  # inside what may be a call, in the middle of reasoning
     pause_at: Point | None = None
     discarded: int | None = None  # how much text the last pause threw away
 
     def reach(self, point: Point) -> Step[None]:
-        if point is self.pause_at and not self.cursor.ended and not self.drafting:
+        if point is self.pause_at and not self.cursor.ended and not self.in_draft_call:
             self.pause_at, self.discarded = None, self.cursor.discard_unread()
             yield
 
-    def flow(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+    def stream_until(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
         """Passes text on up to a marker, which is left unread. An end token is dropped where it ends the turn."""
         cursor, channels = self.cursor, self.format.channels
-        while (marker := (yield from cursor.flow_before(markers + self.format.end, sink))) and marker not in markers:
+        while (marker := (yield from cursor.stream_before(markers + self.format.end, sink))) and marker not in markers:
             yield from cursor.take((marker,))
-            space = yield from cursor.run(SPACE)
+            space = yield from cursor.read_while(SPACE)
             if (yield from cursor.at_end()) or (channels and (yield from cursor.peek((channels.start,)))):
                 return ""
             sink(marker + space)
@@ -69,5 +69,5 @@ class Turn:
     def has_stopped(self) -> Step[bool]:
         """Whether the model ended its turn here, of its own accord."""
         yield from self.cursor.take_spaced(self.format.end)
-        yield from self.cursor.run(SPACE)
-        return (yield from self.cursor.at_end()) and not self.cursor.cut
+        yield from self.cursor.read_while(SPACE)
+        return (yield from self.cursor.at_end()) and not self.cursor.truncated

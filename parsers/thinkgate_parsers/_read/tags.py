@@ -7,11 +7,11 @@ import re
 from functools import lru_cache
 from json.encoder import encode_basestring
 
-from .._format.description import KEY, Format, Tags, solid
-from .._format.json_schema import Shape
+from .._format.description import KEY, Format, Tags, stripped
+from .._format.json_schema import ValueSchema
 from .cursor import SPACE, Cursor, Malformed, Sink, Step
 from .literals import MAX_DEPTH
-from .values import STRING, Value
+from .values import STRING, TagValue
 
 _LABEL = re.compile(r"\w*")
 
@@ -26,7 +26,7 @@ class TagReader:
         self._cursor, self._format, self._tags, self._emit = cursor, format, tags, emit
         self._opener = tags.open.strip()
 
-    def arguments(self, shape: Shape, closers: tuple[str, ...]) -> Step[None]:
+    def arguments(self, shape: ValueSchema, closers: tuple[str, ...]) -> Step[None]:
         """Reads through the call's closer, but leaves the closing brace for the caller to send."""
         self._emit("{")
         separator = ""
@@ -45,28 +45,28 @@ class TagReader:
 
     def _key(self) -> Step[str]:
         key_end = self._tags.key_end
-        key = (yield from self._cursor.run(_key_pattern(key_end))).strip()
-        if not key or not (yield from self._cursor.take((key_end, *solid(key_end)))):
+        key = (yield from self._cursor.read_while(_key_pattern(key_end))).strip()
+        if not key or not (yield from self._cursor.take((key_end, *stripped(key_end)))):
             raise Malformed
         return key.replace("&quot;", '"').replace("&amp;", "&") if self._tags.escaped_keys else key
 
-    def _value(self, key: str, shape: Shape, outer: tuple[str, ...], depth: int) -> Step[bool]:
+    def _value(self, key: str, shape: ValueSchema, outer: tuple[str, ...], depth: int) -> Step[bool]:
         """Returns True if the value ran into the call's closer."""
         cursor, tags = self._cursor, self._tags
         closer = tags.close.replace(KEY, key).strip()
-        value = Value(shape.types, self._emit)
+        value = TagValue(shape.types, self._emit)
         if tags.type:
-            is_text = (yield from cursor.run(_LABEL)) == tags.type.string
-            value = Value(STRING if is_text else frozenset(), self._emit, is_json=not is_text)
-            yield from cursor.expect(solid(tags.type.end))
+            is_text = (yield from cursor.read_while(_LABEL)) == tags.type.string
+            value = TagValue(STRING if is_text else frozenset(), self._emit, is_json=not is_text)
+            yield from cursor.expect(stripped(tags.type.end))
         if tags.value_open:
-            yield from cursor.expect(solid(tags.value_open))
+            yield from cursor.expect(stripped(tags.value_open))
         if tags.item and closer and (yield from self._nested(shape, closer, depth)):
             return False
         if tags.padding:
             yield from cursor.take((tags.padding,))
         if tags.verbatim and (yield from cursor.take(tags.verbatim.open)):
-            if not (yield from cursor.flow(tuple(end + closer for end in tags.verbatim.close), value.add)):
+            if not (yield from cursor.stream_until(tuple(end + closer for end in tags.verbatim.close), value.add)):
                 raise Malformed
             call_closed = False
         else:
@@ -78,26 +78,28 @@ class TagReader:
         cursor, tags = self._cursor, self._tags
         followers = (self._opener, *outer)
         if not closer:
-            yield from cursor.flow_before((*followers, *(tags.close + marker for marker in followers)), add)
+            yield from cursor.stream_before((*followers, *(tags.close + marker for marker in followers)), add)
             return False
         closers = (tags.padding + closer, closer)
         fallbacks = {"never": (), "line": tuple("\n" + marker for marker in followers), "call": outer}[tags.unclosed]
-        while marker := (yield from cursor.flow_before(closers + fallbacks, add)):
+        while marker := (yield from cursor.stream_before(closers + fallbacks, add)):
             if marker not in closers and tags.unclosed == "line":
                 return False
             yield from cursor.take((marker,))
-            space = yield from cursor.run(SPACE)
+            space = yield from cursor.read_while(SPACE)
             if marker in closers:
                 if (yield from cursor.peek(followers)):
                     return False
-            elif (yield from cursor.peek(self._format.openers)) or ((yield from cursor.at_end()) and not cursor.cut):
+            elif (yield from cursor.peek(self._format.openers)) or (
+                (yield from cursor.at_end()) and not cursor.truncated
+            ):
                 return True
-            if cursor.starved:
+            if cursor.hit_eof:
                 break
             add(marker + space)
         raise Malformed
 
-    def _nested(self, shape: Shape, closer: str, depth: int) -> Step[bool]:
+    def _nested(self, shape: ValueSchema, closer: str, depth: int) -> Step[bool]:
         """Reads a value that is made of further tags, if this one is."""
         cursor, types = self._cursor, shape.types
         marker = yield from cursor.peek((self._opener, closer))

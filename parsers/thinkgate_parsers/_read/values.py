@@ -17,7 +17,7 @@ _FIRST_CHARACTERS = {"{": "object", "[": "array", '"': "string", "t": "boolean",
 _UNDECIDED_FOR = 64  # characters; a value that is still undecided then waits for its end
 
 
-class Value:
+class TagValue:
     def __init__(self, types: frozenset[str], emit: Sink, *, is_json: bool = False) -> None:
         self._types, self._emit, self._is_json = types or ANYTHING, emit, is_json
         self._declared = bool(types)

@@ -22,12 +22,12 @@ _RESULTS = ("function_call_output", "custom_tool_call_output")
 _HOSTED = ("_call", "_output", "_tools", "_request", "_response")  # how the types of hosted tools' items end
 
 
-class MessageItem(BaseModel):
+class InputMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = None
 
 
-class CallItem(BaseModel):
+class InputCall(BaseModel):
     call_id: str
     name: str
     namespace: str | None = None
@@ -35,7 +35,7 @@ class CallItem(BaseModel):
     input: str | None = None
 
 
-class ResultItem(BaseModel):
+class InputResult(BaseModel):
     call_id: str
     output: Content = None
 
@@ -62,19 +62,19 @@ def to_turns(items: list[Json], first_new: int) -> list[Turn]:
 def _turn(item: Json, place: str) -> Turn | None:
     kind = kind_of(item)
     if kind == "message":
-        message = validated(MessageItem, item, place)
+        message = validated(InputMessage, item, place)
         return Turn(
             "system" if message.role == "developer" else message.role, text_of(message.content, f"{place}.content")
         )
     if kind == "reasoning":
         return Turn("assistant", reasoning=text) if (text := reasoning_text(item)) else None
     if kind in _CALLS:
-        call = validated(CallItem, item, place)
+        call = validated(InputCall, item, place)
         arguments = call.arguments if call.input is None else {INPUT: call.input}
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         return Turn("assistant", calls=(ToolCall(call.call_id, flat_name(call.name, call.namespace), text),))
     if kind in _RESULTS:
-        result = validated(ResultItem, item, place)
+        result = validated(InputResult, item, place)
         return Turn("tool", text_of(result.output, f"{place}.output", is_result=True), call_id=result.call_id)
     if not kind.endswith(_HOSTED):
         raise unsupported(f"{place}.type", f"the gateway cannot show a model an item of type {kind[:40]}")

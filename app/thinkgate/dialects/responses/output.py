@@ -6,7 +6,7 @@ from typing import ClassVar
 from msgspec.json import encode
 
 from ...core.request import Json
-from .reasoning import seal
+from .reasoning import encode_reasoning
 from .tools import Target, custom_input
 
 
@@ -101,7 +101,7 @@ class ReasoningItem(Item):
         content = [{"type": "reasoning_text", "text": text}] if text and self._as_text else []
         summary = [{"type": "summary_text", "text": text}] if text else []
         return {"type": "reasoning", "summary": summary, "content": content} | (
-            {"encrypted_content": seal(text)} if text else {}
+            {"encrypted_content": encode_reasoning(text)} if text else {}
         )
 
     def _end_parts(self, item: Json) -> None:

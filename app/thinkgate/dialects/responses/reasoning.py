@@ -7,11 +7,11 @@ from ...core.request import Json
 _VERSION_1 = "tg1."  # then the UTF-8 text in URL-safe base64; clients keep these, so it must always open
 
 
-def seal(text: str) -> str:
+def encode_reasoning(text: str) -> str:
     return _VERSION_1 + base64.urlsafe_b64encode(text.encode()).decode()
 
 
-def unseal(value: object) -> str:
+def decode_reasoning(value: object) -> str:
     """Gives "" for a value from another server."""
     if not isinstance(value, str) or not value.startswith(_VERSION_1):
         return ""
@@ -23,7 +23,9 @@ def unseal(value: object) -> str:
 
 def reasoning_text(item: Json) -> str:
     """The three forms hold the same text, and each client sends back different ones."""
-    return _joined(item.get("content")) or unseal(item.get("encrypted_content")) or _joined(item.get("summary"))
+    return (
+        _joined(item.get("content")) or decode_reasoning(item.get("encrypted_content")) or _joined(item.get("summary"))
+    )
 
 
 def _joined(parts: object) -> str:

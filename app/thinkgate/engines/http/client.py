@@ -19,7 +19,7 @@ _USAGE_WAIT = 5.0  # how long a finished stream may take to add its usage and en
 _QUESTION_WAIT = 60.0
 
 
-class Client:
+class EngineClient:
     def __init__(self, config: ModelConfig, max_frame: int) -> None:
         self._timeouts, self._max_frame = config.timeouts, max_frame
         self._transport = Transport(_tls(config) if config.upstream.lower().startswith("https") else None)
@@ -38,7 +38,7 @@ class Client:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def ask(self, path: str, body: Json | None = None, *, optional: bool = True) -> Json:
+    async def request_json(self, path: str, body: Json | None = None, *, optional: bool = True) -> Json:
         """A small JSON route. It gives {} if the engine lacks it, or refuses one that is optional."""
         wait = min(self._timeouts.first_token, _QUESTION_WAIT)
         try:

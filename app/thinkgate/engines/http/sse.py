@@ -10,7 +10,7 @@ from ...core.request import Json
 from . import failures
 
 
-class Choice(Struct, gc=False):
+class CompletionChoice(Struct, gc=False):
     text: str | None = None
     finish_reason: str | None = None
     logprobs: Json | None = None
@@ -20,7 +20,7 @@ class CacheUse(Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class Usage(Struct, gc=False):
+class CompletionUsage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: CacheUse | None = None
@@ -35,8 +35,8 @@ class Timings(Struct, gc=False):
 
 
 class Frame(Struct, gc=False):
-    choices: list[Choice] | None = None
-    usage: Usage | None = None
+    choices: list[CompletionChoice] | None = None
+    usage: CompletionUsage | None = None
     timings: Timings | None = None
     error: Any = None
     object: str | None = None
