@@ -12,12 +12,13 @@ run: .venv/.has-$(if $(UPSTREAM)$(filter %.gguf,$(MODEL)),plain,local)
 	exec $(BIN)/thinkgate serve $(if $(UPSTREAM),--upstream $(UPSTREAM),--local $(MODEL)) $(FLAGS)
 
 test: .venv/.has-test
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(FLAGS)
 
 lint: .venv/.has-test .venv/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks.run $(FLAGS)

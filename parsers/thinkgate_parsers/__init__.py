@@ -1,6 +1,6 @@
 """A streaming parser for the reasoning, text and tool calls in a model's raw output. It does no I/O.
 
-The names below are the public API. The modules behind them may change.
+The names below are the public API. Every module of the package may change.
 """
 
 from ._events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reasoning, Text

@@ -7,30 +7,36 @@ from msgspec import Struct
 
 
 class Reasoning(Struct, frozen=True):
+    """A fragment of the model's reasoning."""
+
     text: str
 
 
 class Text(Struct, frozen=True):
+    """A fragment of the answer."""
+
     text: str
 
 
 class CallStart(Struct, frozen=True):
+    """The start of a tool call."""
+
     id: str
     name: str
 
 
 class CallArguments(Struct, frozen=True):
-    """A fragment of JSON. The closing brace comes only once the call is known to be complete."""
+    """A fragment of a call's JSON. The closing brace comes only once the call is known to be complete."""
 
     text: str
 
 
 class CallEnd(Struct, frozen=True):
-    pass
+    """The end of a call that is complete."""
 
 
 class CallAbort(Struct, frozen=True):
-    """A call went wrong: cut by the token limit, or else malformed. A call that was held back has no CallStart."""
+    """The end of a call that the token limit cut, or else a malformed one. One that was held back had no CallStart."""
 
     cut: bool
 

@@ -9,6 +9,8 @@ from ._events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reason
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A complete call. `arguments` is a JSON object, as text."""
+
     id: str
     name: str
     arguments: str
@@ -16,13 +18,15 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """An assistant's whole reply."""
+
     reasoning: str = ""
     content: str = ""
     calls: tuple[ToolCall, ...] = ()
 
 
 def fold(events: Iterable[Event]) -> Message:
-    """Only calls that ended are kept."""
+    """The message that the events add up to. Only calls that ended are kept."""
     reasoning: list[str] = []
     content: list[str] = []
     calls: list[ToolCall] = []

@@ -295,3 +295,51 @@ async def test_a_call_that_the_model_closed_itself_is_not_closed_again(client, e
     engine.writes(ARGUMENTS + "}\n</tool_call>")
     answer = await ask(client, "chat", tools=[WEATHER], tool_choice="required", enable_thinking=False)
     assert (answer.summary, len(engine.requests)) == (("", "", [OSLO], "tool_calls"), 1)
+
+
+@every_way
+async def test_a_draft_call_to_another_tool_does_not_stand_in_for_the_named_one(client, engine, way):
+    engine.writes(draft := f"Why.{hermes('clock')}")
+    engine.writes(ARGUMENTS)
+    answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice=NAMED, enable_thinking=True)
+    assert answer.summary == (draft, "", [OSLO], "tool_calls")
+
+
+async def test_text_that_a_constraint_replaces_leaves_no_logprobs(client, engine):
+    engine.writes(["Why", "</think>", '{"wrong'])
+    engine.writes(pieces := ["{", '"legs"', ": 8}"])
+    options = {"response_format": LEGS, "logprobs": True, "reasoning_effort": "high"}
+    choice = (await client.chat.completions.create(model="m", messages=HELLO, **options)).choices[0]
+    assert [entry.token for entry in choice.logprobs.content] == pieces
+
+
+@every_way
+@pytest.mark.parametrize("thought", ["Why.</think>", "Why.</think>\n\n", "Why."])
+async def test_a_model_that_stops_after_its_reasoning_is_still_asked_for_the_json(client, engine, way, thought):
+    engine.writes(thought)
+    engine.writes('{"legs": 8}')
+    answer = await ask(client, way, response_format=LEGS, enable_thinking=True)
+    assert answer.summary == ("Why.", '{"legs": 8}', [], "stop") and constraints(engine) == [None, SCHEMA]
+
+
+@every_way
+async def test_a_budget_of_zero_closes_open_reasoning_before_the_first_token(client, engine, way):
+    engine.writes("So.")
+    answer = await ask(client, way, enable_thinking=True, thinking_budget=0)
+    assert (answer.summary, answer.usage[2]) == (("", "So.", [], "stop"), 0)
+    assert engine.prompts[0].endswith("<think>\n</think>")
+
+
+@pytest.mark.parametrize(("parser", "opener"), [("hermes", "<think>"), ("harmony", "<|channel|>analysis<|message|>")])
+async def test_a_budget_of_zero_lets_no_word_out_of_reasoning_that_the_model_opens(start, engine, parser, opener):
+    engine.writes([f"{opener}One two"], hang=True)
+    engine.writes("So.")
+    assert (await ask(await start(parser=parser), "chat-stream", thinking_budget=0)).summary == ("", "So.", [], "stop")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_response_states_the_sampling_that_the_engine_got(start, stream):
+    client = await start(sampling={"temperature": 0.6, "top_p": 0.9})
+    reply = await client.responses.create(model="m", input="Hi", top_p=0.5, stream=stream)
+    responses = [event.response async for event in reply if hasattr(event, "response")] if stream else [reply]
+    assert {(response.temperature, response.top_p) for response in responses} == {(0.6, 0.5)}

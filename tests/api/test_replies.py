@@ -160,7 +160,7 @@ def weather_in(*cities):
 @pytest.mark.parametrize(
     ("name", "content", "calls", "finish", "usage"),
     [
-        ("thinking_on", "The sum of 2 and 3 is **5**. \n\n**Received:** 5", [], "stop", (59, 169, 47)),
+        ("thinking_on", "The sum of 2 and 3 is **5**. \n\n**Answer:** 5", [], "stop", (59, 169, 47)),
         ("thinking_then_call", "", weather_in("Canberra"), "tool_calls", (396, 294, 0)),
         ("thinking_empty_then_call", "", weather_in("Paris"), "tool_calls", (197, 24, 44)),
         ("tool_parallel", "", weather_in("Paris", "Tokyo"), "tool_calls", (222, 41, 203)),

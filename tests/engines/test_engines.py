@@ -10,7 +10,7 @@ import trustme
 from tests.support.client import ask
 from tests.support.engine import BOS, CONTEXT, FIELDS, StandIn, tokens
 from tests.support.samples import CALLS, CHATML, OSLO, SHARED, WEATHER, needs_shared
-from tests.support.servers import gateway, run, serving
+from tests.support.servers import call, gateway, serving
 
 every_engine = pytest.mark.parametrize("kind", FIELDS)
 FIVE = ["vllm", "sglang", "lmdeploy", "trtllm", "llamacpp"]
@@ -176,9 +176,21 @@ async def test_an_upstream_alone_is_enough_where_the_engine_gives_its_template(e
             assert (await ask(client, "chat", model=name, tools=[WEATHER])).calls == [OSLO]
 
 
-async def test_otherwise_the_error_names_the_flag(engine):
-    result = await run("serve", "--upstream", engine.url, "--port", 0, env={"HF_HUB_OFFLINE": "1"})
-    assert result.returncode == 1 and "--template" in result.stderr and "Traceback" not in result.stderr
+async def test_a_model_with_no_template_is_served_until_it_is_asked_to_chat(engine, tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        async with serving("--upstream", engine.url, env={"HF_HUB_OFFLINE": "1"}, stderr=log) as (_, client):
+            assert [model.id async for model in client.models.list()] == ["m"]
+            assert (await call(client, "GET", "/ready")).status_code == 503
+            with pytest.raises(openai.InternalServerError, match="--template"):
+                await ask(client, "chat")
+    assert "--template" in (tmp_path / "log").read_text() and "Traceback" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("kind", ["generic"])
+async def test_an_engine_that_gives_no_counts_is_not_taken_to_add_a_bos(client, engine):
+    engine.adds_bos = engine.reports_usage = False
+    await ask(client, "chat")
+    assert engine.prompts[0].count(BOS) == 1
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang", "trtllm", "llamacpp"])

@@ -120,3 +120,10 @@ async def test_a_local_engine_starts_and_stops_with_the_gateway(write, tmp_path,
                 return True
 
         await eventually(is_gone)
+
+
+async def test_the_port_variable_that_kubernetes_sets_is_ignored_with_a_warning():
+    result = await run("serve", "--config", "gone.yaml", "--port", 0, env={"THINKGATE_PORT": "tcp://127.0.0.1:80"})
+    assert (
+        "THINKGATE_PORT=tcp://127.0.0.1:80 is ignored" in result.stderr and "gone.yaml: No such file" in result.stderr
+    )

@@ -3,16 +3,18 @@
 import asyncio
 import json
 import logging
+from threading import current_thread, main_thread
 
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.client import ask
-from tests.support.samples import CALLS, CHATML, HELLO, WEATHER
-from tests.support.servers import call, eventually, root_of, sdk, serving
+from tests.support.samples import CALLS, CHATML, HELLO, WEATHER, tool
+from tests.support.servers import call, eventually, free_port, gateway, root_of, sdk, serving
 from thinkgate.cli.serve import greet
 from thinkgate.config.schema import Config
+from thinkgate.templates.template import Template
 
 
 async def metric(client, name, **labels):
@@ -107,17 +109,17 @@ async def test_metrics_and_stored_responses_are_shared_by_workers(engine):
 async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grace(engine, tmp_path):
     config = {"models": {"m": {"upstream": engine.url, "template": str(CHATML)}}, "shutdown_grace": 3}
     (tmp_path / "config.yaml").write_text(json.dumps(config))
-    async with serving("--config", tmp_path / "config.yaml") as (gateway, client):
+    async with serving("--config", tmp_path / "config.yaml") as (server, client):
         asking = []
         for options in ({"gap": 0.1}, {"hang": True}):
             script = engine.writes("one two three four", **options)
             asking.append(asyncio.create_task(ask(client, "chat-stream")))
             await script.started.wait()
-        gateway.terminate()
+        server.terminate()
         assert (await asking[0]).summary == ("", "one two three four", [], "stop")
         with pytest.raises(openai.APIError, match="shutting down"):
             await asking[1]
-        assert await asyncio.to_thread(gateway.wait, 20) == 0
+        assert await asyncio.to_thread(server.wait, 20) == 0
 
 
 @pytest.mark.parametrize(
@@ -139,3 +141,24 @@ async def test_an_offer_of_http2_is_ignored_and_the_body_is_kept(engine):
     async with serving("--upstream", engine.url, "--template", CHATML) as (_, client):
         reply = await client.chat.completions.create(model="m", messages=HELLO, extra_headers=offer)
     assert reply.choices[0].message.content == "Hello."
+
+
+async def test_an_engine_of_every_model_that_is_down_hides_no_named_model_and_is_not_ready(engine):
+    models = {
+        "m": {"upstream": engine.url, "template": str(CHATML)},
+        "*": {"upstream": f"http://127.0.0.1:{free_port()}"},
+    }
+    async with gateway({"models": models, "store": "none"}) as client:
+        assert [model.id async for model in client.models.list()] == ["m"]
+        ready = await call(client, "GET", "/ready")
+    assert ready.status_code == 503 and "cannot be reached" in ready.json()["models"]["*"]
+
+
+@pytest.mark.parametrize("way", ["chat", "responses"])
+async def test_one_large_tool_is_rendered_off_the_event_loop(client, monkeypatch, way):
+    threads, own_render = [], Template.render
+    await ask(client, way)
+    monkeypatch.setattr(Template, "render", lambda *given: threads.append(current_thread()) or own_render(*given))
+    for size in (10, 200_000):
+        await ask(client, way, tools=[tool("f", text={"description": "x" * size})])
+    assert [thread is main_thread() for thread in threads] == [True, False]

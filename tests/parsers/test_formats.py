@@ -72,6 +72,17 @@ def test_reads_a_call(name):
 
 
 @every_format
+@pytest.mark.parametrize("odd", ["files@read", "@scope/get:v2", "a+b(c)"])
+def test_reads_a_call_to_an_offered_name_with_punctuation(name, odd):
+    tools = [tool(offered, city="string", days="integer") for offered in ("files", odd, odd + "@")]
+    assert read(CALLS[name].replace("weather", odd), name, tools=tools) == ("", "", [(odd, OSLO[1])])
+
+
+def test_mistral_is_another_name_for_ids_of_nine_characters():
+    assert Format.model_validate({"call": {"open": "<a>"}, "envelope": {}, "ids": "mistral"}).ids == "nine"
+
+
+@every_format
 def test_drops_an_end_token_that_the_engine_shows(name):
     assert read(CALLS[name] + FORMATS[name].end[0], name) == ("", "", [OSLO])
 
@@ -169,6 +180,6 @@ def test_the_manual_lists_the_format_and_its_aliases(name):
 
 
 def test_the_package_stands_alone():
-    code = "import sys, thinkgate_parsers._infer.detection, thinkgate_parsers._format.writer; print(*sys.modules)"
+    code = "import sys, thinkgate_parsers.integration; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"thinkgate", "fastapi", "starlette", "httpx", "uvicorn", "jinja2"} & set(loaded)

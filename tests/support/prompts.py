@@ -3,11 +3,11 @@
 import json
 
 from thinkgate.config.schema import ModelConfig
+from thinkgate.core.template_source import TemplateSource
 from thinkgate.dialects.chat.decode import ChatBody, decode
 from thinkgate.templates.probing import Prober
 from thinkgate.templates.profile import build_profile
 from thinkgate.templates.rendering import render
-from thinkgate.templates.sources import TemplateSource
 from thinkgate_parsers._format.catalog import find_format
 from thinkgate_parsers._infer.learning import learn_format
 from thinkgate_parsers._infer.samples import TemplateSamples

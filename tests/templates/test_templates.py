@@ -8,7 +8,8 @@ import pytest
 from tests.support.prompts import past_call, profile_of, prompt_of, template
 from tests.support.samples import CHATML, HELLO, needs_shared, public_templates, tool
 from thinkgate.core.errors import SetupError
-from thinkgate.templates.sources import TemplateSource, load_source
+from thinkgate.core.template_source import TemplateSource
+from thinkgate.templates.sources import load_source
 from thinkgate.templates.template import Template, TemplateRefusal
 
 LOOP = [
@@ -65,7 +66,7 @@ def test_a_model_folder_gives_its_template_tokens_and_sampling(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(tokenizer))
     (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": true}')
     source = load_source(str(tmp_path))
-    assert (source.tokens, source.sampling) == ((("bos_token", "<s>"),), (("temperature", 0.6),))
+    assert (source.tokens, source.sampling.given()) == ({"bos_token": "<s>"}, {"temperature": 0.6})
     assert [Template(source, {}).render([], tools, True, {}) for tools in (None, TOOLS)] == ["plain", "with tools"]
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfnew\r\nfile")
     assert load_source(str(tmp_path)).text == "new\nfile"

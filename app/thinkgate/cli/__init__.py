@@ -49,7 +49,12 @@ def _add_flags(command: argparse.ArgumentParser, *names: str) -> None:
 
 
 def _from_environment(name: str) -> str | None:
-    return os.environ.get(f"THINKGATE_{name.upper().replace('-', '_')}") or None
+    value = os.environ.get(f"THINKGATE_{name.upper().replace('-', '_')}", "")
+    if name == "port" and value.startswith("tcp://"):
+        message = "warning: THINKGATE_PORT=%s is ignored: Kubernetes sets it for a Service named thinkgate"
+        logging.getLogger("thinkgate").warning(message, value)
+        return None
+    return value or None
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -83,8 +88,8 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> None:
-    arguments = _arguments(argv)
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    arguments = _arguments(argv)
     try:
         sys.exit(import_module(f".{arguments.command}", __package__).run(arguments))
     except (SetupError, ApiError) as error:

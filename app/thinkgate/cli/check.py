@@ -6,14 +6,15 @@ from argparse import Namespace
 from contextlib import aclosing
 
 from thinkgate_parsers import Format
-from thinkgate_parsers._read.state import starting_mode
+from thinkgate_parsers.integration import starting_mode
 
 from ..config.schema import EVERY_MODEL, Config, ModelConfig
 from ..core.errors import ApiError, SetupError
 from ..core.events import Raw, message_of
-from ..core.request import Request, Turn
+from ..core.request import Request, TextPart, ThinkingOptions, Tool, Turn
+from ..core.sampling import Sampling
 from ..models.model import Model
-from ..models.registry import Models
+from ..models.registry import ModelRegistry
 from ..pipeline.generation import Generation
 from ..templates.probing import sample_tool
 from ..templates.profile import TemplateProfile, build_profile
@@ -29,11 +30,13 @@ _WHY = {
     "unknown": "the template prints calls, but no format reads them back",
     "fallback": "the template shows no call syntax, so the gateway teaches the model this one",
 }
-_QUESTION = [Turn("user", "Use the tool to get the weather in Paris.")]
-_TOOLS = [sample_tool("get_weather", {"city": ""})]
+_QUESTION = [Turn("user", (TextPart("Use the tool to get the weather in Paris."),))]
+_TOOLS = (Tool(sample_tool("get_weather", {"city": ""})["function"]),)
 
 
-class Report:
+class CheckReport:
+    """The printed report, and how many problems it has named."""
+
     def __init__(self) -> None:
         self.problems = 0
 
@@ -46,7 +49,7 @@ class Report:
 
 
 def run(arguments: Namespace) -> int:
-    config, report = configure(arguments, needs_engine=False), Report()
+    config, report = configure(arguments, needs_engine=False), CheckReport()
     chosen = {
         name: model for name, model in config.models.items() if arguments.model in (None, name) or name == EVERY_MODEL
     }
@@ -62,7 +65,7 @@ def run(arguments: Namespace) -> int:
     return 1 if report.problems else 0
 
 
-async def _check(config: Config, name: str, settings: ModelConfig, report: Report) -> None:
+async def _check(config: Config, name: str, settings: ModelConfig, report: CheckReport) -> None:
     has_engine = settings.upstream != NO_ENGINE
     print(name if name != EVERY_MODEL else settings.upstream if has_engine else settings.template or settings.parser)
     try:
@@ -77,27 +80,28 @@ async def _check(config: Config, name: str, settings: ModelConfig, report: Repor
         report.problem(error)
 
 
-async def _check_live(config: Config, report: Report) -> bool:
-    """Says whether the engine answered."""
-    models = Models(config)
+async def _check_live(config: Config, report: CheckReport) -> bool:
+    """Checks each model on its engine, and says whether the engine answered."""
+    models = ModelRegistry(config)
     try:
-        backends = [(model, await model.backend()) for model in (await models.all()).values()]
+        await models.refresh()
+        chats = [(model, await model.for_chat()) for model in models.known().values()]
     except ApiError as error:
         report.problem(error)
         return False
     else:
-        for model, backend in backends:
-            engine = backend.engine
+        for model, chat in chats:
+            engine = chat.engine
             report.line("engine", f"{engine.kind}, serving {engine.model}, context {engine.context_size or 'unknown'}")
-            _describe(backend.profile, backend.problems(), report)
-            if not backend.problems():
+            _describe(chat.profile, chat.problems(), report)
+            if not chat.problems():
                 await _try_call(model, config, report)
         return True
     finally:
         await models.close()
 
 
-def _describe(profile: TemplateProfile, problems: list[str], report: Report) -> None:
+def _describe(profile: TemplateProfile, problems: list[str], report: CheckReport) -> None:
     detection, format = profile.detection, profile.format
     report.line("template", profile.source.origin)
     report.line("format", f"{detection.name}: {_WHY[detection.basis]}")
@@ -105,7 +109,9 @@ def _describe(profile: TemplateProfile, problems: list[str], report: Report) -> 
     between = f"between {markers.open[0]!r} and {markers.close[0]!r}" if markers else "none"
     report.line("reasoning", "in messages of its own" if format.channels else between)
     for label, thinking in (("thinking on", True), ("thinking off", False)):
-        prompt = render(profile, Request("", [Turn("user", "Hello")], thinking=thinking)).text
+        prompt = render(
+            profile, Request("", [Turn("user", (TextPart("Hello"),))], thinking=ThinkingOptions(thinking))
+        ).text
         mode = starting_mode(prompt, format).value
         report.line(label, f"{mode}; the prompt ends {prompt.rpartition('Hello')[2][-80:]!r}")
     if profile.thinking_kwargs.efforts:
@@ -119,7 +125,7 @@ def _describe(profile: TemplateProfile, problems: list[str], report: Report) -> 
 
 
 def as_yaml(format: Format) -> str:
-    """Strings are in double quotes, where newlines can be seen."""
+    """The format as a `parser:` entry. Strings are in double quotes, where newlines can be seen."""
 
     def plain(value: object) -> str:
         if isinstance(value, dict):
@@ -132,20 +138,13 @@ def as_yaml(format: Format) -> str:
     return "\n".join(["    parser:", *(f"      {key}: {plain(value)}" for key, value in fields.items())])
 
 
-async def _try_call(model: Model, config: Config, report: Report) -> None:
+async def _try_call(model: Model, config: Config, report: CheckReport) -> None:
+    thinking = ThinkingOptions(enabled=False, budget=512)
     request = Request(
-        model.name,
-        _QUESTION,
-        _TOOLS,
-        sampling={"temperature": 0},
-        thinking=False,
-        traced=True,
-        max_tokens=1024,
-        thinking_budget=512,
+        model.name, _QUESTION, _TOOLS, sampling=Sampling(temperature=0), thinking=thinking, max_tokens=1024, traced=True
     )
-    generation = Generation(model, request, config.limits)
     try:
-        await generation.prepare()
+        generation = await Generation.prepare(model, request, config.limits)
         async with aclosing(generation.batches()) as batches:
             events = [event async for _, batch in batches for event in batch]
     except ApiError as error:

@@ -10,7 +10,7 @@ from ..core.request import Request
 from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
 from ..dialects.responses import decode as responses
-from ..models.registry import ONLY_MODEL, Models
+from ..models.registry import ONLY_MODEL, ModelRegistry
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.sources import load_source
 from .settings import NO_ENGINE
@@ -39,7 +39,7 @@ def choose_model(config: Config, name: str | None) -> tuple[str, ModelConfig]:
 
 
 def load_profile(config: Config, name: str | None) -> TemplateProfile:
-    """The engine is asked only if it has to supply the template."""
+    """The profile of a model's template. The engine is asked only if it has to supply the template."""
     key, settings = choose_model(config, name)
     if settings.template:
         return build_profile(load_source(settings.template), settings)
@@ -47,11 +47,11 @@ def load_profile(config: Config, name: str | None) -> TemplateProfile:
         raise SetupError("give the model's template with --template, --upstream or --config")
 
     async def ask() -> TemplateProfile:
-        models = Models(config.model_copy(update={"models": {key: settings}}))
+        models = ModelRegistry(config.model_copy(update={"models": {key: settings}}))
         try:
-            listed = await models.all()
-            wanted = key if key != EVERY_MODEL else name if name in listed else ONLY_MODEL
-            return (await (await models.find(wanted)).backend()).profile
+            await models.refresh()
+            wanted = key if key != EVERY_MODEL else name if name in models.known() else ONLY_MODEL
+            return (await (await models.find(wanted)).for_chat()).profile
         finally:
             await models.close()
 

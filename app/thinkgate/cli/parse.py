@@ -4,30 +4,33 @@ import json
 import sys
 from argparse import Namespace
 
-from thinkgate_parsers import CallAbort, Parser, fold
-from thinkgate_parsers._format.catalog import find_format
-from thinkgate_parsers._format.description import Format
+from thinkgate_parsers import CallAbort, Format, Parser, fold
+from thinkgate_parsers.integration import find_format
 
 from ..core.errors import SetupError
-from ..core.request import Request, Turn
+from ..core.prompt import Prompt
+from ..core.request import Request, TextPart, Turn
 from ..dialects.chat.encode import assistant_message
-from ..templates.rendering import Prompt, render
+from ..templates.rendering import render
 from .offline import choose_model, load_profile, read_request
 from .settings import NO_ENGINE, configure
 
 
 def run(arguments: Namespace) -> int:
-    request = read_request(arguments.request) if arguments.request else Request("", [Turn("user", "Hello")])
+    request = (
+        read_request(arguments.request) if arguments.request else Request("", [Turn("user", (TextPart("Hello"),))])
+    )
     format, prompt = _format_and_prompt(arguments, request)
-    head = prompt.head
+    ending = prompt.conversation
     if arguments.thinking and format.reasoning:
-        head = getattr(format.reasoning, "open" if arguments.thinking == "open" else "close")[0]
+        ending = getattr(format.reasoning, "open" if arguments.thinking == "open" else "close")[0]
     try:
         text = sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise SetupError(f"standard input is not UTF-8: {error}") from None
-    parser = Parser(format, prompt=head, tools=request.tools if arguments.request else None, whole_calls=True)
-    parser.prefill(prompt.prefill)
+    tools = [tool.definition for tool in request.tools] if arguments.request else None
+    parser = Parser(format, prompt=ending, tools=tools, whole_calls=True)
+    parser.prefill(prompt.reply)
     events = parser.feed(text) + parser.finish(cut=arguments.cut)
     for event in events:
         if isinstance(event, CallAbort):
@@ -44,6 +47,6 @@ def _format_and_prompt(arguments: Namespace, request: Request) -> tuple[Format, 
     config, name = configure(arguments, needs_engine=False), arguments.model or request.model
     settings = choose_model(config, name)[1]
     if settings.upstream == NO_ENGINE and not settings.template and arguments.parser not in (None, "auto"):
-        return find_format(arguments.parser), Prompt("")
+        return find_format(arguments.parser), Prompt(())
     profile = load_profile(config, name)
     return profile.format, render(profile, request)

@@ -34,7 +34,7 @@ _LEVELS = ("debug", "info", "warning", "error")
 
 @dataclass(frozen=True)
 class AppFactory:
-    """Picklable, so that each worker builds its own app from the configuration that was verified."""
+    """A picklable maker of the app, so that each worker builds its own from the configuration that was verified."""
 
     config: Config
     log_level: str
@@ -57,9 +57,8 @@ def run(arguments: Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that a local engine is stopped too
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(arguments.host, arguments.port))
-        if arguments.local:
-            vars(arguments).update(stack.enter_context(local_engine(arguments.local, arguments.template)))
-        config = configure(arguments)
+        local = stack.enter_context(local_engine(arguments.local, arguments.template)) if arguments.local else None
+        config = configure(arguments, local)
         names = asyncio.run(_verify(config))
         listener.listen()  # a request that is pasted at once then waits its turn
         host, port = listener.getsockname()[:2]
@@ -94,7 +93,7 @@ def _start_logging(level: str) -> None:
 
 
 def _raise_file_limit() -> None:
-    """Each stream takes two sockets, and the usual limit is 1,024."""
+    """Lifts the limit on open files. Each stream takes two sockets, and the usual limit is 1,024."""
     if sys.platform != "win32":
         import resource
 
@@ -104,7 +103,7 @@ def _raise_file_limit() -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Comes first, so that a port in use is reported before a model is loaded."""
+    """The listening socket. It is made first, so that a port in use is reported before a model is loaded."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         if os.name == "posix":

@@ -1,6 +1,7 @@
 """Turns flags, or the file that they name, into a configuration."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -8,15 +9,19 @@ from pydantic import ValidationError
 from ..config.file import describe, read_config
 from ..config.schema import EVERY_MODEL, Config
 from ..core.errors import SetupError
-from ..core.request import Json
+from ..core.json import Json
 
 NO_ENGINE = "http://engine.invalid"  # stands in where a command is given only a template or a format
 _MODEL_KEYS = ("upstream", "template", "parser", "engine", "upstream_model", "upstream_key", "tool_calls")
 _DEFAULT_FILE = Path("config.yaml")
 
 
-def configure(arguments: Namespace, *, needs_engine: bool = True) -> Config:
-    model = {key: value for key in _MODEL_KEYS if (value := getattr(arguments, key, None))}
+def configure(
+    arguments: Namespace, local: Mapping[str, str | None] | None = None, *, needs_engine: bool = True
+) -> Config:
+    """`local` holds the model's keys for an engine that `--local` has started."""
+    given = {**vars(arguments), **(local or {})}
+    model = {key: given[key] for key in _MODEL_KEYS if given.get(key)}
     settings: Json = {"store": arguments.store} if getattr(arguments, "store", None) else {}
     if getattr(arguments, "api_key", None):
         settings["api_keys"] = [arguments.api_key]

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..core.errors import SetupError
+from ..core.template_source import is_hub_id
 from .schema import MAPPING, WORD, Config
 
 Location = tuple[str | int, ...]
@@ -76,6 +77,8 @@ def _hint(problem: str, data: bytes) -> str:
 
 
 class _Reader:
+    """The reader of one file. It remembers each value's line, for errors."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines: dict[Location, int] = {(): 1}
@@ -155,9 +158,8 @@ class _Reader:
         if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]", text):
             raise self._error(line, f"{text} is on a Windows drive, and this system has none; use a relative path")
         path = self._path.parent.absolute() / Path(text.replace("\\", "/")).expanduser()
-        may_be_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not text.endswith((".jinja", ".json"))
         if is_store or path.exists():
             return str(path)
-        if location[-1] == "template" and may_be_hub_id:
+        if location[-1] == "template" and "/" in text and is_hub_id(text):
             return text
         raise self._error(line, f"{path} does not exist")

@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, SecretStr, Tag
 
 from thinkgate_parsers import Format
-from thinkgate_parsers._format.catalog import format_name
-from thinkgate_parsers._format.description import MarkerPair
+from thinkgate_parsers.integration import MarkerPair, format_name
+
+from ..core.sampling import SamplingFields
 
 EngineKind = Literal["auto", "vllm", "lmdeploy", "trtllm", "llamacpp", "sglang", "transformers", "generic"]
 Seconds = Annotated[float, Field(gt=0)]
@@ -42,35 +43,30 @@ def _store_url(url: str) -> str:
 
 Key = Annotated[SecretStr, AfterValidator(_key)]
 FormatName = Annotated[str, AfterValidator(lambda name: name if name == "auto" else format_name(name))]
+ReasoningWord = Annotated[Literal["auto", "none"], Tag(WORD)]
 
 
 class Settings(BaseModel):
+    """A section of the configuration. An unknown key in it is an error."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Sampling(BaseModel):
-    """The same fields serve as a model's defaults and in a request."""
-
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    repetition_penalty: float | None = Field(default=None, gt=0, le=100)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-
-
-class SamplingDefaults(Settings, Sampling):
-    pass
+class SamplingDefaults(Settings, SamplingFields):
+    """A model's `sampling`."""
 
 
 class Timeouts(Settings):
+    """How long to wait for a model's engine."""
+
     connect: Seconds = 10
     first_token: Seconds = 600
     idle: Seconds = 300
 
 
 class ModelConfig(Settings):
+    """One entry under `models`."""
+
     upstream: Annotated[str, AfterValidator(_base_url)]
     upstream_model: str | None = None
     upstream_key: Key | None = None
@@ -79,9 +75,7 @@ class ModelConfig(Settings):
     template: str | None = None
     template_kwargs: dict[str, Any] = {}
     parser: Annotated[Annotated[FormatName, Tag(WORD)] | Annotated[Format, Tag(MAPPING)], _BY_SHAPE] = "auto"
-    reasoning: Annotated[
-        Annotated[Literal["auto", "none"], Tag(WORD)] | Annotated[MarkerPair, Tag(MAPPING)], _BY_SHAPE
-    ] = "auto"
+    reasoning: Annotated[ReasoningWord | Annotated[MarkerPair, Tag(MAPPING)], _BY_SHAPE] = "auto"
     tool_calls: Literal["incremental", "whole"] = "incremental"
     escape_markers: bool = True
     context_size: Count | None = None
@@ -92,6 +86,8 @@ class ModelConfig(Settings):
 
 
 class Limits(Settings):
+    """The sizes and counts that the gateway refuses to go beyond."""
+
     body_mb: Annotated[float, Field(gt=0)] = 64
     reply_mb: Annotated[float, Field(gt=0)] = 32
     frame_mb: Annotated[float, Field(gt=0)] = 16
@@ -100,12 +96,16 @@ class Limits(Settings):
 
 
 class StoreConfig(Settings):
+    """Where responses are stored, and for how long."""
+
     url: Annotated[str, AfterValidator(_store_url)] | None = Field(default=None, repr=False)
     retention_days: Annotated[float, Field(gt=0)] = 30
     max_mb: Annotated[float, Field(gt=0)] = 1024
 
 
 class Config(Settings):
+    """The whole configuration."""
+
     models: dict[str, ModelConfig] = Field(min_length=1)
     api_keys: list[Key] = []
     cors_origins: list[str] = []

@@ -1,22 +1,18 @@
-"""The two kinds of failure: one that a client is told about, and one that stops start-up."""
+"""The two kinds of failure: one that a client is told about, and one that the operator has to mend."""
 
-from typing import Any
-
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+OVERFLOW = "context_length_exceeded"
 
 
 class SetupError(Exception):
-    """The configuration cannot work. The message says what to change."""
+    """A configuration that cannot work. The message says what to change."""
 
 
 class ApiError(Exception):
+    """A request's failure. Each dialect gives it its own shape; `param` is the field at fault."""
+
     def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.code, self.param = status, message, code, param
-
-    def fields(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
 
 def bad_request(message: str, param: str | None = None) -> ApiError:

@@ -1,4 +1,4 @@
-"""What the pipeline adds to the parser's events."""
+"""What the pipeline gives a dialect to encode: the parser's events, and a few of its own."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,23 +8,27 @@ from msgspec import Struct
 from thinkgate_parsers import Event as ParserEvent
 from thinkgate_parsers import Message, fold
 
-from .request import Json
+from .completion import TokenLogprob
+from .prompt import Prompt
+from .sampling import Sampling
 
 
 class Logprobs(Struct, frozen=True):
-    """Those of the text that comes next."""
+    """The log probabilities of the tokens in the next Text event."""
 
-    entries: list[Json]
+    entries: list[TokenLogprob]
 
 
 class Raw(Struct, frozen=True):
-    """The text that the parser was given. Only the inspector asks for it."""
+    """Text as the parser was given it. Only a traced request has these."""
 
     text: str
-    by_model: bool
+    by_model: bool  # or else the gateway wrote it
 
 
 class Finish(Struct, frozen=True):
+    """The end of a choice."""
+
     reason: Literal["stop", "length", "tool_calls"]
 
 
@@ -36,8 +40,20 @@ def message_of(events: list[Event]) -> Message:
     return fold(event for event in events if not isinstance(event, Logprobs | Raw | Finish))
 
 
+class Preparation(Struct, frozen=True):
+    """What a request became once its model was known. It comes before the first event."""
+
+    prompt: Prompt
+    sampling: Sampling  # the client's settings over the model's defaults
+    engine: str
+    format: str
+    thinking: str  # the mode in which the reply begins
+
+
 @dataclass(slots=True)
 class Usage:
+    """A reply's tokens. `cached` is a part of `prompt`, and `reasoning` a part of `completion`."""
+
     prompt: int = 0
     cached: int = 0
     completion: int = 0

@@ -1,19 +1,40 @@
-"""The one request that both APIs decode to. Nothing after this point knows which API was used."""
+"""The one request that every dialect decodes to. Nothing after this point knows which API the client used."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+from msgspec import Struct
 
 from thinkgate_parsers import ToolCall
 
-Json = dict[str, Any]
+from .json import Json
+from .sampling import Sampling
+
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
+class TextPart(Struct, frozen=True):
+    """Text in a message."""
+
+    text: str
+
+
+class MediaPart(Struct, frozen=True):
+    """An image, audio, video or file in a message. `templates/parts.py` decides what a model is shown of it."""
+
+    medium: str
+    param: str  # where it stood in the client's body, for errors
+
+
+Part = TextPart | MediaPart
+
+
+class Turn(Struct, frozen=True):
+    """One message of a conversation."""
+
     role: Role
-    content: str = ""
+    content: tuple[Part, ...] = ()
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool result answers
@@ -21,30 +42,74 @@ class Turn:
 
 
 @dataclass(frozen=True, slots=True)
+class Tool:
+    """A function that the model may call."""
+
+    definition: Json  # name, description, parameters and strict, in the client's order, since the model sees them
+
+    @property
+    def name(self) -> str:
+        return str(self.definition["name"])
+
+    @property
+    def parameters(self) -> Json:
+        """The schema of its arguments. A tool that declares none takes none."""
+        return self.definition.get("parameters") or {"type": "object", "properties": {}, "additionalProperties": False}
+
+    @property
+    def strict(self) -> bool:
+        return bool(self.definition.get("strict"))
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    """Which calls a reply may and must hold. A named function is one required call, with one name allowed."""
+
+    required: bool = False
+    allowed: frozenset[str] | None = None  # with None, even a call to a tool that was not offered is passed on
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerSchema:
+    """A JSON Schema that the answer must fit."""
+
+    schema: Json
+    param: str  # what the client's dialect calls it, for errors
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingOptions:
+    """What the client asked of the model's reasoning. None leaves a choice to the model's defaults."""
+
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget: int | None = None  # in tokens
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
+    """A conversation, and all that the client asked of the reply to it."""
+
     model: str
     turns: list[Turn]
-    tools: list[Json] = field(default_factory=list)  # only those that may be called, in Chat's shape
-    restricts_tools: bool = False  # a call to any other tool is not passed on
-    must_call: bool = False
-    forced_tool: str | None = None
-    parallel_calls: bool = True
-    answer_schema: Json | None = None
-    schema_param: str = "response_format"  # what to call it in an error
-    sampling: Json = field(default_factory=dict)  # only what the client set
+    tools: tuple[Tool, ...] = ()  # those that the model is shown
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    answer_schema: AnswerSchema | None = None
+    sampling: Sampling = field(default_factory=Sampling)  # only what the client set
+    thinking: ThinkingOptions = field(default_factory=ThinkingOptions)
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     n: int = 1
     logprobs: int | None = None  # how many alternatives to give for each token
-    effort: Effort | None = None
-    thinking: bool | None = None
-    thinking_budget: int | None = None
     template_kwargs: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final: bool = False
     stream: bool = False
     traced: bool = False  # the raw text is wanted too
+    size: int = 0  # bytes of JSON that it was decoded from
 
     @property
-    def callable_names(self) -> list[str]:
-        return [self.forced_tool] if self.forced_tool else [tool["function"]["name"] for tool in self.tools]
+    def callable_tools(self) -> tuple[Tool, ...]:
+        allowed = self.tool_choice.allowed
+        return self.tools if allowed is None else tuple(tool for tool in self.tools if tool.name in allowed)

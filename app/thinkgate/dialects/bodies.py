@@ -6,8 +6,7 @@ import msgspec
 from pydantic import BaseModel, ValidationError
 
 from ..core.errors import ApiError, bad_request
-from ..core.json import MAX_NESTING, is_too_deep
-from ..core.request import Json
+from ..core.json import MAX_NESTING, Json, is_too_deep
 
 Schema = TypeVar("Schema", bound=BaseModel)
 

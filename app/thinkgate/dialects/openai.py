@@ -1,47 +1,59 @@
-"""The fields that mean the same on both APIs, and what both need from an encoder."""
+"""What OpenAI's two APIs have in common: errors, keys, and the fields that mean the same in both."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from ..config.schema import Sampling
+from ..core.completion import TokenLogprob
 from ..core.errors import ApiError, bad_request, unsupported
-from ..core.events import Event, Usage
-from ..core.request import Effort, Json
+from ..core.json import Json
+from ..core.request import AnswerSchema, Effort, MediaPart, Part, TextPart, ThinkingOptions, Tool, ToolChoice
+from ..core.sampling import SamplingFields
+from .base import Dialect
 from .bodies import validated
 
 TokenLimit = Annotated[int, Field(gt=0, lt=2**31)]
 Content = str | list[Json | str] | None
 
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _OWN_KWARGS = ("messages", "tools", "add_generation_prompt")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA = ("image", "audio", "video", "file")
 
 
-class Encoder(Protocol):
-    """Each method gives the bytes to send. For a reply that is not streamed, only `close` gives any."""
+class OpenAIDialect(Dialect):
+    """The base of Chat Completions and Responses."""
 
-    def open(self) -> bytes: ...
-    def encode(self, index: int, events: list[Event]) -> bytes: ...
-    def heartbeat(self) -> bytes: ...
-    async def close(self, usage: Usage) -> bytes: ...
-    async def fail(self, error: ApiError, usage: Usage) -> bytes: ...
+    key_hint = "'Authorization: Bearer KEY'"
+
+    def error_body(self, error: ApiError) -> Json:
+        return {"error": error_fields(error)}
+
+    def api_key(self, headers: Mapping[bytes, bytes]) -> bytes:
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        return key.strip() if scheme.lower() == b"bearer" else b""
 
 
 class ReasoningOptions(BaseModel):
+    """A body's `reasoning`."""
+
     effort: Effort | None = None
     summary: str | None = None
 
 
-class Function(BaseModel):
+class FunctionDefinition(BaseModel):
+    """A function in a body's `tools`."""
+
     name: str = Field(pattern=r'^[^\s<>"]{1,256}$')
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class SharedFields(Sampling):
+class SharedFields(SamplingFields):
+    """The fields of a body that mean the same in both APIs."""
+
     model: str
     stream: bool = False
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
@@ -55,81 +67,99 @@ class SharedFields(Sampling):
     thinking_token_budget: int | None = Field(default=None, ge=0)  # vLLM's name for it
     chat_template_kwargs: Json = {}
 
-    def request_fields(self) -> Json:
+    def thinking(self, effort: Effort | None = None) -> ThinkingOptions:
+        budget = self.thinking_token_budget if self.thinking_budget is None else self.thinking_budget
+        return ThinkingOptions(self.enable_thinking, effort or self.reasoning.effort, budget)
+
+    def template_kwargs(self) -> Json:
         for name in _OWN_KWARGS:
             if name in self.chat_template_kwargs:
                 raise bad_request(f"'chat_template_kwargs' may not set '{name}'.", "chat_template_kwargs")
-        sampling = {name: getattr(self, name) for name in (*Sampling.model_fields, "seed")}
-        return {
-            "model": self.model,
-            "stream": self.stream,
-            "sampling": {name: value for name, value in sampling.items() if value is not None},
-            "parallel_calls": self.parallel_tool_calls,
-            "effort": self.reasoning.effort,
-            "thinking": self.enable_thinking,
-            "thinking_budget": self.thinking_token_budget if self.thinking_budget is None else self.thinking_budget,
-            "template_kwargs": self.chat_template_kwargs,
-        }
+        return self.chat_template_kwargs
 
 
-def function_tool(fields: object, place: str) -> Json:
-    """Keys keep the client's order, since the model sees them."""
-    validated(Function, fields, place)
+def error_fields(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+
+
+def logprob_entries(tokens: Iterable[TokenLogprob]) -> list[Json]:
+    def entry(token: TokenLogprob) -> Json:
+        return {"token": token.token, "logprob": token.logprob, "bytes": [*token.utf8]}
+
+    return [entry(token) | {"top_logprobs": [*map(entry, token.alternatives)]} for token in tokens]
+
+
+def function_tool(fields: object, place: str) -> Tool:
+    validated(FunctionDefinition, fields, place)
     assert isinstance(fields, dict)
-    return {
-        "type": "function",
-        "function": {k: v for k, v in fields.items() if k in Function.model_fields and v is not None},
-    }
+    known = FunctionDefinition.model_fields
+    return Tool({key: value for key, value in fields.items() if key in known and value is not None})
 
 
-def tool_fields(tools: list[Json], mode: object, names: Iterable[object] | None, *, named: bool = False) -> Json:
-    """`names` are the tools that tool_choice singles out, if it does."""
-    offered = [tool["function"]["name"] for tool in tools]
-    wanted = offered if names is None else list(names)
+def offer_tools(
+    tools: list[Tool], mode: object, names: Iterable[object] | None, *, parallel: bool
+) -> tuple[tuple[Tool, ...], ToolChoice]:
+    """The tools to show the model, and the choice among them. `names` are those that `allowed_tools` lists."""
     if mode not in ("none", "auto", "required"):
         raise bad_request("The mode of 'tool_choice' must be none, auto or required.", "tool_choice")
-    for name in wanted:
-        if name not in offered:
-            raise bad_request(f"'tool_choice' names {str(name)[:200]!r}, which is not among 'tools'.", "tool_choice")
-    if mode == "required" and not wanted:
+    allowed = _offered(tools, [tool.name for tool in tools] if names is None else names)
+    if mode == "required" and not allowed:
         raise bad_request("'tool_choice' requires a call, but there are no tools.", "tool_choice")
-    return {
-        # A named function is written by the gateway, so the model may see every tool and the prompt stays the same.
-        "tools": [] if mode == "none" else [tool for tool in tools if named or tool["function"]["name"] in wanted],
-        "restricts_tools": names is not None,
-        "must_call": mode == "required",
-        "forced_tool": wanted[0] if named else None,
-    }
+    shown = () if mode == "none" else tuple(tool for tool in tools if tool.name in allowed)
+    return shown, ToolChoice(mode == "required", None if names is None and mode != "required" else allowed, parallel)
 
 
-def answer_schema(kind: object, schema: object, param: str) -> Json | None:
+def force_tool(tools: list[Tool], name: object) -> tuple[tuple[Tool, ...], ToolChoice]:
+    """As `offer_tools`, for a named function. The gateway writes its name, so all tools can stay in the prompt."""
+    return tuple(tools), ToolChoice(required=True, allowed=_offered(tools, [name]), parallel=False)
+
+
+def _offered(tools: list[Tool], names: Iterable[object]) -> frozenset[str]:
+    offered, found = {tool.name for tool in tools}, set()
+    for name in names:
+        if not isinstance(name, str) or name not in offered:
+            raise bad_request(f"'tool_choice' names {str(name)[:200]!r}, which is not among 'tools'.", "tool_choice")
+        found.add(name)
+    return frozenset(found)
+
+
+def answer_schema(kind: object, schema: object, param: str) -> AnswerSchema | None:
     if kind == "text":
         return None
     if kind == "json_object":
-        return {"type": "object"}
+        return AnswerSchema({"type": "object"}, param)
     if kind != "json_schema":
         raise unsupported(param, "its type must be text, json_object or json_schema")
     if not isinstance(schema, dict):
         raise bad_request(f"'{param}' of type json_schema needs a 'schema' object.", param)
-    return schema
+    return AnswerSchema(schema, param)
 
 
-def text_of(content: Content, place: str, *, is_result: bool = False) -> str:
-    """Media in a tool's result becomes a note, so that an agent's run goes on."""
-    if not isinstance(content, list):
-        return content or ""
-    return "\n".join(_part_text(part, f"{place}[{at}]", is_result) for at, part in enumerate(content))
+def parts_of(content: Content, place: str) -> tuple[Part, ...]:
+    if isinstance(content, list):
+        return tuple(_part(part, f"{place}[{at}]") for at, part in enumerate(content))
+    return (TextPart(content),) if content else ()
 
 
-def _part_text(part: Any, place: str, is_result: bool) -> str:
+def _part(part: Any, place: str) -> Part:
     if isinstance(part, str):
-        return part
+        return TextPart(part)
     kind = str(part.get("type", "text"))
     if kind in _TEXT_PARTS:
         if not isinstance(text := part.get(_TEXT_PARTS[kind]), str):
             raise bad_request(f"'{place}' needs a '{_TEXT_PARTS[kind]}' string.", place)
-        return text
-    medium = next((medium for medium in _MEDIA if medium in kind), None)
-    if medium and is_result:
-        return f"[The tool returned {medium} data, which cannot be shown here.]"
+        return TextPart(text)
+    if medium := next((medium for medium in _MEDIA if medium in kind), None):
+        return MediaPart(medium, place)
     raise unsupported(place, f"it is a part of type {kind[:40]}, and this gateway passes only text to the model")
+
+
+def text_of(parts: Iterable[Part]) -> str:
+    """The text of parts in a place where media has no meaning, such as an assistant's message."""
+    texts = []
+    for part in parts:
+        if isinstance(part, MediaPart):
+            raise unsupported(part.param, f"it holds {part.medium} data, and only text can stand there")
+        texts.append(part.text)
+    return "\n".join(texts)

@@ -1,1 +1,1 @@
-"""Talks to raw-text engines: one transport, one stream reader, and one small module for each engine."""
+"""Raw-text engines. Each takes an EngineRequest and gives deltas; docs/adding-an-engine.md shows how to add one."""

@@ -2,9 +2,9 @@
 
 from ..config.schema import ModelConfig
 from ..core.errors import SetupError
-from ..core.request import Json
 from .base import Engine
 from .http.client import EngineClient
+from .listing import ListedModel, list_models
 from .llamacpp import LlamaCpp
 from .lmdeploy import Lmdeploy
 from .sglang import Sglang
@@ -17,12 +17,6 @@ ENGINES: dict[str, type[Engine]] = {
 }
 
 
-async def list_models(client: EngineClient) -> dict[str, Json]:
-    entries = (await client.request_json("/v1/models", optional=False)).get("data")
-    listed = entries if isinstance(entries, list) else []
-    return {entry["id"]: entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str)}
-
-
 async def discover(client: EngineClient, name: str, config: ModelConfig) -> Engine:
     listed = await list_models(client)
     if not config.upstream_model and name not in listed and len(listed) > 1:
@@ -31,10 +25,10 @@ async def discover(client: EngineClient, name: str, config: ModelConfig) -> Engi
             "Choose one with `upstream_model:` in the config, or with --upstream-model"
         )
     model = config.upstream_model or (name if name in listed else next(iter(listed), name))
-    listing = listed.get(model) or {key: value for key, value in next(iter(listed.values()), {}).items() if key != "id"}
-    listing = listed.get(str(listing.get("parent")), listing)  # an adapter has its base model's template and context
-    kind = ENGINES.get(config.engine) or next((kind for kind in ENGINES.values() if kind.recognises(listing)), Engine)
-    engine = kind(client, model, listing)
+    entry = listed.get(model) or next(iter(listed.values()), ListedModel(model))
+    entry = listed.get(entry.parent, entry)  # an adapter has its base model's template and context
+    kind = ENGINES.get(config.engine) or next((kind for kind in ENGINES.values() if kind.recognises(entry)), Engine)
+    engine = kind(client, model, entry)
     await engine.discover()
     engine.context_size = config.context_size or engine.context_size
     return engine

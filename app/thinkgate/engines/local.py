@@ -27,7 +27,7 @@ _STOP_WAIT = 10
 
 @contextmanager
 def local_engine(model: str, template: str | None) -> Iterator[dict[str, str | None]]:
-    """Gives the settings that point a gateway at the engine."""
+    """Runs the model's engine, and gives the settings that point a gateway at it."""
     port = _free_port()
     if model.endswith(".gguf"):
         command, settings = _llama_server(Path(model).expanduser()), {"engine": "llamacpp", "template": template}
@@ -100,7 +100,7 @@ def _free_port() -> int:
 
 
 def _end_with_parent() -> None:
-    """Even if the gateway is killed outright."""
+    """Has Linux end this child when the gateway ends, even if the gateway is killed outright."""
     import ctypes
 
     set_parent_death_signal = 1

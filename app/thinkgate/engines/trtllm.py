@@ -1,25 +1,24 @@
-from ..core.request import Json
-from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineRequest, running_usage, same_names
+from ..core.completion import EngineRequest
+from ..core.constraints import JsonSchema
+from ..core.json import Json
+from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities, running_usage
+from .listing import ListedModel
 
 
 class Trtllm(Engine):
-    """It refuses any field that it does not know, and null in most that it does."""
+    """TensorRT-LLM's server. It refuses any field that it does not know, and null in most that it does."""
 
     kind = "trtllm"
-    sampling_names = same_names(*ALL_SAMPLING)
-    constrains = has_logprobs = reduces_limit = True
+    capabilities = EngineCapabilities(ALL_SAMPLING, constraints=(JsonSchema,), logprobs=True, reduces_limit=True)
 
     @classmethod
-    def recognises(cls, listing: Json) -> bool:
-        return listing.get("owned_by") == "tensorrt_llm"
+    def recognises(cls, listed: ListedModel) -> bool:
+        return listed.owner == "tensorrt_llm"
 
     async def body(self, request: EngineRequest) -> Json:
-        body = (
-            self.common(request)
-            | KEEP_SPECIAL_TOKENS
-            | running_usage(request)
-            | {"add_special_tokens": request.wants_bos}
-        )
-        if request.schema is not None:
-            body["response_format"] = {"type": "json", "schema": request.schema}  # type json_schema may lose its schema
+        body = self.common_fields(request) | KEEP_SPECIAL_TOKENS | running_usage(request)
+        body["add_special_tokens"] = request.prompt.lacks_bos
+        match request.constraint:
+            case JsonSchema(schema):
+                body["response_format"] = {"type": "json", "schema": schema}  # type json_schema may lose its schema
         return body

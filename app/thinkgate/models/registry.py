@@ -5,8 +5,9 @@ import logging
 
 from ..config.schema import EVERY_MODEL, MB, Config
 from ..core.errors import ApiError, SetupError
-from ..engines.discovery import list_models
 from ..engines.http.client import EngineClient
+from ..engines.listing import list_models
+from .chat_model import NoTemplateError
 from .model import Model
 
 log = logging.getLogger("thinkgate")
@@ -15,7 +16,9 @@ _STARTUP_WAIT = 5.0
 _SILENT = "The engine does not answer."
 
 
-class Models:
+class ModelRegistry:
+    """All models: those that the configuration names, and those that the engine of its "*" entry lists."""
+
     def __init__(self, config: Config) -> None:
         self._max_frame = int(config.limits.frame_mb * MB)
         self._named: dict[str, Model] = {}
@@ -31,15 +34,14 @@ class Models:
                 self._named[name] = model
         self._names: list[str] = []
 
-    async def all(self) -> dict[str, Model]:
-        """Asks the engine again where its own list decides."""
+    async def refresh(self) -> None:
+        """Asks the engine of the "*" entry, if there is one, which models it serves now."""
         if self._every and self._lister:
             names = list(await list_models(self._lister)) or [ONLY_MODEL]
             self._names = [self._every.upstream_model] if self._every.upstream_model else names
             for name in self._names:
                 if name not in self._listed:
                     self._listed.setdefault(name, await asyncio.to_thread(Model, name, self._every, self._max_frame))
-        return self.known()
 
     def known(self) -> dict[str, Model]:
         return {name: self._listed[name] for name in self._names if name in self._listed} | self._named
@@ -48,7 +50,9 @@ class Models:
         if name in self._named:
             return self._named[name]
         # "default" asks each time, since a restarted engine may serve another model.
-        models = self.known() if name in self._names else await self.all()
+        if name not in self._names:
+            await self.refresh()
+        models = self.known()
         if name == ONLY_MODEL and len(self._names) == 1:
             name = self._names[0]
         if name not in models:
@@ -60,7 +64,7 @@ class Models:
         """Says what each model is. An engine that is down only gets a warning, but a wrong set-up stops start-up."""
         try:
             async with asyncio.timeout(_STARTUP_WAIT):
-                await self.all()
+                await self.refresh()
         except (ApiError, TimeoutError) as error:
             log.warning("%s Its models answer 503 until it is up.", str(error) or _SILENT)
         await asyncio.gather(*map(_announce, self.known().values()))
@@ -75,22 +79,25 @@ async def _announce(model: Model) -> None:
     try:
         # An engine that accepts connections but never answers must not hold start-up.
         async with asyncio.timeout(_STARTUP_WAIT):
-            await model.ping()
-        backend = await model.backend()
+            await model.upstream.ping()
+        chat = await model.for_chat()
+    except NoTemplateError as error:
+        log.warning("warning: %s%s. Until then, a request to chat with it gets a 503.", _label(model.name), error)
+        return
     except SetupError as error:
         raise SetupError(f"{_label(model.name)}{error}") from None
     except (ApiError, TimeoutError) as error:
         log.warning("%s%s It answers 503 until the engine is up.", _label(model.name), str(error) or _SILENT)
         return
-    label, profile = _label(model.name), backend.profile
+    label, profile = _label(model.name), chat.profile
     log.info(
         "%s%s engine, %s format, template from %s",
         label,
-        backend.engine.kind,
+        chat.engine.kind,
         profile.detection.name,
         profile.source.origin,
     )
-    for problem in backend.problems():
+    for problem in chat.problems():
         log.warning("warning: %s%s.", label, problem)
 
 

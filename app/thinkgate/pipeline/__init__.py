@@ -1,1 +1,1 @@
-"""From a request to events: the one path that both APIs take, streamed or not."""
+"""From a request to events: the one path that every dialect takes, streamed or not. Start with planner.py."""

@@ -4,66 +4,78 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Self
+
+from msgspec import structs
+
+from thinkgate_parsers.integration import SteerableParser, next_index, starting_mode
 
 from ..config.schema import MB, Limits
+from ..core.completion import EngineRequest
+from ..core.constraints import JsonSchema
 from ..core.errors import ApiError, SetupError, bad_request, unsupported
-from ..core.events import Batch, Usage
+from ..core.events import Batch, Preparation, Usage
+from ..core.offload import off_loop_if_large
+from ..core.prompt import Prompt
 from ..core.request import Request
-from ..models.model import ChatModel, Model
-from ..templates.rendering import Prompt, render
-from .planner import constrains_calls, parameters_of
+from ..models.chat_model import ChatModel
+from ..models.model import Model
+from ..templates.rendering import render
+from .planner import Goal
 from .runner import ChoiceRunner
 from .validation import check_schema
 
-_RENDER_ON_LOOP = 50_000  # characters; beyond this, rendering would hold up other streams
-
 
 class Generation:
-    def __init__(self, model: Model, request: Request, limits: Limits) -> None:
+    """A request that has been checked and rendered, and is ready to run. `prepare` makes one."""
+
+    @classmethod
+    async def prepare(cls, model: Model, request: Request, limits: Limits) -> Self:
         if request.n > limits.choices:
             raise bad_request(f"'n' may be at most {limits.choices}.", "n")
-        self.model, self.request, self._limits = model, request, limits
-        self.backend: ChatModel | None = None  # these two are set once it is prepared
-        self.prompt = Prompt("")
-        self._choices: list[ChoiceRunner] = []
-
-    async def prepare(self) -> None:
-        request = self.request
         try:
-            backend = await self.model.backend()
+            chat = await model.for_chat()
         except SetupError as error:
             raise ApiError(503, f"The model cannot be served: {error}.", code="model_unavailable") from None
-        _check(backend, request)
-        size = sum(
-            200 + len(t.content) + len(t.reasoning) + sum(len(c.arguments) for c in t.calls) for t in request.turns
-        )
-        if request.must_call or request.answer_schema is not None or size + 1000 * len(request.tools) > _RENDER_ON_LOOP:
-            self.prompt = await asyncio.to_thread(_checked_prompt, backend, request)
-        else:
-            self.prompt = render(backend.profile, request)
-        self.backend = backend
-        room = int(self._limits.reply_mb * MB)
-        self._choices = [ChoiceRunner(backend, request, self.prompt, index, room) for index in range(request.n)]
+        _check_support(chat, request)
+        goal = _goal(chat, request)
+        if request.answer_schema or goal.constrains_calls:
+            await asyncio.to_thread(_check_schemas, request, goal)
+        prompt = await off_loop_if_large(request.size, lambda: render(chat.profile, request))
+        return cls(chat, request, goal, prompt, int(limits.reply_mb * MB))
+
+    def __init__(self, chat: ChatModel, request: Request, goal: Goal, prompt: Prompt, max_chars: int) -> None:
+        sampling, limit = request.sampling.over(chat.sampling), request.max_tokens or chat.config.max_tokens
+        thinking = starting_mode(prompt.conversation, goal.format).value
+        self.preparation = Preparation(prompt, sampling, chat.engine.kind, chat.profile.detection.name, thinking)
+        self._runners: list[ChoiceRunner] = []
+        for index in range(request.n):
+            # With one seed, every choice would be the same.
+            own = sampling if sampling.seed is None else structs.replace(sampling, seed=sampling.seed + index)
+            base = EngineRequest(prompt, own, limit, logprobs=request.logprobs, markers=chat.markers)
+            parser = _parser(chat, request, goal, prompt)
+            self._runners.append(ChoiceRunner(chat.engine, base, request, goal, parser, max_chars))
 
     def batches(self) -> AsyncGenerator[Batch, None]:
-        return self._choices[0].run() if len(self._choices) == 1 else self._interleaved()
+        """Runs the choices, and gives their events as they come."""
+        return self._runners[0].run(0) if len(self._runners) == 1 else self._interleaved()
 
     @property
     def usage(self) -> Usage:
-        """The prompt counts once, however many choices share it."""
-        used = [choice.tally.usage for choice in self._choices] or [Usage()]
+        """The tokens used so far. The prompt counts once, however many choices share it."""
+        used = [runner.reader.counter.usage for runner in self._runners]
         return Usage(used[0].prompt, used[0].cached, sum(u.completion for u in used), sum(u.reasoning for u in used))
 
     @property
     def failed_calls(self) -> Counter[str]:
-        return sum((choice.failed_calls for choice in self._choices), Counter[str]())
+        return sum((runner.reader.failed_calls for runner in self._runners), Counter[str]())
 
     async def _interleaved(self) -> AsyncGenerator[Batch, None]:
         queue = asyncio.Queue[Batch | Exception | None](maxsize=1)  # so that a slow client holds back every choice
 
-        async def relay(choice: ChoiceRunner) -> None:
+        async def relay(index: int, runner: ChoiceRunner) -> None:
             try:
-                async with aclosing(choice.run()) as batches:
+                async with aclosing(runner.run(index)) as batches:
                     async for batch in batches:
                         await queue.put(batch)
             except Exception as error:
@@ -71,7 +83,7 @@ class Generation:
             else:
                 await queue.put(None)
 
-        tasks = [asyncio.create_task(relay(choice)) for choice in self._choices]
+        tasks = [asyncio.create_task(relay(*numbered)) for numbered in enumerate(self._runners)]
         try:
             for _ in tasks:
                 while (item := await queue.get()) is not None:
@@ -84,20 +96,45 @@ class Generation:
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _check(backend: ChatModel, request: Request) -> None:
-    backend.engine.check(request.sampling, request.logprobs)
-    if request.tools and (hidden := backend.hidden_markers()):
-        raise unsupported(
-            "tools", f"the engine ({backend.engine.kind}) drops {hidden[0]}, which this model's calls need"
-        )
-    if request.continue_final and (request.must_call or request.answer_schema is not None):
+def _check_support(chat: ChatModel, request: Request) -> None:
+    chat.engine.check(request.sampling, request.logprobs)
+    if request.tools and (hidden := chat.hidden_markers()):
+        raise unsupported("tools", f"the engine ({chat.engine.kind}) drops {hidden[0]}, which this model's calls need")
+    if request.continue_final and (request.tool_choice.required or request.answer_schema):
         raise unsupported("continue_final_message", "a continued message cannot also be a forced call or JSON")
 
 
-def _checked_prompt(backend: ChatModel, request: Request) -> Prompt:
-    if request.answer_schema is not None:
-        check_schema(request.answer_schema, request.schema_param)
-    if constrains_calls(backend, request):
-        for name in request.callable_names:
-            check_schema(parameters_of(request, name), "tools")
-    return render(backend.profile, request)
+def _check_schemas(request: Request, goal: Goal) -> None:
+    if request.answer_schema:
+        check_schema(request.answer_schema.schema, request.answer_schema.param)
+    for tool in goal.tools if goal.constrains_calls else ():
+        check_schema(tool.parameters, "tools")
+
+
+def _goal(chat: ChatModel, request: Request) -> Goal:
+    return Goal(
+        format=chat.profile.format,
+        tools=request.callable_tools,
+        must_call=request.tool_choice.required,
+        parallel_calls=request.tool_choice.parallel,
+        answer_schema=request.answer_schema.schema if request.answer_schema else None,
+        thinking_budget=chat.config.thinking_budget if request.thinking.budget is None else request.thinking.budget,
+        first_call_index=next_index(call.id for turn in request.turns for call in turn.calls),
+        can_constrain=JsonSchema in chat.engine.capabilities.constraints,
+        expects_thought=chat.profile.expects_thought,
+    )
+
+
+def _parser(chat: ChatModel, request: Request, goal: Goal, prompt: Prompt) -> SteerableParser:
+    parser = SteerableParser(
+        goal.format,
+        prompt=prompt.conversation,
+        tools=[tool.definition for tool in goal.tools],
+        whole_calls=chat.config.tool_calls == "whole" or not request.stream,
+    )
+    parser.number_calls_from(goal.first_call_index)
+    if request.tool_choice.allowed is not None:
+        parser.accept_only_offered()
+    if prompt.reply:
+        parser.prefill(prompt.reply)
+    return parser

@@ -1,45 +1,43 @@
-"""Counts one choice's tokens over all of its legs."""
+"""Counts one choice's tokens over all of its phases."""
 
+from ..core.completion import Delta
 from ..core.events import Usage
-from ..engines.http.sse import Frame
 
 
 class UsageCounter:
-    """The engine's own counts win. Until they come, and if they never do, a frame counts as one token."""
+    """The counts of one choice. The engine's own win; until they come, and if they never do, a delta is one token."""
 
-    __slots__ = ("_first_leg", "_reported", "frames", "reasoning_frames", "usage")
+    __slots__ = ("_deltas", "_first_phase", "_reasoning_deltas", "_reported", "usage")
 
     def __init__(self) -> None:
-        self.usage = Usage()
-        self._first_leg = True
-        self._reported: int | None = None
-        self.frames = self.reasoning_frames = 0
+        self.usage = Usage()  # of the phases that have ended
+        self._first_phase = True
+        self._deltas = self._reasoning_deltas = self._reported = 0
 
-    def read(self, frame: Frame) -> None:
-        if usage := frame.usage:
-            cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
-            self._report(usage.prompt_tokens or 0, cached or 0, usage.completion_tokens)
-        elif timings := frame.timings:
-            self._report(timings.cache_n + timings.prompt_n, timings.cache_n, timings.predicted_n)
+    def add(self, delta: Delta) -> None:
+        if delta.text is not None:
+            self._deltas += 1
+        if counts := delta.counts:
+            self._reported = counts.completion
+            if self._first_phase:  # later prompts hold the model's own text, which is already counted
+                self.usage.prompt, self.usage.cached = counts.prompt, counts.cached
+
+    def mark_reasoning(self) -> None:
+        """Counts all of this phase so far as reasoning."""
+        self._reasoning_deltas = self._deltas
 
     @property
     def reasoning(self) -> int:
-        """Scaled, for engines that put several tokens in a frame."""
-        return self.usage.reasoning + (
-            round(self._generated * self.reasoning_frames / self.frames) if self.frames else 0
-        )
+        """The reasoning's tokens so far: its share of the deltas, since an engine may put several tokens in one."""
+        share = round(self._generated * self._reasoning_deltas / self._deltas) if self._deltas else 0
+        return self.usage.reasoning + share
 
-    def end_leg(self) -> None:
+    def end_phase(self) -> None:
         self.usage.reasoning = self.reasoning
         self.usage.completion += self._generated
-        self._first_leg, self._reported = False, None
-        self.frames = self.reasoning_frames = 0
+        self._first_phase = False
+        self._deltas = self._reasoning_deltas = self._reported = 0
 
     @property
     def _generated(self) -> int:
-        return self._reported or self.frames
-
-    def _report(self, prompt: int, cached: int, completion: int | None) -> None:
-        self._reported = completion
-        if self._first_leg:  # later prompts hold the model's own text, which is already counted
-            self.usage.prompt, self.usage.cached = prompt, cached
+        return self._reported or self._deltas

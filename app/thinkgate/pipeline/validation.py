@@ -1,4 +1,4 @@
-"""Checks finished JSON against a client's schema. Engines drop constraints without a word."""
+"""Checks a client's JSON Schemas, and finished JSON against them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,10 +10,10 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from thinkgate_parsers._format.json_schema import resolve
+from thinkgate_parsers.integration import resolve_reference
 
 from ..core.errors import bad_output, bad_request
-from ..core.request import Json
+from ..core.json import Json
 
 _PATTERN_SECONDS = 1.0
 _SAME_VALUE = ("anyOf", "oneOf", "allOf", "not", "if", "then", "else")
@@ -32,13 +32,13 @@ def check_schema(schema: Json, param: str) -> None:
     finished: set[int] = set()
     for node in _subschemas(schema):
         reference = node.get("$ref", "#")
-        if not isinstance(reference, str) or resolve(schema, reference) is None:
+        if not isinstance(reference, str) or resolve_reference(schema, reference) is None:
             raise bad_request(f"'{param}' has a $ref that points to nothing inside it: {str(reference)[:200]}", param)
         if _loops(schema, node, (), finished):
             raise bad_request(f"'{param}' is recursive without end: a $ref leads back to itself.", param)
 
 
-def check_answer(text: str, schema: Json, what: str) -> None:
+def check_json(text: str, schema: Json, what: str) -> None:
     try:
         value = msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
@@ -82,7 +82,7 @@ def _loops(root: Json, node: object, path: tuple[int, ...], finished: set[int]) 
         following = node
     else:
         following = [node.get(keyword) for keyword in _SAME_VALUE]
-        following.append(resolve(root, node["$ref"]) if isinstance(node.get("$ref"), str) else None)
+        following.append(resolve_reference(root, node["$ref"]) if isinstance(node.get("$ref"), str) else None)
     looped = any(_loops(root, other, (*path, id(node)), finished) for other in following)
     finished.add(id(node))
     return looped

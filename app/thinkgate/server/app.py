@@ -10,11 +10,13 @@ from starlette.exceptions import HTTPException
 
 from ..config.schema import Config
 from ..core.errors import ApiError
-from .chat import chat_routes
+from ..dialects.base import Dialect
+from ..dialects.chat.dialect import ChatDialect
+from ..dialects.responses.dialect import ResponsesDialect
 from .gateway import Gateway
-from .inspector import inspector_routes
+from .inspector import InspectorDialect, page_route
 from .middleware import RequestMiddleware
-from .responses import responses_routes
+from .routing import dialect_routes
 from .status import status_routes
 
 
@@ -32,9 +34,13 @@ def create_app(config: Config) -> FastAPI:
     app = FastAPI(
         lifespan=lifespan, openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route}
     )
-    for routes in (chat_routes, responses_routes, status_routes, *([inspector_routes] if config.inspector else [])):
-        app.include_router(routes(gateway))
-    app.add_middleware(RequestMiddleware, gateway=gateway)
+    dialects = _dialects(gateway)
+    for dialect in dialects:
+        app.include_router(dialect_routes(gateway, dialect))
+    app.include_router(status_routes(gateway))
+    if config.inspector:
+        app.include_router(page_route())
+    app.add_middleware(RequestMiddleware, gateway=gateway, dialects=dialects)
     if config.cors_origins:
         everything = ["*"]
         app.add_middleware(
@@ -45,6 +51,15 @@ def create_app(config: Config) -> FastAPI:
             expose_headers=["x-request-id", "retry-after"],
         )
     return app
+
+
+def _dialects(gateway: Gateway) -> list[Dialect]:
+    config = gateway.config
+    return [
+        ChatDialect(config.reasoning_field),
+        ResponsesDialect(gateway.store, reasoning_as_text=config.responses_reasoning == "both"),
+        *([InspectorDialect()] if config.inspector else []),
+    ]
 
 
 async def _no_route(http: Request, error: HTTPException) -> Response:

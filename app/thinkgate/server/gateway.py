@@ -1,15 +1,17 @@
 """What one server process owns."""
 
 from ..config.schema import Config
-from ..models.registry import Models
+from ..models.registry import ModelRegistry
 from ..store.responses import Store
 from .metrics import Metrics
 
 
 class Gateway:
+    """The configuration, models, store and metrics that all requests of a process share."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.models = Models(config)
+        self.models = ModelRegistry(config)
         self.store = Store(config.store)
         self.metrics = Metrics()
 

@@ -9,32 +9,48 @@ import re
 from dataclasses import asdict, replace
 from importlib.resources import files
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 from msgspec import json, structs
 from sse_starlette import ServerSentEvent
 
-from thinkgate_parsers._read.state import starting_mode
-
 from ..core.errors import ApiError
-from ..core.events import Event, Usage
-from ..core.request import Json
-from ..pipeline.generation import Generation
-from .chat import read_chat
-from .gateway import Gateway
-from .replies import reply
+from ..core.events import Event, Preparation, Usage
+from ..core.json import Json
+from ..dialects.base import Exchange, Incoming, Route, StreamEncoder
+from ..dialects.chat.dialect import read_chat
+from ..dialects.openai import OpenAIDialect
 
 
-class TraceEncoder:
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
-        self._has_prompt = False
+class InspectorDialect(OpenAIDialect):
+    """The page's own API: a Chat Completions body goes in, and the pipeline's events come out as they are."""
+
+    prefix = "/inspect"
+
+    def routes(self) -> list[Route]:
+        return [Route("POST", "/inspect", self._inspect)]
+
+    async def _inspect(self, incoming: Incoming) -> Exchange:
+        _, request = await read_chat(incoming.body)
+        return Exchange(replace(request, stream=True, traced=True, n=1), TraceEncoder())
+
+
+class TraceEncoder(StreamEncoder):
+    """The encoder for the page. It sends the prompt, and then each event under the name of its class."""
+
+    def __init__(self) -> None:
+        self._unsent_prompt = b""
+
+    def prepared(self, preparation: Preparation) -> None:
+        facts = {"engine": preparation.engine, "format": preparation.format, "thinking": preparation.thinking}
+        self._unsent_prompt = _event("Prompt", facts | {"text": preparation.prompt.text})
 
     def open(self) -> bytes:
-        return self._prompt() or self.heartbeat()
+        return self.encode(0, []) or self.heartbeat()
 
     def encode(self, index: int, events: list[Event]) -> bytes:
-        return self._prompt() + b"".join(_event(type(event).__name__, structs.asdict(event)) for event in events)
+        prompt, self._unsent_prompt = self._unsent_prompt, b""
+        return prompt + b"".join(_event(type(event).__name__, structs.asdict(event)) for event in events)
 
     def heartbeat(self) -> bytes:
         return _event("Heartbeat", {})
@@ -45,21 +61,12 @@ class TraceEncoder:
     async def fail(self, error: ApiError, usage: Usage) -> bytes:
         return _event("Error", {"message": error.message})
 
-    def _prompt(self) -> bytes:
-        backend, prompt = self._generation.backend, self._generation.prompt
-        if self._has_prompt or backend is None:
-            return b""
-        self._has_prompt = True
-        thinking = starting_mode(prompt.head, backend.profile.format).value
-        facts = {"engine": backend.engine.kind, "format": backend.profile.detection.name, "thinking": thinking}
-        return _event("Prompt", facts | {"text": prompt.text})
-
 
 def _event(kind: str, fields: Json) -> bytes:
     return ServerSentEvent(json.encode({"type": kind} | fields).decode(), sep="\n").encode()
 
 
-def inspector_routes(gateway: Gateway) -> APIRouter:
+def page_route() -> APIRouter:
     router = APIRouter()
     page = files(__package__).joinpath("inspector.html").read_text(encoding="utf-8")
     sources = ("default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'")
@@ -68,12 +75,6 @@ def inspector_routes(gateway: Gateway) -> APIRouter:
     @router.get("/")
     async def show() -> Response:
         return HTMLResponse(page, headers={"content-security-policy": policy})
-
-    @router.post("/inspect")
-    async def inspect(http: Request) -> Response:
-        request = replace((await read_chat(gateway, http))[1], stream=True, traced=True, n=1)
-        generation = Generation(await gateway.models.find(request.model), request, gateway.config.limits)
-        return reply(gateway, generation, TraceEncoder(generation))
 
     return router
 

@@ -10,6 +10,8 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
+    """The metrics of one server process."""
+
     def __init__(self) -> None:
         self._registry = own = CollectorRegistry()
         self.requests = Counter("thinkgate_requests", "Finished requests", ["route", "model", "status"], registry=own)
@@ -38,7 +40,7 @@ class Metrics:
 
 
 def _forget_dead_workers(folder: Path) -> None:
-    """Or a worker that was killed would count its streams as open for ever."""
+    """Removes the gauges of workers that were killed, whose streams would otherwise count as open for ever."""
     for file in folder.glob("gauge_livesum_*.db") if os.name == "posix" else ():
         try:
             os.kill(int(file.stem.rpartition("_")[2]), 0)

@@ -1,4 +1,4 @@
-"""Runs a generation for one client, and sends what its encoder makes of it. A failure never looks like an ending."""
+"""Runs an exchange for one client, and sends what its encoder makes of it. A failure never looks like an ending."""
 
 import asyncio
 import time
@@ -8,126 +8,123 @@ from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ..config.schema import Config
 from ..core.errors import ApiError
-from ..dialects.openai import Encoder
+from ..core.events import Usage
+from ..dialects.base import Exchange, StreamEncoder
+from ..models.model import Model
 from ..pipeline.generation import Generation
 from .gateway import Gateway
-from .middleware import as_api_error
 from .request_log import CLIENT_LEFT, RequestLog
 
-_ENGINE_FAULTS = ("engine_error", "engine_refused", "engine_unavailable")
 
+class EventStream:
+    """The sending side of a streamed reply.
 
-def reply(gateway: Gateway, generation: Generation, encoder: Encoder) -> Response:
-    return (StreamedReply if generation.request.stream else WholeReply)(gateway, generation, encoder)
+    It opens at the engine's first frame, so that a refusal can still be an HTTP status, or at the first heartbeat if
+    that comes sooner. Its headers are sse-starlette's, but not its send loop, which arms a cancel scope for every
+    event, nor its pings, which are comments that clients' idle timers ignore.
+    """
+
+    def __init__(self, send: Send, encoder: StreamEncoder) -> None:
+        self._send, self.encoder = send, encoder
+        self.is_open = False
+        self._is_quiet = True  # nothing was sent since the last heartbeat was due
+
+    async def open(self) -> None:
+        if not self.is_open:
+            self.is_open = True
+            headers = EventSourceResponse(iter(())).raw_headers
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self.write(self.encoder.open())
+
+    async def write(self, data: bytes) -> None:
+        self._is_quiet = False
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def keep_alive(self) -> None:
+        """Sends a heartbeat, unless something was sent since the last call."""
+        if self._is_quiet:
+            await (self.write(self.encoder.heartbeat()) if self.is_open else self.open())
+        self._is_quiet = True
+
+    async def close(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data})
 
 
 class Reply(Response):
-    def __init__(self, gateway: Gateway, generation: Generation, encoder: Encoder) -> None:
-        self._gateway, self._generation, self._encoder = gateway, generation, encoder
+    """The HTTP response to an exchange, streamed or whole. It generates while it is being sent."""
+
+    def __init__(self, gateway: Gateway, model: Model, exchange: Exchange) -> None:
+        self._config: Config = gateway.config
+        self._open_streams = gateway.metrics.open_streams.labels(model.name)
+        self._model, self._request, self._encoder = model, exchange.request, exchange.encoder
         self.background = None
-        self._opened = self._left = self._ending = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry: RequestLog = scope["log"]
-        entry.generation, self._send = self._generation, send
+        entry.model, entry.stream = self._model.name, self._request.stream
+        stream = None
+        if self._request.stream:
+            assert isinstance(self._encoder, StreamEncoder)
+            stream = EventStream(send, self._encoder)
         task = asyncio.current_task()
         assert task
-        watcher = asyncio.create_task(self._watch(receive, task))
-        open_streams = self._gateway.metrics.open_streams.labels(self._generation.model.name)
-        open_streams.inc()
+        watcher = asyncio.create_task(self._watch(receive, stream, task))
+        self._open_streams.inc()
         try:
-            ending = await self._run(entry)
+            try:
+                usage = await self._generate(stream, entry)
+            finally:
+                client_left = not watcher.cancel()  # from here on, a response that is being stored is left to finish
+            ending = await self._encoder.close(usage)
         except asyncio.CancelledError:
             task.uncancel()
-            if self._left:
+            if client_left:
                 entry.status = CLIENT_LEFT
                 return
-            ending = await self._fail(ApiError(503, "The gateway is shutting down.", code="shutting_down"), entry)
+            ending = await _fail(ApiError(503, "The gateway is shutting down.", code="shutting_down"), stream, entry)
         except Exception as error:
-            ending = await self._fail(error, entry)
+            ending = await _fail(error, stream, entry)
         finally:
-            watcher.cancel()
-            open_streams.dec()
-        await self._end(ending, scope, receive)
+            self._open_streams.dec()
+        await (
+            stream.close(ending) if stream else Response(ending, media_type="application/json")(scope, receive, send)
+        )
 
-    async def _run(self, entry: RequestLog) -> bytes:
-        await self._generation.prepare()
-        async with aclosing(self._generation.batches()) as batches:
+    async def _generate(self, stream: EventStream | None, entry: RequestLog) -> Usage:
+        generation = entry.generation = await Generation.prepare(self._model, self._request, self._config.limits)
+        self._encoder.prepared(generation.preparation)
+        async with aclosing(generation.batches()) as batches:
             async for index, events in batches:
                 if entry.first_token is None:
                     entry.first_token = time.monotonic() - entry.started
-                    await self._open()
-                if data := self._encoder.encode(index, events):
-                    await self._write(data)
-        self._ending = True
-        return await self._encoder.close(self._generation.usage)
+                    if stream:
+                        await stream.open()
+                if (data := self._encoder.encode(index, events)) and stream:
+                    await stream.write(data)
+        return generation.usage
 
-    async def _fail(self, error: Exception, entry: RequestLog) -> bytes:
-        self._ending = True
-        failure = as_api_error(error, entry)
-        if failure.code in _ENGINE_FAULTS:
-            self._generation.model.invalidate()
-        if not self._opened:
-            raise failure
-        return await self._encoder.fail(failure, self._generation.usage)
-
-    async def _watch(self, receive: Receive, task: asyncio.Task[None]) -> None:
-        """Starlette does not cancel a handler whose client has left."""
-        await self._until_gone(receive)
-        self._left = True
-        if not self._ending:  # a response that is being stored is left to finish
-            task.cancel()
-
-    async def _until_gone(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    async def _open(self) -> None:
-        pass
-
-    async def _write(self, data: bytes) -> None:
-        pass
-
-    async def _end(self, data: bytes, scope: Scope, receive: Receive) -> None:
-        raise NotImplementedError
+    async def _watch(self, receive: Receive, stream: EventStream | None, task: asyncio.Task[None]) -> None:
+        """Sends heartbeats until the client leaves, and then cancels the reply, which Starlette would not."""
+        while not await _client_leaves(receive, within=self._config.heartbeat):
+            if stream:
+                await stream.keep_alive()
+        task.cancel()
 
 
-class WholeReply(Reply):
-    async def _end(self, data: bytes, scope: Scope, receive: Receive) -> None:
-        await Response(data, media_type="application/json")(scope, receive, self._send)
+async def _client_leaves(receive: Receive, *, within: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(within):
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            return True
+    return False
 
 
-class StreamedReply(Reply, EventSourceResponse):
-    """An event stream that opens at the engine's first frame, or at the first heartbeat if that comes sooner.
-
-    It replaces EventSourceResponse's send loop, which arms a cancel scope for every event, and its pings, which are
-    comments that clients' idle timers ignore.
-    """
-
-    def __init__(self, gateway: Gateway, generation: Generation, encoder: Encoder) -> None:
-        EventSourceResponse.__init__(self, iter(()), ping=gateway.config.heartbeat)
-        Reply.__init__(self, gateway, generation, encoder)
-        self._quiet = True
-
-    async def _open(self) -> None:
-        if not self._opened:
-            self._opened = True
-            await self._send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            await self._write(self._encoder.open())
-
-    async def _write(self, data: bytes) -> None:
-        self._quiet = False
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
-
-    async def _end(self, data: bytes, scope: Scope, receive: Receive) -> None:
-        await self._send({"type": "http.response.body", "body": data})
-
-    async def _until_gone(self, receive: Receive) -> None:
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.ping_interval):
-                    return await super()._until_gone(receive)
-            if self._quiet and not self._ending:
-                await (self._write(self._encoder.heartbeat()) if self._opened else self._open())
-            self._quiet = True
+async def _fail(error: Exception, stream: EventStream | None, entry: RequestLog) -> bytes:
+    """The end of a stream that is already open. Until then, the error is raised, and becomes an HTTP status."""
+    failure = entry.record_failure(error)
+    if not (stream and stream.is_open):
+        raise failure
+    return await stream.encoder.fail(failure, entry.generation.usage if entry.generation else Usage())

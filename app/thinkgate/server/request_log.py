@@ -1,4 +1,4 @@
-"""One request's record: it becomes the log line and the metrics. It holds no key and no text of a conversation."""
+"""Gives each request its log line and its metrics."""
 
 import logging
 import time
@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from msgspec.json import encode
 
-from ..core.request import Json
+from ..core.errors import ApiError
+from ..core.events import Usage
+from ..core.json import Json
 from ..pipeline.generation import Generation
 from .metrics import Metrics
 
@@ -16,6 +18,8 @@ CLIENT_LEFT = 499
 
 @dataclass(slots=True)
 class RequestLog:
+    """What is known about one request so far. Its line holds no key, and no text of a conversation."""
+
     id: str
     method: str
     path: str
@@ -24,21 +28,32 @@ class RequestLog:
     route: str = "other"
     status: int = CLIENT_LEFT  # for a stream, how it ended and not how it began
     error: str | None = None
-    generation: Generation | None = None
+    model: str = ""
+    stream: bool = False
+    generation: Generation | None = None  # once it is prepared
     first_token: float | None = None
 
+    def record_failure(self, error: Exception) -> ApiError:
+        """Notes why the request failed, and gives the error that its client may see."""
+        if not isinstance(error, ApiError):
+            logging.getLogger("thinkgate").error("request %s failed", self.id, exc_info=error)
+            error = ApiError(500, f"The gateway failed. Its log has the cause, under {self.id}.", code="internal_error")
+        self.status, self.error = error.status, error.code
+        return error
+
     def report(self, metrics: Metrics) -> None:
-        model = self.generation.model.name if self.generation else ""
+        model = self.model
         line: Json = {"time": round(time.time(), 3), "id": self.id, "method": self.method, "path": self.path[:200]}
         line |= {"status": self.status, "ms": round((time.monotonic() - self.started) * 1000, 1)}
         metrics.requests.labels(self.route, model, self.status).inc()
         if self.error:
             line["error"] = self.error
-        if self.generation:
-            usage, failed_calls = self.generation.usage, self.generation.failed_calls
+        if model:
+            usage = self.generation.usage if self.generation else Usage()
+            failed_calls = self.generation.failed_calls if self.generation else {}
             tokens = {"prompt": usage.prompt, "cached": usage.cached, "reasoning": usage.reasoning}
             tokens["answer"] = usage.completion - usage.reasoning
-            line |= {"model": model, "stream": self.generation.request.stream, "tokens": tokens}
+            line |= {"model": model, "stream": self.stream, "tokens": tokens}
             for kind, count in tokens.items():
                 metrics.tokens.labels(model, kind).inc(max(count, 0))
             for reason, count in failed_calls.items():

@@ -1,18 +1,21 @@
 """Routes that say what the gateway serves, and how it is."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Awaitable
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from ..config.schema import EVERY_MODEL
 from ..core.errors import ApiError, SetupError
-from ..core.request import Json
+from ..core.json import Json
+from ..models.chat_model import NoTemplateError
 from ..models.model import Model
 from .gateway import Gateway
 
 _READY_WAIT = 3.0
+_READY, _CANNOT_CHAT = "ready", "The engine answers, but the model has no chat template."
 
 
 def status_routes(gateway: Gateway) -> APIRouter:
@@ -20,7 +23,12 @@ def status_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> Json:
-        return {"object": "list", "data": [_card(name) for name in await gateway.models.all()]}
+        try:
+            await gateway.models.refresh()
+        except ApiError:
+            if not gateway.models.known():
+                raise
+        return {"object": "list", "data": [*map(_card, gateway.models.known())]}
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Json:
@@ -32,11 +40,12 @@ def status_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/ready")
     async def ready(http: Request) -> Response:
-        with suppress(ApiError, TimeoutError):
-            await asyncio.wait_for(gateway.models.all(), _READY_WAIT)
+        listing = await _state(gateway.models.refresh())
         models = gateway.models.known()
-        states = dict(zip(models, await asyncio.gather(*map(_state, models.values())), strict=True))
-        is_ready = set(states.values()) == {"ready"}
+        states = dict(zip(models, await asyncio.gather(*map(_state, map(_probe, models.values()))), strict=True))
+        if listing != _READY:
+            states[EVERY_MODEL] = listing
+        is_ready = set(states.values()) - {_CANNOT_CHAT} == {_READY}
         details = {} if http.scope["log"].owner is None else {"models": states}
         return JSONResponse({"ready": is_ready} | details, 200 if is_ready else 503)
 
@@ -51,11 +60,16 @@ def _card(name: str) -> Json:
     return {"id": name, "object": "model", "created": 0, "owned_by": "thinkgate"}
 
 
-async def _state(model: Model) -> str:
+async def _probe(model: Model) -> None:
+    await model.upstream.ping()
+    await model.for_chat()
+
+
+async def _state(probe: Awaitable[None]) -> str:
     try:
-        async with asyncio.timeout(_READY_WAIT):
-            await model.ping()
-            await model.backend()
+        await asyncio.wait_for(probe, _READY_WAIT)
+    except NoTemplateError:
+        return _CANNOT_CHAT
     except (ApiError, SetupError, TimeoutError) as error:
         return str(error) or "The engine does not answer."
-    return "ready"
+    return _READY

@@ -11,13 +11,15 @@ from typing import Protocol
 from msgspec.json import encode
 
 from ..core.errors import ApiError, SetupError
-from ..core.request import Json
+from ..core.json import Json
 
 VERSION = 1
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """One item of a conversation, linked to the item before it."""
+
     key: str
     parent: str  # "" for the first
     item_id: str  # with its owner; "" for an item that has no id
@@ -25,7 +27,7 @@ class Node:
 
 
 class StoreBackend(Protocol):
-    """Ids arrive with their owner in front. `since` is the time before which a response has expired."""
+    """A place to keep responses. Ids arrive with their owner in front, and what is older than `since` has expired."""
 
     async def check(self) -> None: ...
     async def save(self, response_id: str, document: bytes, nodes: list[Node], now: float) -> None: ...

@@ -16,6 +16,8 @@ _SECONDS = 5
 
 
 class RedisBackend:
+    """A store in Redis."""
+
     def __init__(self, url: str) -> None:
         # The one retry replaces a pooled connection that a restart has closed.
         pool = BlockingConnectionPool.from_url(

@@ -10,7 +10,7 @@ from platformdirs import user_data_path
 
 from ..config.schema import MB, StoreConfig
 from ..core.errors import ApiError, SetupError, unsupported
-from ..core.request import Json
+from ..core.json import Json
 from .records import StoreBackend, chain_of, owned, unavailable
 from .sqlite import SqliteBackend
 
@@ -20,6 +20,8 @@ _SWEEP_EVERY = 60.0
 
 
 class Store:
+    """The responses in a backend, with their retention and their size cap."""
+
     def __init__(self, config: StoreConfig) -> None:
         self._config = config
         self._backend = _backend(config.url)
@@ -31,7 +33,7 @@ class Store:
         return self._backend is not None
 
     async def verify(self) -> None:
-        """A newer schema stops start-up. A store that is down does not."""
+        """Stops start-up if the store has a newer schema. One that is down only gets a warning."""
         try:
             if self._backend:
                 await self._backend.check()

@@ -33,6 +33,8 @@ _IN_USE = "SELECT 1 FROM nodes WHERE parent = :key UNION ALL SELECT 1 FROM respo
 
 
 class SqliteBackend:
+    """A store in one SQLite file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._thread = ThreadPoolExecutor(1, "thinkgate-store")
@@ -132,7 +134,7 @@ class SqliteBackend:
 
 
 def _use_wal(db: sqlite3.Connection) -> None:
-    """A commit then survives the process being killed. The switch ignores the busy time-out, so it is retried."""
+    """Switches to WAL, so that a commit survives a kill. The switch ignores the busy time-out, so it is retried."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:

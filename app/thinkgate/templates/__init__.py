@@ -1,1 +1,1 @@
-"""Loads a chat template, probes its habits, fits a conversation to it and renders the prompt."""
+"""Chat templates: loads one, probes what it can print, adapts a conversation to it, and renders the prompt."""

@@ -1,7 +1,8 @@
-"""Reshapes a conversation until a template prints all of it.
+"""Adapts a conversation to a template, so that the template prints all of it.
 
 Each repair looks only at a turn and its neighbours, so a longer conversation begins with the same bytes as a shorter
-one, and the engine's prefix cache holds.
+one, and the engine's prefix cache holds. The exception is reasoning that is written into an assistant's text: it goes
+at the next user message, as it does in templates that print reasoning themselves.
 """
 
 from collections.abc import Iterator
@@ -11,25 +12,24 @@ from itertools import count, groupby
 import msgspec
 
 from thinkgate_parsers import Format, ToolCall
-from thinkgate_parsers._format.ids import native_id
-from thinkgate_parsers._format.writer import write_calls
+from thinkgate_parsers.integration import native_id, write_calls
 
-from ..core.json import is_too_deep
-from ..core.request import Json, Turn
+from ..core.json import Json, is_too_deep
 from . import instructions
 from .capabilities import TemplateCapabilities
+from .parts import TextTurn
 
 
 def adapt_messages(
-    turns: list[Turn], capabilities: TemplateCapabilities, format: Format, notes: list[str]
+    turns: list[TextTurn], capabilities: TemplateCapabilities, format: Format, notes: list[str]
 ) -> list[Json]:
-    """`notes` are the gateway's own additions to the system text."""
+    """The messages to give the template. `notes` are the gateway's own additions to the system text."""
     turns = _place_system_text(turns, capabilities, notes)
     turns = list(_pair_results(turns, capabilities, format))
     if capabilities.reasoning == "written":
         turns = _write_reasoning(turns, format)
     if capabilities.needs_user and not any(turn.role == "user" for turn in turns):
-        turns = [*turns[:1], Turn("user", instructions.USER_FILLER), *turns[1:]]
+        turns = [*turns[:1], TextTurn("user", instructions.USER_FILLER), *turns[1:]]
         turns[:2] = sorted(turns[:2], key=lambda turn: ("system", "user", "assistant", "tool").index(turn.role))
     if capabilities.alternates or capabilities.bridges_results:
         turns = _alternate(turns, capabilities)
@@ -41,7 +41,7 @@ def joined(*texts: str) -> str:
 
 
 def parsed_arguments(call: ToolCall) -> Json:
-    """A past call may be the model's own mistake. It is shown what it wrote, so that it can do better."""
+    """A past call's arguments as an object. Broken ones are shown as written, so that the model can do better."""
     try:
         arguments = msgspec.json.decode(call.arguments.strip() or "{}")
     except (msgspec.DecodeError, RecursionError):
@@ -51,68 +51,68 @@ def parsed_arguments(call: ToolCall) -> Json:
     return {"invalid_arguments": call.arguments}
 
 
-def _place_system_text(turns: list[Turn], capabilities: TemplateCapabilities, notes: list[str]) -> list[Turn]:
+def _place_system_text(turns: list[TextTurn], capabilities: TemplateCapabilities, notes: list[str]) -> list[TextTurn]:
     leading = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
     text, rest = joined(*(turn.content for turn in turns[:leading]), *notes), turns[leading:]
     if capabilities.late_system == "user":
-        rest = [Turn("user", instructions.late_system(t.content)) if t.role == "system" else t for t in rest]
+        rest = [TextTurn("user", instructions.late_system(t.content)) if t.role == "system" else t for t in rest]
     if capabilities.system == "native":
-        return [Turn("system", text), *rest] if text or leading else rest
+        return [TextTurn("system", text), *rest] if text or leading else rest
     if rest and rest[0].role == "user":
         return [replace(rest[0], content=joined(text, rest[0].content)), *rest[1:]]
-    return [Turn("user", text), *rest] if text or not rest else rest
+    return [TextTurn("user", text), *rest] if text or not rest else rest
 
 
-def _pair_results(turns: list[Turn], capabilities: TemplateCapabilities, format: Format) -> Iterator[Turn]:
+def _pair_results(turns: list[TextTurn], capabilities: TemplateCapabilities, format: Format) -> Iterator[TextTurn]:
     """Puts each result after its call and in the calls' order, since many templates pair them by position."""
-    exchanges: list[tuple[Turn, dict[int, Turn]]] = []
-    waiting: dict[str, list[tuple[dict[int, Turn], int]]] = {}
+    groups: list[tuple[TextTurn, dict[int, TextTurn]]] = []
+    waiting: dict[str, list[tuple[dict[int, TextTurn], int]]] = {}
     for turn in turns:
         if turn.role != "tool":
-            exchanges.append((turn, {}))
+            groups.append((turn, {}))
             waiting |= {call.id: [] for call in turn.calls}
             for position, call in enumerate(turn.calls):
-                waiting[call.id].append((exchanges[-1][1], position))
+                waiting[call.id].append((groups[-1][1], position))
         elif waiting.get(turn.call_id):
             results, position = waiting[turn.call_id].pop(0)
             results[position] = turn
         else:
-            exchanges.append((Turn("user", instructions.tool_result(turn.name, turn.content)), {}))
+            groups.append((TextTurn("user", instructions.tool_result(turn.name, turn.content)), {}))
     indexes = count()
-    for turn, results in exchanges:
+    for turn, results in groups:
         if turn.calls:
             numbered = [(next(indexes), call) for call in turn.calls]
             calls = tuple(replace(call, id=native_id(format, call.id, call.name, at)) for at, call in numbered)
             answers = {at: replace(results[at], call_id=calls[at].id, name=calls[at].name) for at in sorted(results)}
-            yield from _exchange(replace(turn, calls=calls), answers, capabilities, format, numbered[0][0])
+            yield from _call_and_results(replace(turn, calls=calls), answers, capabilities, format, numbered[0][0])
         else:
             yield turn
 
 
-def _exchange(
-    turn: Turn, results: dict[int, Turn], capabilities: TemplateCapabilities, format: Format, index: int
-) -> Iterator[Turn]:
+def _call_and_results(
+    turn: TextTurn, results: dict[int, TextTurn], capabilities: TemplateCapabilities, format: Format, index: int
+) -> Iterator[TextTurn]:
     if capabilities.results == "user":
-        results = {at: Turn("user", instructions.tool_result(r.name, r.content)) for at, r in results.items()}
+        results = {at: TextTurn("user", instructions.tool_result(r.name, r.content)) for at, r in results.items()}
     if capabilities.calls == "written":
         text = write_calls(format, [(call.name, parsed_arguments(call)) for call in turn.calls], index)
         yield replace(turn, content=f"{turn.content}\n{text}" if turn.content else text, calls=())
         yield from results.values()
         return
     if turn.content and capabilities.call_text == "before":
-        yield Turn("assistant", turn.content)
+        yield TextTurn("assistant", turn.content)
         turn = replace(turn, content="")
     if capabilities.parallel == "native":
         yield from (turn, *results.values())
         return
     for position, call in enumerate(turn.calls):
-        yield replace(turn if position == 0 else Turn("assistant"), calls=(call,))
+        yield replace(turn if position == 0 else TextTurn("assistant"), calls=(call,))
         if position in results:
             yield results[position]
 
 
-def _write_reasoning(turns: list[Turn], format: Format) -> list[Turn]:
-    """Like the templates that print reasoning themselves, this keeps it only since the user last spoke."""
+def _write_reasoning(turns: list[TextTurn], format: Format) -> list[TextTurn]:
+    """Writes reasoning into the assistant's text, for the turns since the user last spoke."""
     if not (markers := format.reasoning):
         return turns
     start = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
@@ -124,29 +124,29 @@ def _write_reasoning(turns: list[Turn], format: Format) -> list[Turn]:
     ]
 
 
-def _alternate(turns: list[Turn], capabilities: TemplateCapabilities) -> list[Turn]:
-    result: list[Turn] = []
+def _alternate(turns: list[TextTurn], capabilities: TemplateCapabilities) -> list[TextTurn]:
+    result: list[TextTurn] = []
     for (role, plain), group in groupby(turns, lambda turn: (turn.role, turn.role != "tool" and not turn.calls)):
         run = list(group)
         if plain and capabilities.alternates:
-            run = [Turn(role, joined(*(turn.content for turn in run)), joined(*(turn.reasoning for turn in run)))]
-        previous = result[-1] if result else Turn("system")
+            run = [TextTurn(role, joined(*(turn.content for turn in run)), joined(*(turn.reasoning for turn in run)))]
+        previous = result[-1] if result else TextTurn("system")
         if (
             role == "assistant"
             and capabilities.alternates
             and previous.role in ("system", "assistant")
             and not previous.calls
         ):
-            result.append(Turn("user", instructions.USER_FILLER))
+            result.append(TextTurn("user", instructions.USER_FILLER))
         elif role == "user" and capabilities.bridges_results and (previous.role == "tool" or previous.calls):
-            result.append(Turn("assistant", instructions.ASSISTANT_FILLER))
+            result.append(TextTurn("assistant", instructions.ASSISTANT_FILLER))
         elif role == "assistant" and not plain and capabilities.bridges_results and previous.role == "assistant":
-            result.append(Turn("user", instructions.USER_FILLER))
+            result.append(TextTurn("user", instructions.USER_FILLER))
         result += run
     return result
 
 
-def _message(turn: Turn, capabilities: TemplateCapabilities) -> Json:
+def _message(turn: TextTurn, capabilities: TemplateCapabilities) -> Json:
     message: Json = {"role": turn.role, "content": turn.content}
     if capabilities.content == "parts":
         message["content"] = [{"type": "text", "text": turn.content}]

@@ -1,13 +1,15 @@
-"""What one template needs done to a conversation. Each default means that the template takes it as OpenAI sends it."""
+"""What a template can print, which decides the repairs that a conversation needs."""
 
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from ..core.request import Json
+from ..core.json import Json
 
 
 @dataclass(frozen=True, slots=True)
 class TemplateCapabilities:
+    """What probing found out about one template. Each default means that it takes a conversation as OpenAI sends it."""
+
     content: Literal["text", "parts"] = "text"
     no_tools: Literal["none", "empty"] = "none"
     needs_reasoning_key: bool = False

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from thinkgate_parsers import Format, ToolCall
-from thinkgate_parsers._format.description import stripped
-from thinkgate_parsers._infer.samples import MARKER
+from thinkgate_parsers.integration import MARKER, stripped
 
-from ..core.request import Turn
 from .adapting import parsed_arguments
+from .parts import TextTurn
 from .probing import AGAIN, ASK, LAST, LOOP, REPLY, SENTINEL, SYSTEM, TOOLS, Prober
 
 ZERO_WIDTH_SPACE = "\u200b"
@@ -60,12 +59,12 @@ class Escaper:
             return {self.text(key): self.value(member) for key, member in value.items()}
         return [self.value(item) for item in value] if isinstance(value, list) else value
 
-    def turn(self, turn: Turn) -> Turn:
+    def turn(self, turn: TextTurn) -> TextTurn:
         texts = {name: self.text(getattr(turn, name)) for name in ("content", "reasoning", "call_id", "name")}
-        return Turn(turn.role, calls=tuple(map(self._call, turn.calls)), **texts)
+        return TextTurn(turn.role, calls=tuple(map(self._call, turn.calls)), **texts)
 
     def _call(self, call: ToolCall) -> ToolCall:
-        """Arguments are searched as values, since JSON escapes can spell a marker too."""
+        """An escaped call. Its arguments are searched as values, since JSON escapes can spell a marker too."""
         values = parsed_arguments(call)
         escaped = self.value(values)
         arguments = call.arguments if escaped == values else json.dumps(escaped, ensure_ascii=False)

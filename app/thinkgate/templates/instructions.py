@@ -3,15 +3,15 @@
 import json
 
 from thinkgate_parsers import Format
-from thinkgate_parsers._format.writer import write_calls
+from thinkgate_parsers.integration import write_calls
 
-from ..core.request import Json
+from ..core.json import Json
 
 USER_FILLER, ASSISTANT_FILLER = "Continue.", "Understood."
 
 
-def describe_tools(tools: list[Json]) -> str:
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+def describe_tools(definitions: list[Json]) -> str:
+    listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
     return f"You can use the tools below. Each line gives one, with a JSON Schema for its arguments.\n\n{listing}"
 
 

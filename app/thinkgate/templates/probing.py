@@ -1,4 +1,4 @@
-"""Finds a template's habits by rendering small conversations, and keeping the first repair that loses nothing."""
+"""Finds a template's capabilities by rendering small conversations, and keeping the first repair that loses nothing."""
 
 import json
 import re
@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from thinkgate_parsers import Format, Message, ToolCall
-from thinkgate_parsers._infer.samples import QUESTION, sample_id
+from thinkgate_parsers.integration import QUESTION, sample_id
 
 from ..core.errors import SetupError
-from ..core.request import Json, Turn
+from ..core.json import Json
 from .adapting import adapt_messages, parsed_arguments
 from .capabilities import TemplateCapabilities
+from .parts import TextTurn
 from .template import Template, TemplateRefusal
 
 
@@ -22,32 +23,34 @@ def sample_tool(name: str, arguments: Json) -> Json:
     return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
 
 
-def _calling(*numbers: int, content: str = "", reasoning: str = "") -> Turn:
+def _calling(*numbers: int, content: str = "", reasoning: str = "") -> TextTurn:
     calls = (ToolCall(sample_id(n), "zq_tool", json.dumps({"key": f"ZQ{n}value"})) for n in numbers)
-    return Turn("assistant", content, reasoning, tuple(calls))
+    return TextTurn("assistant", content, reasoning, tuple(calls))
 
 
-def _result(number: int) -> Turn:
-    return Turn("tool", f"ZQ{number}result", call_id=sample_id(number))
+def _result(number: int) -> TextTurn:
+    return TextTurn("tool", f"ZQ{number}result", call_id=sample_id(number))
 
 
 TOOLS = [sample_tool("zq_tool", {"key": ""})]
-SYSTEM, LATE = Turn("system", "ZQsystem"), Turn("system", "ZQlate")
-ASK, AGAIN, LAST = Turn("user", "ZQask"), Turn("user", "ZQagain"), Turn("user", "ZQlast")
-REPLY, MORE = Turn("assistant", "ZQreply"), Turn("assistant", "ZQmore")
+SYSTEM, LATE = TextTurn("system", "ZQsystem"), TextTurn("system", "ZQlate")
+ASK, AGAIN, LAST = TextTurn("user", "ZQask"), TextTurn("user", "ZQagain"), TextTurn("user", "ZQlast")
+REPLY, MORE = TextTurn("assistant", "ZQreply"), TextTurn("assistant", "ZQmore")
 LOOP = [ASK, _calling(0), _result(0)]
 SENTINEL = re.compile(r"ZQ\w+")
 
 
 class Prober:
+    """Renders test conversations on one template, with the capabilities that have been found so far."""
+
     def __init__(self, template: Template, format: Format, kwargs: Json) -> None:
         self.template, self.format, self.kwargs = template, format, kwargs
         self.capabilities = TemplateCapabilities()
 
     def render(
-        self, turns: list[Turn], tools: list[Json] | None = None, *, generate: bool = True, **kwargs: Any
+        self, turns: list[TextTurn], tools: list[Json] | None = None, *, generate: bool = True, **kwargs: Any
     ) -> str:
-        """Gives "" where the template refuses."""
+        """The prompt for these turns, or an empty text if the template refuses them."""
         try:
             return self._render(turns, tools, generate, kwargs)
         except TemplateRefusal:
@@ -55,12 +58,12 @@ class Prober:
 
     def sample(self, reply: Message | None) -> str:
         """The renderer that format detection asks for."""
-        turns = [Turn("user", QUESTION)]
+        turns = [TextTurn("user", QUESTION)]
         if reply is None:
             return self.render(turns, TOOLS)
         tools = [sample_tool(call.name, parsed_arguments(call)) for call in reply.calls] or TOOLS
         return self.render(
-            [*turns, Turn("assistant", reply.content, reply.reasoning, reply.calls)], tools, generate=False
+            [*turns, TextTurn("assistant", reply.content, reply.reasoning, reply.calls)], tools, generate=False
         )
 
     def probe_basics(self) -> None:
@@ -104,7 +107,7 @@ class Prober:
     def _reasoning_style(self, thinks: bool) -> Any:
         before, markers = self.capabilities, self.format.reasoning
         # A template that cuts reasoning out of past text was trained without it.
-        past = Turn("assistant", f"{markers.open[0]}ZQwhy {markers.close[0]}ZQreply" if markers else "")
+        past = TextTurn("assistant", f"{markers.open[0]}ZQwhy {markers.close[0]}ZQreply" if markers else "")
         may_write = thinks and markers and self._keeps([ASK, past, AGAIN])
         for style in ("field", "part", "written") if may_write else ("field", "part"):
             self.capabilities = replace(before, reasoning=style)
@@ -113,14 +116,14 @@ class Prober:
                 return style
         return "dropped"
 
-    def _choose(self, capability: str, options: tuple[Any, ...], *conversations: list[Turn]) -> None:
-        """Where no option helps, the last and most thorough repair stays."""
+    def _choose(self, capability: str, options: tuple[Any, ...], *conversations: list[TextTurn]) -> None:
+        """Keeps the first option that loses nothing of the conversations, or else the last and most thorough."""
         for option in options:
             self.capabilities = replace(self.capabilities, **{capability: option})
             if all(self._keeps(turns) for turns in conversations):
                 return
 
-    def _keeps(self, turns: list[Turn], *, generate: bool = True) -> bool:
+    def _keeps(self, turns: list[TextTurn], *, generate: bool = True) -> bool:
         """Whether all of the conversation is printed, and its messages in order."""
         printed = self.render(turns, TOOLS if any(turn.calls for turn in turns) else None, generate=generate)
         texts = [turn.content + "".join(call.arguments for call in turn.calls) for turn in turns]
@@ -129,7 +132,7 @@ class Prober:
         places = [printed.find(turn.content) for turn in turns if turn is not SYSTEM and not turn.calls]
         return places == sorted(places)
 
-    def _why_not(self, turns: list[Turn]) -> str:
+    def _why_not(self, turns: list[TextTurn]) -> str:
         self.capabilities = TemplateCapabilities()
         try:
             self._render(turns, None, True, {})
@@ -137,7 +140,7 @@ class Prober:
             return str(refusal)
         return "it does not print the text"
 
-    def _render(self, turns: list[Turn], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
+    def _render(self, turns: list[TextTurn], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
         messages = adapt_messages(turns, self.capabilities, self.format, [])
         own_tools = deepcopy(tools) or self.capabilities.without_tools()  # a template may change what it is given
         return self.template.render(messages, own_tools, generate, self.kwargs | kwargs)

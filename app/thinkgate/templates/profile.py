@@ -6,25 +6,26 @@ from functools import lru_cache
 from typing import Literal
 
 from thinkgate_parsers import Format
-from thinkgate_parsers._format.catalog import find_format
-from thinkgate_parsers._format.description import MarkerPair
-from thinkgate_parsers._infer.detection import (
+from thinkgate_parsers.integration import (
     FALLBACK,
     Detection,
+    MarkerPair,
+    Thinking,
     detect,
+    find_format,
     mentions_reasoning,
     reads_back,
+    thinking_mode,
     with_reasoning,
 )
-from thinkgate_parsers._read.state import Thinking, thinking_mode
 
 from ..config.schema import ModelConfig
 from ..core.errors import SetupError
-from ..core.request import Turn
+from ..core.template_source import TemplateSource
 from .capabilities import TemplateCapabilities
 from .escaping import Escaper, turn_markers
+from .parts import TextTurn
 from .probing import ASK, Prober
-from .sources import TemplateSource
 from .template import Template
 from .thinking import ThinkingKwargs, probe_thinking_kwargs
 
@@ -37,6 +38,8 @@ _OFF_WORDS = ("/no_think", "/nothink")
 
 @dataclass(frozen=True, slots=True)
 class TemplateProfile:
+    """A template, with its format, its capabilities and its thinking kwargs."""
+
     source: TemplateSource
     template: Template
     detection: Detection
@@ -59,14 +62,14 @@ class TemplateProfile:
 
     @property
     def lacks_bos(self) -> bool:
-        """The template prints a BOS whose spelling is not known, so the engine has to add it."""
-        return "bos_token" in self.template.variables and "bos_token" not in dict(self.source.tokens)
+        """Whether the template prints a BOS whose spelling is not known, so that the engine has to add it."""
+        return "bos_token" in self.template.variables and "bos_token" not in self.source.tokens
 
 
 def build_profile(source: TemplateSource, config: ModelConfig) -> TemplateProfile:
     kwargs = config.template_kwargs
     spelt = {key: value for key, value in kwargs.items() if key.endswith("_token") and isinstance(value, str)}
-    source = replace(source, tokens=tuple((dict(source.tokens) | spelt).items()))
+    source = replace(source, tokens={**source.tokens, **spelt})
     return _build(source, config.parser, config.reasoning, config.escape_markers, json.dumps(kwargs))
 
 
@@ -89,7 +92,7 @@ def _build(
     detection = _with_markers(_detect(prober, parser, evidence), reasoning)
     reads_own_calls = detection.basis != "named" or reads_back(detection.format, prober.sample)
     prober.format = format = detection.format
-    if "eos_token" not in dict(source.tokens) and format.end and detection.basis != "fallback":
+    if "eos_token" not in source.tokens and format.end and detection.basis != "fallback":
         template.tokens["eos_token"] = format.end[0]
     shows_thought = mentions_reasoning(format.reasoning, evidence)
     capabilities = prober.probe_rest(knows_calls=detection.basis != "fallback", thinks=shows_thought)
@@ -138,6 +141,8 @@ def _with_markers(detection: Detection, reasoning: Literal["auto", "none"] | Mar
 
 def _off_word(prober: Prober) -> str:
     def is_off(system: str) -> bool:
-        return thinking_mode(prober.render([Turn("system", system), ASK]), prober.format.reasoning) is Thinking.CLOSED
+        return (
+            thinking_mode(prober.render([TextTurn("system", system), ASK]), prober.format.reasoning) is Thinking.CLOSED
+        )
 
     return "" if is_off("Hello.") else next(filter(is_off, _OFF_WORDS), "")

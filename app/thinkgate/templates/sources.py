@@ -1,29 +1,19 @@
 """Finds a template and the facts that ship beside it: in a file, a model folder or a Hugging Face repository."""
 
 import json
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import SetupError
-from ..core.request import Json
+from ..core.json import Json
+from ..core.sampling import Sampling
+from ..core.template_source import TemplateSource, is_hub_id
 
 _TEMPLATE, _TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 _METADATA = ("tokenizer_config", "special_tokens_map", "chat_template", "generation_config", "config")
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 SUPPLY_ONE = "Supply one with `template:` in the config, or with --template"
-
-
-@dataclass(frozen=True, slots=True)
-class TemplateSource:
-    origin: str
-    text: str
-    tool_text: str = ""  # a second template, for requests with tools
-    tokens: tuple[tuple[str, str], ...] = ()  # bos_token and the like
-    special_tokens: tuple[str, ...] = ()
-    sampling: tuple[tuple[str, float], ...] = ()
-    context_size: int | None = None
 
 
 def load_source(reference: str) -> TemplateSource:
@@ -33,7 +23,7 @@ def load_source(reference: str) -> TemplateSource:
         return _read(path.parent, str(path), _text(path))
     if path.exists():
         return _read(path if path.is_dir() else path.parent, str(path))
-    if path.suffix in (".jinja", ".json", ".gguf") or path.is_absolute() or reference.startswith("."):
+    if not is_hub_id(reference):
         raise SetupError(f"{reference} does not exist")
     return _read(_download(reference), f"Hugging Face ({reference})")
 
@@ -70,15 +60,15 @@ def _read(folder: Path, origin: str, text: str = "") -> TemplateSource:
         origin,
         text,
         tool_text,
-        tokens=tuple((key, token) for key, token in tokens.items() if token is not None),
+        tokens={key: token for key, token in tokens.items() if token is not None},
         special_tokens=tuple(token["content"] for token in added if token.get("special")),
-        sampling=tuple((key, generation[key]) for key in _SAMPLING if generation.get(key) is not None),
+        sampling=Sampling(**{key: generation.get(key) for key in _SAMPLING}),
         context_size=model.get("text_config", model).get("max_position_embeddings"),
     )
 
 
 def _token(value: Any) -> str | None:
-    """A token that is null is known to be absent, which differs from one that is not mentioned."""
+    """A special token's text. Null means that the model has none, and gives an empty text; None is unknown."""
     text = value.get("content") if isinstance(value, dict) else "" if value is None else value
     return text if isinstance(text, str) else None
 

@@ -11,16 +11,16 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from ..core.errors import SetupError
-from ..core.request import Json
-from .sources import TemplateSource
+from ..core.json import Json
+from ..core.template_source import TemplateSource
 
 
 class TemplateRefusal(Exception):
-    """The template raised on this input."""
+    """An error that the template raised on some input."""
 
 
-class _Generation(Extension):
-    """`{% generation %}` marks text for training. Here it only prints its body."""
+class _GenerationTag(Extension):
+    """The `{% generation %}` tag, which marks text for training. Here it only prints its body."""
 
     tags = {"generation"}
 
@@ -48,12 +48,14 @@ def _to_json(
 
 
 # Some templates append to their own lists, so this sandbox allows mutation. Nothing passed in outlives a request.
-_ENVIRONMENT = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+_ENVIRONMENT = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals.update(raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
 
 class Template:
+    """A compiled chat template, with its special tokens and its default kwargs."""
+
     def __init__(self, source: TemplateSource, defaults: Mapping[str, Any]) -> None:
         self.text = source.text + source.tool_text
         try:
@@ -62,7 +64,7 @@ class Template:
             self._compiled = [_ENVIRONMENT.from_string(tree) for tree in trees]
         except TemplateSyntaxError as error:
             raise SetupError(f"the template from {source.origin}, line {error.lineno}: {error.message}") from None
-        self.tokens = {"bos_token": "", "eos_token": ""} | dict(source.tokens)
+        self.tokens = {"bos_token": "", "eos_token": "", **source.tokens}
         self._defaults = json.dumps(defaults)
 
     def render(self, messages: list[Json], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:

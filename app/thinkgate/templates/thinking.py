@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import get_args
 
-from ..core.request import Effort, Json
+from ..core.json import Json
+from ..core.request import Effort
 from .probing import ASK, Prober
 
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
@@ -14,13 +15,15 @@ _ON_AND_OFF = ((True, False), ("enabled", "disabled"), ("thinking", "chat"), ("o
 
 @dataclass(frozen=True, slots=True)
 class ThinkingKwargs:
+    """The kwargs through which one template turns thinking on and off, and sets its effort."""
+
     toggles: dict[str, tuple[object, object]] = field(default_factory=dict)  # each kwarg's on and off, best first
     effort_kwarg: str = ""
     efforts: dict[Effort, str] = field(default_factory=dict)  # the template's word for each level that it has
     off_by_default: bool = False  # only for a template whose effort is its switch
 
     def kwargs(self, thinking: bool | None, effort: Effort | None, given: Json) -> Json:
-        """What the client set by the template's own names has the last word."""
+        """The kwargs for one request. What the client set by the template's own names has the last word."""
         if isinstance(given.get("enable_thinking"), bool):
             thinking = given["enable_thinking"]
         if given.get("reasoning_effort") in EFFORTS:
@@ -42,7 +45,7 @@ class ThinkingKwargs:
         return chosen | given
 
     def _nearest(self, effort: Effort) -> Effort:
-        """Asking for a little thought never rounds down to none. Ties go to the higher level."""
+        """The nearest level that the template has. A little thought never rounds down to none, and ties go up."""
         levels = [level for level in self.efforts if level != "none" or effort == "none"] or list(self.efforts)
         return min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
 
@@ -69,7 +72,7 @@ def _toggles(prober: Prober, name: str) -> tuple[object, object] | None:
 
 
 def _efforts(prober: Prober, name: str, on: Json) -> dict[Effort, str]:
-    """A level counts if it renders and the template names it. One that prints any word gets the usual three."""
+    """The template's word for each level that it names and renders. One that prints any word gets the usual three."""
     usual = ("low", "medium", "high") if _prints_any_word(prober, name, on) else ()
     found: dict[Effort, str] = {}
     for level in EFFORTS:

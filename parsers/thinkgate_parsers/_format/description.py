@@ -1,7 +1,7 @@
-"""The schema of a format. Built-in, hand-written and learned formats are all instances of it.
+"""The schema of a format's description. Built-in, hand-written and learned formats are all instances of it.
 
-A marker is a literal, spelt as the model writes it. Whitespace at its ends is framing: it is written back into
-prompts, and a reader accepts any amount of it, or none. Where a marker has several spellings, the first is written.
+A marker is a literal, spelt as the model writes it. Whitespace at its ends is layout: it is written into prompts, and
+a reader accepts any amount of it, or none. Where a marker has several spellings, the first is the canonical one.
 """
 
 from collections.abc import Iterator
@@ -17,23 +17,31 @@ Marker = Annotated[str, StringConstraints(pattern=r"\S")]
 Spellings = Annotated[tuple[Marker, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 Required = Annotated[Spellings, Field(min_length=1)]
 Head = tuple[str | Annotated[tuple[str, ...], Field(min_length=1)], ...]
+IdStyle = Annotated[
+    Literal["openai", "nine", "indexed"], BeforeValidator(lambda ids: "nine" if ids == "mistral" else ids)
+]
 
 
 @lru_cache(maxsize=4096)
 def stripped(*markers: str) -> tuple[str, ...]:
-    """Markers without their framing whitespace."""
+    """The markers without the whitespace at their ends."""
     return tuple(marker.strip() for marker in markers if marker.strip())
 
 
 def canonical(spellings: tuple[str, ...]) -> str:
+    """The spelling that is written, or nothing if there is none."""
     return spellings[0] if spellings else ""
 
 
 class Description(BaseModel):
+    """A part of a format's description. It is frozen, so that all requests can share it."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class MarkerPair(Description):
+    """The markers that open and close a block."""
+
     open: Required
     close: Required
 
@@ -58,6 +66,8 @@ class Section(Description):
 
 
 class Call(Description):
+    """What stands around one call's arguments."""
+
     open: Spellings = ()
     head: Head = ()  # literals and placeholders before the arguments; an inner list is optional
     close: Spellings = ()
@@ -93,12 +103,14 @@ class TypeLabel(Description):
 
 
 class Tags(Description):
+    """Arguments written as a pair of tags each, such as `<parameter=city>Oslo</parameter>`."""
+
     open: Marker
     key_end: Annotated[str, StringConstraints(min_length=1)]
     type: TypeLabel | None = None
     value_open: str = ""
     close: str = ""  # may hold $key; with none, a value runs to the next opener
-    padding: str = ""  # framing, once on each side of a value
+    padding: str = ""  # whitespace that stands once on each side of a value, and is no part of it
     unclosed: Literal["never", "line", "call"] = "never"  # what else may end a value whose closer is missing
     verbatim: MarkerPair | None = None
     escaped_keys: bool = False
@@ -106,12 +118,14 @@ class Tags(Description):
 
 
 class Arguments(Description):
+    """How arguments are written: as tags if `tagged` is set, and otherwise as one object literal."""
+
     literal: Notation = Notation()
     tagged: Tags | None = None
 
 
 class Channels(Description):
-    """The turn is a series of messages, and each one's header says where its body goes."""
+    """The markers of a turn that is a series of messages, where each one's header says where its body goes."""
 
     start: Marker
     body: Required  # what ends a header
@@ -126,6 +140,8 @@ class Channels(Description):
 
 
 class Format(Description):
+    """How a model writes its reasoning, its answer and its tool calls. docs/adding-a-format.md explains each key."""
+
     reasoning: MarkerPair | None = None
     answer: AnswerMarkers = AnswerMarkers()
     channels: Channels | None = None
@@ -134,8 +150,8 @@ class Format(Description):
     envelope: Envelope | None = None
     arguments: Arguments = Arguments()
     unmarked: bool = False  # a turn may begin with a call that has no opener
-    trim: bool = True  # whitespace between text and a call is framing
-    ids: Literal["openai", "nine", "indexed"] = "openai"
+    trim: bool = True  # whitespace between text and a call is dropped
+    ids: IdStyle = "openai"
     end: Spellings = ()  # end-of-turn tokens, dropped if an engine shows them
     hints: Spellings = ()  # text that gives the format away in a template that prints no calls
 

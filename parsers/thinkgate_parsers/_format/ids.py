@@ -16,7 +16,7 @@ def new_id(format: Format, name: str, index: int) -> str:
 
 
 def native_id(format: Format, call_id: str, name: str, index: int) -> str:
-    """Always the same for the same call, so that past turns render the same bytes."""
+    """The id in the format's own style. It is the same for the same call, so that past turns render the same bytes."""
     if format.ids == "indexed":
         return f"functions.{name}:{index}"
     if format.ids == "nine" and not _NINE.fullmatch(call_id):

@@ -12,7 +12,7 @@ def json_type(value: object) -> str:
     return names.get(type(value), "null")
 
 
-def resolve(root: object, reference: str) -> object:
+def resolve_reference(root: object, reference: str) -> object:
     """What a local `$ref` points at, or None."""
     anchor, *path = unquote(reference).split("/")
     node = root if anchor == "#" else None
@@ -26,7 +26,7 @@ def resolve(root: object, reference: str) -> object:
 
 
 class ValueSchema:
-    """The alternatives that a value may fit. Schemas come from clients, so any part may be missing or wrong."""
+    """The schemas that one value may fit. They come from clients, so any part may be missing or wrong."""
 
     def __init__(self, root: object, schemas: list[Any] | None = None) -> None:
         self._root = root
@@ -34,7 +34,7 @@ class ValueSchema:
 
     @property
     def types(self) -> frozenset[str]:
-        """Empty when the schema does not say."""
+        """The JSON types that the value may have. Empty when the schema does not say."""
         found: set[str] = set()
         for option in self._options:
             declared = option.get("type")
@@ -66,7 +66,7 @@ class ValueSchema:
                 seen.add(id(schema))
                 yield schema
                 if isinstance(schema.get("$ref"), str):
-                    pending.append(resolve(self._root, schema["$ref"]))
+                    pending.append(resolve_reference(self._root, schema["$ref"]))
                 for keyword in _BRANCHES:
                     if isinstance(schema.get(keyword), list):
                         pending += schema[keyword]

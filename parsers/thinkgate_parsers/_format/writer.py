@@ -10,7 +10,7 @@ from .json_schema import json_type
 
 
 def write_calls(format: Format, calls: Sequence[tuple[str, Mapping[str, Any]]], first_index: int = 0) -> str:
-    """Each call is a name and its arguments."""
+    """A run of calls as the model would write it. Each call is a name and its arguments."""
     bodies = [
         _body_opening(format, name, first_index + number, number + 1)
         + _arguments(format, arguments)

@@ -15,13 +15,15 @@ _SAMPLE: SampleCall = ("zq_first", {"zq_key": "zq value"})
 
 @dataclass(frozen=True, slots=True)
 class Detection:
+    """A template's format, and the kind of evidence for it."""
+
     name: str
     format: Format
     basis: Literal["named", "read back", "learned", "mentioned", "fallback", "unknown"]
 
 
 def detect(render: Renderer, source: str) -> Detection:
-    """`source` is the template's text, and a prompt that it rendered."""
+    """Finds the format. `source` is the template's text, followed by a prompt that it rendered."""
     render = cache(render)
     variants = [TemplateSamples(render), TemplateSamples(render, indexed_ids=True)]
     formats = {name: _with_known_reasoning(format, source) for name, format in builtin_formats().items()}

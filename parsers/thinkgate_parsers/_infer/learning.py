@@ -1,6 +1,26 @@
-"""Derives a format from a template, by reading markers off the differences between sample turns.
+"""Learns a format from a template that no built-in format fits.
 
-The derivation only proposes. A proposal is accepted when it reads back fresh samples exactly.
+Theory of operation
+-------------------
+A template prints past calls as its model writes new ones. So it is given calls whose names, keys and values are
+made-up words, and whatever it prints between those words is markup. There are three steps.
+
+1. Guess how arguments are written: as JSON, as another literal, or as tags. Each guess names the part of the sample
+   that the arguments take up.
+2. Put placeholders in for the arguments and the names. In a sample of two calls, what repeats belongs to a call, and
+   what stands only at the two ends belongs to the section. Each way to divide the text is a layout.
+3. Try each guess with each layout on fresh samples, through the real parser. The first that reads them all back
+   exactly is the format. So the first two steps may guess freely: a wrong guess costs only time.
+
+Example
+-------
+    The template prints  <calls><use zq_first>{"zq_key_a": ...}</use><use zq_second>{"zq_key_a": ...}</use></calls>
+    Step 1 finds         arguments in JSON
+    Step 2 leaves        <calls><use $name>ARGUMENTS</use><use $name>ARGUMENTS</use></calls>
+    and divides the middle, `</use><use $name>`, into a closer and an opener:
+
+        section: {open: "<calls>", close: "</calls>"}
+        call: {open: "<use ", head: [$name, ">"], close: "</use>"}
 """
 
 import json
@@ -41,7 +61,7 @@ _ARGUMENTS_HERE = "\0"  # stands for a call's arguments, or for its whole envelo
 
 
 def learn_reasoning(samples: TemplateSamples, source: str) -> MarkerPair | None:
-    """From past reasoning where the template prints it, else from an opener that ends its prompts."""
+    """The reasoning markers: from past reasoning if the template prints it, else from an opener that ends a prompt."""
     for message in (Message(THOUGHT, ANSWER), samples.message([_FIRST], reasoning=THOUGHT)):
         before, found, after = "".join(samples.turn(message)).partition(THOUGHT)
         if found:
@@ -65,6 +85,7 @@ def _opener(lead: str, samples: TemplateSamples) -> str:
 
 
 def learn_format(samples: TemplateSamples, source: str) -> Format | None:
+    """The first proposal that reads fresh samples back, if any does."""
     reasoning = learn_reasoning(samples, source)
     one, two = (_body(samples, samples.message(calls), reasoning) for calls in ([_FIRST], [_FIRST, _SECOND]))
     typed = _body(samples, samples.message([(_FIRST[0], _ARGUMENTS | {_KEYS[0]: _A_NUMBER})]), reasoning)
@@ -115,7 +136,7 @@ def _answer(samples: TemplateSamples, reasoning: MarkerPair | None) -> Fields:
 
 
 def _without_last_marker(text: str) -> str:
-    """An engine stops at the end token, and does not show it."""
+    """The text without its end token, which an engine stops at and does not show."""
     markers = list(re.finditer(MARKER, text))
     return text[: markers[-1].start()] if markers else ""
 

@@ -24,7 +24,7 @@ def tokens(text: str) -> list[str]:
 
 
 def common_start(first: str, second: str) -> str:
-    """Never ends in the middle of a marker or a word."""
+    """What both texts begin with. It never ends in the middle of a marker or a word."""
     return "".join(_shared(tokens(first), tokens(second)))
 
 
@@ -37,11 +37,13 @@ def _shared(first: list[str], second: list[str]) -> list[str]:
 
 
 def sample_id(number: int) -> str:
-    """Nine letters, which every template accepts."""
+    """A call id of nine letters, which every template accepts."""
     return "zqcallid" + "abcdef"[number]
 
 
 class TemplateSamples:
+    """A template's rendering of sample replies, cut down to the part that a model would write."""
+
     def __init__(self, render: Renderer, *, indexed_ids: bool = False) -> None:
         self.render, self.indexed_ids = render, indexed_ids
         self.prompt = self._after_question(None)
@@ -67,7 +69,7 @@ class TemplateSamples:
         return "".join(parts[:size]), "".join(parts[size:])
 
     def without_next_header(self, text: str) -> str:
-        """Some templates open another turn even when they are not asked to."""
+        """The text without the header of another turn, which some templates add even when not asked to."""
         return text.removesuffix(common_end(text, self._header))
 
     def read_back(self, format: Format, message: Message) -> Message:

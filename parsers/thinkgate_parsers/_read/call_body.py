@@ -23,11 +23,13 @@ def _word_pattern(following: Head) -> re.Pattern[str]:
 
 
 class CallBodyReader:
+    """The reader of one call: its name, its arguments and its closer."""
+
     def __init__(self, state: ReaderState) -> None:
         self._state, self._cursor, self._format = state, state.cursor, state.format
 
     def read(self, *, marked: bool, name: str = "") -> Step[None]:
-        """With no marker before it, only the name of an offered tool tells a call from prose."""
+        """Reads the call. With no marker before it, only the name of an offered tool tells it from prose."""
         cursor, format = self._cursor, self._format
         yield from cursor.read_while(SPACE)
         if format.envelope and (NAME not in format.call.head or (yield from cursor.peek(("{",)))):
@@ -37,7 +39,7 @@ class CallBodyReader:
             if tags := format.arguments.tagged:
                 closers = self.closers(name)
                 yield from self._begin(name, marked, (*stripped(tags.open), *closers))
-                reader = TagReader(cursor, format, tags, self._state.output.arguments)
+                reader = TagReader(cursor, format, tags, self._state.output.calls.arguments)
                 yield from reader.arguments(ValueSchema(self._state.tools.get(name)), closers)
                 return
             yield from self._literal(name, marked)
@@ -59,10 +61,18 @@ class CallBodyReader:
             elif part not in PLACEHOLDERS:
                 yield from cursor.expect(stripped(part))
             elif part == NAME:
-                name = yield from cursor.read_while(_word_pattern(head[position + 1 :]))
+                name = yield from self._name(_word_pattern(head[position + 1 :]))
                 self._check(name, marked)
             else:
                 yield from cursor.read_while(_word_pattern(head[position + 1 :]))
+        return name
+
+    def _name(self, word: re.Pattern[str]) -> Step[str]:
+        """Reads a tool's name. An offered one may hold punctuation that would otherwise end it, as in `files@read`."""
+        name = yield from self._cursor.read_while(word)
+        rests = tuple(offered[len(name) :] for offered in self._state.tools if offered.startswith(name))
+        if rest := (yield from self._cursor.take(tuple(filter(None, rests)))):
+            name += rest + (yield from self._cursor.read_while(word))
         return name
 
     def _check(self, name: str, marked: bool) -> None:
@@ -75,13 +85,13 @@ class CallBodyReader:
         yield from self._cursor.read_while(SPACE)
         if not (yield from self._cursor.peek(openers)):
             raise Malformed
-        self._state.output.start_call(name)
+        self._state.output.calls.start(name)
         yield from self._state.reach(Point.ARGUMENTS)
 
     def _literal(self, name: str, marked: bool) -> Step[None]:
         notation = self._format.arguments.literal
         yield from self._begin(name, marked, (notation.open,))
-        yield from LiteralReader(self._cursor, notation, self._state.output.arguments).arguments()
+        yield from LiteralReader(self._cursor, notation, self._state.output.calls.arguments).arguments()
 
     def _envelope(self, envelope: Envelope, marked: bool) -> Step[str]:
         cursor, output = self._cursor, self._state.output
@@ -114,8 +124,8 @@ class CallBodyReader:
             if arguments is None and not marked:
                 raise Malformed
             self._check(name, marked)
-            output.start_call(name)
-            output.arguments((arguments or "{}")[:-1])
+            output.calls.start(name)
+            output.calls.arguments((arguments or "{}")[:-1])
         return name
 
 
@@ -133,7 +143,7 @@ def _json_string(cursor: Cursor) -> Step[str]:
 
 
 def _as_object(value: str) -> str:
-    """Models also write arguments as null, or as a string that holds the object."""
+    """The arguments as a JSON object. Models also write them as null, or as a string that holds the object."""
     if value.startswith('"'):
         inner = json.loads(value).encode(errors="backslashreplace").decode()
         value = translate(inner or "null", JSON) or ""

@@ -11,6 +11,8 @@ def _drop(text: str) -> None:
 
 
 class CallReader:
+    """The reader of a section: a run of calls, with the markers around and between them."""
+
     def __init__(self, state: ReaderState) -> None:
         self._state, self._cursor, self._output, self._format = state, state.cursor, state.output, state.format
         self._body_reader = CallBodyReader(state)
@@ -18,6 +20,8 @@ class CallReader:
         self._section_closers = stripped(*state.format.section.close)
 
     def read(self, *, marked: bool = True, name: str = "") -> Step[None]:
+        """Reads a section. `marked` says that an opener comes first, and `name` is the one that a header gave."""
+        self._state.has_reply = True
         self._cursor.record()
         steps = self._section(marked, name)
         while True:
@@ -32,19 +36,19 @@ class CallReader:
         self._output.text(self._cursor.recorded())  # whitespace that was read while looking for another call
 
     def read_if_last(self) -> Step[bool]:
-        """Inside reasoning, calls are real only if the turn ends with them. Otherwise nothing is consumed."""
+        """Reads calls inside reasoning, and says whether they were real: they are only if the turn ends with them."""
         self._cursor.record()
-        self._output.hold()
+        self._output.calls.hold()
         self._state.in_draft_call = True
         try:
             while (yield from self._cursor.peek(self._format.openers)):
                 yield from self._section(marked=True)
                 yield from self._cursor.read_while(SPACE)
-            real = bool(self._output.calling) and (yield from self._state.has_stopped())
+            real = bool(self._output.calls.name) and (yield from self._state.has_stopped())
         except Malformed:
             real = False
         self._state.in_draft_call = False
-        (self._output.commit if real else self._output.withdraw)()
+        (self._output.commit_calls if real else self._output.calls.discard)()
         return real
 
     def _section(self, marked: bool, name: str = "") -> Step[None]:
@@ -64,8 +68,8 @@ class CallReader:
         while True:
             yield from self._body_reader.read(marked=marked, name=name)
             if section.atomic:
-                output.hold()
-            output.end_call()
+                output.calls.hold()
+            output.calls.end()
             if not section.atomic:
                 self._commit()
             if not (yield from (self._next_in_list() if listed else self._next_call())):
@@ -103,7 +107,7 @@ class CallReader:
         return False
 
     def _skip_noise(self) -> Step[bool]:
-        """Says whether another call follows."""
+        """Drops the text before the next call, and says whether there is one."""
         marker = yield from self._cursor.stream_before(self._call_openers + self._section_closers, _drop)
         if not marker:
             raise Malformed
@@ -119,15 +123,15 @@ class CallReader:
 
     def _commit(self) -> None:
         if not self._state.in_draft_call:
-            self._output.commit()
+            self._output.commit_calls()
             self._cursor.record()
 
     def _skip_failed_call(self, marked: bool) -> Step[bool]:
         """Consumes the rest of a failed call, and says whether its section goes on."""
-        cursor, format, name = self._cursor, self._format, self._output.calling
-        cut = cursor.hit_eof and cursor.truncated and bool(marked or name)
+        cursor, format, name = self._cursor, self._format, self._output.calls.name
+        truncated = cursor.hit_eof and cursor.truncated and bool(marked or name)
         goes_on = False
-        if cut:
+        if truncated:
             yield from cursor.stream_until((), _drop)
         elif name:
             closers = self._body_reader.closers(name) + self._section_closers
@@ -136,5 +140,5 @@ class CallReader:
                 yield from cursor.take(closers)
             if format.section.open and not (yield from cursor.take_spaced(self._section_closers)):
                 goes_on = bool((yield from cursor.peek(self._call_openers)))
-        self._output.abort(cursor.recorded(), cut=cut)
+        self._output.abort_call(cursor.recorded(), truncated=truncated)
         return goes_on

@@ -4,15 +4,18 @@ import re
 from enum import Enum, auto
 
 from .._format.description import Channels
+from .._format.thinking import Thinking
 from .calls import CallReader
 from .cursor import SPACE, Step
-from .state import Point, ReaderState, Thinking
+from .state import Point, ReaderState
 
 _WORDS = re.compile(r"<[^<>\s]*>|[^<\s]+")
 _LONGEST_HEADER = 400
 
 
 class Destination(Enum):
+    """Where the body of a message goes."""
+
     REASONING = auto()
     ANSWER = auto()
     CALLS = auto()
@@ -26,6 +29,8 @@ def open_message(prompt: str, channels: Channels) -> str:
 
 
 class ChannelReader:
+    """The reader of a whole turn, for a format with channels."""
+
     def __init__(self, state: ReaderState, channels: Channels) -> None:
         self._state, self._cursor, self._output, self._channels = state, state.cursor, state.output, channels
         self._calls = CallReader(state)
@@ -41,14 +46,14 @@ class ChannelReader:
             destination, name = (
                 self._destination(header + ending) if ending in channels.body else (Destination.ANSWER, "")
             )
-            if destination is not Destination.REASONING and state.pause_at is Point.REPLY and not cursor.ended:
+            if destination is not Destination.REASONING and Point.REPLY in state.pause_at and not cursor.ended:
                 cursor.rewind()
                 yield from state.reach(Point.REPLY)
                 continue
             raw = cursor.recorded()
             if ending in channels.body:
                 yield from self._body(destination, name)
-            elif not ending and not self._is_bare_framing(raw):
+            elif not ending and not self._is_only_markup(raw):
                 self._output.text(raw)  # no header after all: nothing may be lost
                 yield from self._body(Destination.ANSWER, "")
 
@@ -62,10 +67,10 @@ class ChannelReader:
             header += character
         return header, ""
 
-    def _is_bare_framing(self, raw: str) -> bool:
+    def _is_only_markup(self, raw: str) -> bool:
         cursor = self._cursor
-        cut_here = cursor.truncated and cursor.hit_eof and (len(raw.split()) < 2 or "<" in raw)
-        return cut_here or not raw.strip()
+        truncated_here = cursor.truncated and cursor.hit_eof and (len(raw.split()) < 2 or "<" in raw)
+        return truncated_here or not raw.strip()
 
     def _destination(self, header: str) -> tuple[Destination, str]:
         channels, words = self._channels, _WORDS.findall(header)
@@ -85,15 +90,17 @@ class ChannelReader:
         state, output, closers = self._state, self._output, self._channels.close
         state.thinking = Thinking.OPEN if destination is Destination.REASONING else Thinking.CLOSED
         if destination is Destination.REASONING:
-            yield from state.stream_until(closers, output.reasoning)
+            yield from state.reach(Point.REASONING)
+            yield from state.stream_before(closers, output.reasoning)
             output.end_reasoning()
         elif destination is Destination.NOWHERE:
-            yield from state.stream_until(closers, lambda _: None)
+            yield from state.stream_before(closers, lambda _: None)
         else:
             if destination is Destination.CALLS:
                 yield from self._calls.read(name=name)
                 output.text((yield from self._cursor.read_while(SPACE)))
             else:
-                yield from state.reach(Point.PROSE)
-            yield from state.stream_until(closers, output.text)
+                yield from state.reach(Point.ANSWER)
+                state.has_reply = True
+            yield from state.stream_before(closers, output.text)
         yield from self._cursor.take(closers)

@@ -1,7 +1,26 @@
-"""The only code that sees how the text was split.
+"""The cursor: the readers' view of the text, and the only code that sees how that text was split into deltas.
 
-Each reading method is a generator that suspends until more input cannot change its answer. So a reader written on
-top of it gives the same result for every split. Consumed text is never scanned again, except after `rewind`.
+Theory of operation
+-------------------
+A reader is an ordinary recursive-descent parser, written as a generator, and it calls the cursor with `yield from`.
+Each reading method keeps one rule: it returns only when more input cannot change its answer. Until then it yields,
+which suspends the whole stack of readers, and the parser resumes them after the next `push`. So a reader gives the
+same result for every split without knowing of splits, and consumed text is never scanned again.
+
+The `stream_*` methods hand text to a sink as soon as it is certain. While one of them waits, a delta that cannot hold
+the start of a marker goes from `push` straight to the sink, and no reader is resumed. Most tokens take that path.
+
+A reader that may have to give text back, as when a call turns out to be prose, calls `record` first. It can then ask
+for the text with `recorded`, or read it again after `rewind`.
+
+Example
+-------
+A reader waits in `stream_until(("</think>",), sink)`:
+
+    push("a ")      sink("a ")       no marker can start here, so the reader stays suspended
+    push("<")                        this may be the marker, so it stays unread
+    push("b </th")  sink("<b ")      it was not; now "</th" stays unread
+    push("ink>So")                   the method returns "</think>", and "So" is left for the next read
 """
 
 import re
@@ -60,6 +79,8 @@ def _marker_set(markers: tuple[str, ...]) -> MarkerSet:
 
 
 class Cursor:
+    """The text that has arrived and is not yet consumed, with methods that read it."""
+
     __slots__ = (
         "_at",
         "_mark",
@@ -77,7 +98,7 @@ class Cursor:
         self._text = ""
         self._at = self._mark = self._received = 0
         self._recording: list[str] | None = None
-        self._sink: Sink | None = None  # where text goes, while a reader waits in the middle of a flow
+        self._sink: Sink | None = None  # where text goes, while a reader waits in a `stream_*` method
         self._shortcut: Callable[[str], object] | None = None  # true for a delta that the reader must look at
         self.ended = False
         self.truncated = False  # it ended at the token limit
@@ -109,6 +130,7 @@ class Cursor:
         return marker
 
     def stream_before(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+        """Passes text on up to a marker, which is returned but left unread. Returns nothing at the end of the text."""
         stops = _marker_set(markers)
         while True:
             start = self._at
@@ -141,11 +163,13 @@ class Cursor:
             self._sink = self._shortcut = None
 
     def read_while(self, pattern: re.Pattern[str]) -> Step[str]:
+        """The longest run of a repeating pattern."""
         pieces: list[str] = []
         yield from self.stream_while(pattern, pieces.append)
         return "".join(pieces)
 
     def peek(self, markers: tuple[str, ...]) -> Step[str]:
+        """The marker that comes next, if one does."""
         stops = _marker_set(markers)
         while (marker := stops.match(self._text, self._at, self.ended)) is None:
             self._drop_consumed()
@@ -155,11 +179,13 @@ class Cursor:
         return marker
 
     def take(self, markers: tuple[str, ...]) -> Step[str]:
+        """Consumes and returns the marker that comes next, if one does."""
         marker = yield from self.peek(markers)
         self._at += len(marker)
         return marker
 
     def take_spaced(self, markers: tuple[str, ...]) -> Step[str]:
+        """As `take`, after consuming any whitespace."""
         yield from self.read_while(SPACE)
         return (yield from self.take(markers))
 
@@ -169,7 +195,7 @@ class Cursor:
             raise Malformed
 
     def characters(self, count: int) -> Step[str]:
-        """Fewer come back only at the end of the text."""
+        """The next `count` characters, or fewer at the end of the text."""
         while self.unread < count and not self.ended:
             self._drop_consumed()
             yield
@@ -200,6 +226,7 @@ class Cursor:
         self._at, self._recording, self.hit_eof = self._mark, None, False
 
     def discard_unread(self) -> int:
+        """Throws the unread text away, and gives its length."""
         count = self.unread
         self._drop_consumed()
         self._text, self._received = "", self._received - count

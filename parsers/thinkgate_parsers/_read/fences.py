@@ -7,6 +7,8 @@ _LINE_ENDS = 64  # only the two ends of a line can open or close a fence
 
 
 class CodeFences:
+    """The state of the Markdown code fences and backticks in the answer so far."""
+
     __slots__ = ("_fence", "_line", "_ticks", "_unseen")
 
     def __init__(self) -> None:

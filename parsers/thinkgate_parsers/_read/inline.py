@@ -1,12 +1,15 @@
 """Reads a turn whose markers stand in the text itself: reasoning first, then prose and calls in any order."""
 
 from .._format.description import MarkerPair, stripped
+from .._format.thinking import Thinking
 from .calls import CallReader
 from .cursor import SPACE, Step
-from .state import Point, ReaderState, Thinking
+from .state import Point, ReaderState
 
 
 class InlineReader:
+    """The reader of a whole turn, for a format with no channels."""
+
     def __init__(self, state: ReaderState) -> None:
         self._state, self._cursor, self._output, self._format = state, state.cursor, state.output, state.format
         self._calls = CallReader(state)
@@ -23,6 +26,7 @@ class InlineReader:
             space = yield from cursor.read_while(SPACE)
             if opener := (yield from cursor.take(stripped(*markers.open))):
                 state.thinking, state.reasoning_opener = Thinking.OPEN, opener
+                yield from state.reach(Point.REASONING)
             elif state.thinking is Thinking.OPEN:
                 output.reasoning(space)
             elif not (yield from cursor.take(stripped(*markers.close))):
@@ -35,11 +39,9 @@ class InlineReader:
         output.end_reasoning()
 
     def _reasoning(self, closers: tuple[str, ...]) -> Step[None]:
-        cursor, sink = self._cursor, self._output.reasoning
+        cursor, sink, markers = self._cursor, self._output.reasoning, closers + self._openers
         tried_until = 0  # no text is tried as a call twice, which keeps the time linear
-        while (
-            marker := (yield from self._state.stream_until(closers + self._openers, sink))
-        ) and marker not in closers:
+        while (marker := (yield from self._state.stream_before(markers, sink))) and marker not in closers:
             if cursor.position >= tried_until:
                 if (yield from self._calls.read_if_last()):
                     return
@@ -58,14 +60,15 @@ class InlineReader:
                 start = cursor.position
                 yield from self._calls.read(marked=False)
                 if cursor.position == start:
-                    yield from state.reach(Point.PROSE)
+                    yield from state.reach(Point.ANSWER)
             else:
-                yield from state.reach(Point.PROSE)
+                yield from state.reach(Point.ANSWER)
+        state.has_reply = True
         yield from self._prose()
 
     def _prose(self) -> Step[None]:
         cursor, output = self._cursor, self._output
-        while marker := (yield from self._state.stream_until(self._openers + self._format.answer.close, output.text)):
+        while marker := (yield from self._state.stream_before(self._openers + self._format.answer.close, output.text)):
             if marker not in self._openers:
                 yield from cursor.take((marker,))
             elif output.fences and output.fences.inside():

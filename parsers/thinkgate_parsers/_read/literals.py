@@ -6,7 +6,7 @@ from json.encoder import encode_basestring
 
 import msgspec
 
-from .._format.description import Notation
+from .._format.description import JSON, Notation
 from .cursor import SPACE, Cursor, Malformed, Sink, Step
 
 MAX_DEPTH = 64
@@ -44,7 +44,14 @@ def translate(text: str, notation: Notation) -> str | None:
     return None if cursor.unread else "".join(pieces)
 
 
+def is_json(text: str) -> bool:
+    """Whether the text is one whole JSON value."""
+    return translate(text, JSON) is not None
+
+
 class LiteralReader:
+    """The reader of one literal in a notation. It gives `emit` the same value as JSON."""
+
     def __init__(self, cursor: Cursor, notation: Notation, emit: Sink) -> None:
         self._cursor, self._notation, self._emit = cursor, notation, emit
         self._is_json = notation.escapes == "json"

@@ -5,21 +5,23 @@ from typing import Any
 
 from .._events import CallAbort, CallEnd, CallStart, Event, merged
 from .._format.catalog import find_format
-from .._format.description import Format, stripped
+from .._format.description import Format
+from .._format.thinking import Thinking, starting_mode
 from .._message import Message, fold
 from .channels import ChannelReader, open_message
 from .cursor import Cursor
 from .inline import InlineReader
 from .output import Output
-from .state import Point, ReaderState, Thinking, starting_mode
+from .state import ReaderState
 
 Tools = Iterable[Mapping[str, Any]] | None
 
 
 class Parser:
-    """`prompt` is the rendered prompt, whose end sets the thinking mode.
+    """A streaming parser for one reply.
 
-    `tools` are in OpenAI's shape. With an empty list, call-shaped text is content. With None, any call counts.
+    `prompt` is the rendered prompt, whose end sets the thinking mode. `tools` are in OpenAI's shape. With an empty
+    list, call-shaped text is content. With None, any call counts.
     """
 
     def __init__(
@@ -47,10 +49,13 @@ class Parser:
             self._reader = InlineReader(self._state).read()
 
     def feed(self, text: str) -> list[Event]:
+        """Reads the next piece of text, and gives the events that are now certain."""
         if text and self._cursor.push(text):
             next(self._reader, None)
-        events, self._output.events = self._output.events, []
-        return merged(events) if len(events) > 1 else events
+        pending = self._output.events
+        events = merged(pending) if len(pending) > 1 else pending.copy()
+        pending.clear()
+        return events
 
     def finish(self, *, cut: bool = False) -> list[Event]:
         """Ends the reply. `cut` says that the token limit ended it, and not the model."""
@@ -64,53 +69,14 @@ class Parser:
         events = self.feed(text)
         self._cursor.release_unread()
         events += self.feed("")
-        self._output.forget_whitespace()
+        self._output.drop_pending_whitespace()
         edges = [at for at, event in enumerate(events) if isinstance(event, CallStart | CallEnd | CallAbort)]
         if edges and isinstance(events[edges[-1]], CallStart):
-            self._output.events = events[edges[-1] :]
+            self._output.events += events[edges[-1] :]
 
     @property
     def thinking(self) -> Thinking:
         return self._state.thinking
-
-
-class SteerableParser(Parser):
-    """A parser for a caller that takes generation over part-way, to constrain or to cut short what comes next."""
-
-    def accept_only_offered(self) -> None:
-        """A call to any other tool is then text."""
-        self._state.only_offered = True
-
-    def number_calls_from(self, index: int) -> None:
-        self._output.index = index
-
-    def pause_at(self, point: Point | None) -> None:
-        """On reaching the point, the parser throws away the rest of that delta. The next `feed` goes on from there."""
-        self._state.pause_at, self._state.discarded = point, None
-
-    @property
-    def discarded(self) -> int | None:
-        """How many characters the pause threw away, or None until it happens."""
-        return self._state.discarded
-
-    @property
-    def calling(self) -> str:
-        """The name of the call being read."""
-        return self._output.calling
-
-    @property
-    def can_close_reasoning(self) -> bool:
-        """True in reasoning, but not in the middle of a marker or of a call."""
-        return self._state.thinking is Thinking.OPEN and not self._state.in_draft_call and not self._cursor.unread
-
-    def reasoning_closer(self) -> str:
-        format = self._state.format
-        if format.channels:
-            return format.channels.close[0] + format.channels.start
-        assert format.reasoning
-        opened = self._state.reasoning_opener
-        pairs = zip(stripped(*format.reasoning.open), format.reasoning.close, strict=False)
-        return next((closer for opener, closer in pairs if opened.endswith(opener)), format.reasoning.close[0])
 
 
 def parse(text: str, format: Format | str, *, prompt: str = "", tools: Tools = None, cut: bool = False) -> Message:

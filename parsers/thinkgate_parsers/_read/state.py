@@ -1,43 +1,36 @@
-"""What the readers of one turn share. It belongs to one choice of one request."""
+"""What the readers of one reply share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
-from .._format.description import Format, MarkerPair, stripped
+from .._format.description import Format
+from .._format.thinking import Thinking
 from .cursor import SPACE, Cursor, Sink, Step
 from .output import Output
 
 
-class Thinking(Enum):
-    OPEN = "open"
-    CLOSED = "closed"
-    UNDECIDED = "left to the model"
-
-
 class Point(Enum):
-    """A place at which generation can be taken over."""
+    """A place in a reply at which the parser can pause, so that its caller can take generation over."""
 
-    REPLY = "whatever follows the reasoning"
-    PROSE = "the answer, unless it is a call"
-    ARGUMENTS = "a call's arguments"
-
-
-def starting_mode(prompt: str, format: Format) -> Thinking:
-    """With channels, each message's header decides."""
-    return Thinking.UNDECIDED if format.channels else thinking_mode(prompt, format.reasoning)
+    REASONING = auto()  # just inside reasoning that the model opens itself
+    REPLY = auto()  # before whatever follows the reasoning
+    ANSWER = auto()  # before the text that follows the reasoning, unless it is a call
+    ARGUMENTS = auto()  # after a call's name, before its arguments
 
 
-def thinking_mode(prompt: str, markers: MarkerPair | None) -> Thinking:
-    """Only the prompt's end counts: earlier turns and users' text hold the same markers."""
-    tail = prompt[-1000:].rstrip()
-    if markers is None or tail.endswith(stripped(*markers.close)):
-        return Thinking.CLOSED
-    return Thinking.OPEN if tail.endswith(stripped(*markers.open)) else Thinking.UNDECIDED
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """A pause that has happened."""
+
+    point: Point
+    discarded: int  # how many characters beyond the point had been fed, and were thrown away
 
 
 @dataclass(slots=True)
 class ReaderState:
+    """One reply's input, its output, and what is known about it so far."""
+
     format: Format
     cursor: Cursor
     output: Output
@@ -45,20 +38,22 @@ class ReaderState:
     expects_calls: bool
     thinking: Thinking
     reasoning_opener: str  # or the end of the prompt, until the model writes one
-    only_offered: bool = False
+    only_offered: bool = False  # a call to any other tool is text
     in_draft_call: bool = False  # inside what may be a call, in the middle of reasoning
-    pause_at: Point | None = None
-    discarded: int | None = None  # how much text the last pause threw away
+    has_reply: bool = False  # an answer or a call has begun
+    pause_at: Collection[Point] = ()
+    pause: Pause | None = None
 
     def reach(self, point: Point) -> Step[None]:
-        if point is self.pause_at and not self.cursor.ended and not self.in_draft_call:
-            self.pause_at, self.discarded = None, self.cursor.discard_unread()
+        """Pauses here, if the caller asked for that."""
+        if point in self.pause_at and not self.cursor.ended and not self.in_draft_call:
+            self.pause_at, self.pause = (), Pause(point, self.cursor.discard_unread())
             yield
 
-    def stream_until(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
-        """Passes text on up to a marker, which is left unread. An end token is dropped where it ends the turn."""
-        cursor, channels = self.cursor, self.format.channels
-        while (marker := (yield from cursor.stream_before(markers + self.format.end, sink))) and marker not in markers:
+    def stream_before(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+        """As the cursor's method, but it also drops an end token that ends the turn."""
+        cursor, channels, stops = self.cursor, self.format.channels, markers + self.format.end
+        while (marker := (yield from cursor.stream_before(stops, sink))) and marker not in markers:
             yield from cursor.take((marker,))
             space = yield from cursor.read_while(SPACE)
             if (yield from cursor.at_end()) or (channels and (yield from cursor.peek((channels.start,)))):

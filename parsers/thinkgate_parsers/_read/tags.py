@@ -22,6 +22,8 @@ def _key_pattern(key_end: str) -> re.Pattern[str]:
 
 
 class TagReader:
+    """The reader of one call's tagged arguments. It gives `emit` the same arguments as JSON."""
+
     def __init__(self, cursor: Cursor, format: Format, tags: Tags, emit: Sink) -> None:
         self._cursor, self._format, self._tags, self._emit = cursor, format, tags, emit
         self._opener = tags.open.strip()
@@ -51,7 +53,7 @@ class TagReader:
         return key.replace("&quot;", '"').replace("&amp;", "&") if self._tags.escaped_keys else key
 
     def _value(self, key: str, shape: ValueSchema, outer: tuple[str, ...], depth: int) -> Step[bool]:
-        """Returns True if the value ran into the call's closer."""
+        """Reads one value, and says whether it ran into the call's closer."""
         cursor, tags = self._cursor, self._tags
         closer = tags.close.replace(KEY, key).strip()
         value = TagValue(shape.types, self._emit)

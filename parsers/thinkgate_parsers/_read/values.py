@@ -18,6 +18,8 @@ _UNDECIDED_FOR = 64  # characters; a value that is still undecided then waits fo
 
 
 class TagValue:
+    """One tag's value. Its text is held until its JSON type is known."""
+
     def __init__(self, types: frozenset[str], emit: Sink, *, is_json: bool = False) -> None:
         self._types, self._emit, self._is_json = types or ANYTHING, emit, is_json
         self._declared = bool(types)
@@ -49,7 +51,7 @@ class TagValue:
         )
 
     def _converted(self, text: str) -> str:
-        """Text that fits none of the allowed types stays text: the client can then say what is wrong with it."""
+        """The value as JSON. Text that fits none of its types stays text, so that the client can say what is wrong."""
         guesses = text.strip().startswith("(") or (not self._declared and text.strip() == "None")
         value = None if guesses else translate(text, JSON) or translate(text, PYTHON)
         if value is None:

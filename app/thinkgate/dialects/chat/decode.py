@@ -3,34 +3,52 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from thinkgate_parsers import ToolCall
 
 from ...core.errors import bad_request, unsupported
-from ...core.request import Effort, Json, Request, Role, Turn
+from ...core.json import Json
+from ...core.request import Effort, Request, Role, Tool, ToolChoice, Turn
 from ..bodies import validated
-from ..openai import Content, SharedFields, TokenLimit, answer_schema, function_tool, text_of, tool_fields
+from ..openai import (
+    Content,
+    SharedFields,
+    TokenLimit,
+    answer_schema,
+    force_tool,
+    function_tool,
+    offer_tools,
+    parts_of,
+    text_of,
+)
 
 Stops = Annotated[
     list[Annotated[str, Field(max_length=1024)]],
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     Field(max_length=64),
 ]
+_THOUGHTS = ("thinking", "reasoning")
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 class PastFunction(BaseModel):
+    """The function of a call in the history."""
+
     name: str
     arguments: Any = None
 
 
 class PastCall(BaseModel):
+    """A call in the history."""
+
     id: str | None = None
     function: PastFunction
 
 
 class ChatMessage(BaseModel):
+    """An entry of `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = None
     name: str | None = None
@@ -43,22 +61,28 @@ class ChatMessage(BaseModel):
 
 
 class StreamOptions(BaseModel):
+    """A body's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class ResponseFormat(BaseModel):
+    """A body's `response_format`."""
+
     type: str = "text"
     json_schema: Json | None = None
 
 
 class ChatBody(SharedFields):
+    """The body of a Chat Completions request."""
+
     messages: list[ChatMessage] = Field(min_length=1)
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     n: int = Field(default=1, ge=1)
     stop: Stops = []
     logprobs: bool = False
-    logit_bias: dict[str, float] = {}
+    logit_bias: Annotated[dict[str, float] | None, AfterValidator(lambda bias: bias or None)] = None
     reasoning_effort: Effort | None = None
     response_format: ResponseFormat = ResponseFormat()
     stream_options: StreamOptions = StreamOptions()
@@ -68,78 +92,76 @@ class ChatBody(SharedFields):
     modalities: list[str] = []
 
 
-def decode(body: ChatBody) -> Request:
+def decode(body: ChatBody, size: int = 0) -> Request:
+    """`size` is that of the body's JSON, in bytes."""
     if body.functions:
         raise unsupported("functions", "use 'tools'")
     if set(body.modalities) - {"text"}:
         raise unsupported("modalities", "replies are text only")
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise bad_request("'continue_final_message' needs a final assistant message.", "continue_final_message")
-    fields, wanted = body.request_fields(), body.response_format
-    if body.logit_bias:
-        fields["sampling"]["logit_bias"] = body.logit_bias
-    fields["effort"] = body.reasoning_effort or fields["effort"]
+    (tools, tool_choice), wanted = _tools(body), body.response_format
     return Request(
-        turns=_turns(body.messages),
+        model=body.model,
+        turns=[_turn(message, f"messages[{at}].content") for at, message in enumerate(body.messages)],
+        tools=tools,
+        tool_choice=tool_choice,
+        answer_schema=answer_schema(wanted.type, (wanted.json_schema or {}).get("schema"), "response_format"),
+        sampling=body.as_sampling(),
+        thinking=body.thinking(body.reasoning_effort),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         stop=tuple(filter(None, body.stop)),
         n=body.n,
         logprobs=body.top_logprobs or (0 if body.logprobs else None),
-        answer_schema=answer_schema(wanted.type, (wanted.json_schema or {}).get("schema"), "response_format"),
+        template_kwargs=body.template_kwargs(),
         add_generation_prompt=body.add_generation_prompt,
         continue_final=body.continue_final_message,
-        **fields,
-        **_tool_fields(body),
+        stream=body.stream,
+        size=size,
     )
 
 
-def _turns(messages: list[ChatMessage]) -> list[Turn]:
-    turns: list[Turn] = []
-    for at, message in enumerate(messages):
-        role, place = _ROLES.get(message.role, "tool"), f"messages[{at}].content"
-        if role == "assistant":
-            turns.append(_assistant(message, place))
-            continue
-        text = text_of(message.content, place, is_result=role == "tool")
-        turns.append(Turn(role, text, call_id=message.tool_call_id or "", name=message.name or ""))
-    return turns
+def _turn(message: ChatMessage, place: str) -> Turn:
+    role = _ROLES.get(message.role, "tool")
+    if role == "assistant":
+        return _assistant(message, place)
+    return Turn(role, parts_of(message.content, place), call_id=message.tool_call_id or "", name=message.name or "")
 
 
 def _assistant(message: ChatMessage, place: str) -> Turn:
     content, reasoning = message.content, message.reasoning_content or message.reasoning or ""
     if isinstance(content, list):
-        thoughts = [
-            part for part in content if isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
-        ]
-        content = [part for part in content if part not in thoughts]
+        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THOUGHTS]
+        content = [part for part in content if isinstance(part, str) or part.get("type") not in _THOUGHTS]
         reasoning = reasoning or "\n".join(_thought(part, place) for part in thoughts)
     past = message.tool_calls or ([PastCall(function=message.function_call)] if message.function_call else [])
     calls = tuple(ToolCall(call.id or "", call.function.name, _as_text(call.function.arguments)) for call in past)
-    return Turn("assistant", text_of(content, place) or message.refusal or "", reasoning, calls)
+    text = text_of(parts_of(content, place)) or message.refusal
+    return Turn("assistant", parts_of(text, place), reasoning, calls)
 
 
 def _thought(part: Json, place: str) -> str:
     inner = validated(ChatMessage, {"role": "assistant", "content": part.get("thinking") or part.get("text")}, place)
-    return text_of(inner.content, place)
+    return text_of(parts_of(inner.content, place))
 
 
 def _as_text(arguments: object) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
 
 
-def _tool_fields(body: ChatBody) -> Json:
-    tools = []
+def _tools(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
+    tools, parallel = [], body.parallel_tool_calls
     for at, tool in enumerate(body.tools):
         if tool.get("type", "function") != "function":
             raise unsupported(f"tools[{at}].type", "this route takes only function tools")
         tools.append(function_tool(tool.get("function"), f"tools[{at}].function"))
     match body.tool_choice:
         case str(mode):
-            return tool_fields(tools, mode, None)
+            return offer_tools(tools, mode, None, parallel=parallel)
         case {"function": {"name": name}}:
-            return tool_fields(tools, "required", [name], named=True)
+            return force_tool(tools, name)
         case {"allowed_tools": {"tools": list(allowed), **rest}}:
-            return tool_fields(tools, rest.get("mode", "auto"), map(_name_of, allowed))
+            return offer_tools(tools, rest.get("mode", "auto"), map(_name_of, allowed), parallel=parallel)
     raise bad_request("'tool_choice' must be none, auto, required, a function or allowed_tools.", "tool_choice")
 
 

@@ -10,7 +10,10 @@ from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Mess
 
 from ...core.errors import ApiError
 from ...core.events import Event, Finish, Logprobs, Raw, Usage, message_of
-from ...core.request import Json, Request
+from ...core.json import Json
+from ...core.request import Request
+from ..base import Encoder, StreamEncoder
+from ..openai import error_fields, logprob_entries
 
 _DONE = b"data: [DONE]\n\n"
 _UNFINISHED = b'},"logprobs":null,"finish_reason":null}]}\n\n'
@@ -35,8 +38,8 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-class ChunkEncoder:
-    """A token's chunk is put together from bytes that were encoded once."""
+class ChunkEncoder(StreamEncoder):
+    """The encoder of a stream. A token's chunk is put together from bytes that were encoded once."""
 
     def __init__(self, request: Request, reasoning_field: str, *, include_usage: bool) -> None:
         self._identity = _identity(request, "chat.completion.chunk")
@@ -73,7 +76,7 @@ class ChunkEncoder:
                     calls = [head | {"function": {"name": event.name, "arguments": ""}}]
                     parts += (start, b'"tool_calls":', encode(calls), _UNFINISHED)
                 case Logprobs():
-                    self._logprobs = event.entries
+                    self._logprobs = logprob_entries(event.entries)
                 case Finish():
                     parts += (start, self._ending(event.reason))
                 case CallEnd() | CallAbort() | Raw():
@@ -91,22 +94,19 @@ class ChunkEncoder:
         return b"data: %s\n\n" % encode(self._identity | {"choices": [], "usage": _usage(usage)}) + _DONE
 
     async def fail(self, error: ApiError, usage: Usage) -> bytes:
-        return b"data: %s\n\n" % encode({"error": error.fields()}) + _DONE
+        return b"data: %s\n\n" % encode({"error": error_fields(error)}) + _DONE
 
     def _ending(self, finish: str | None) -> bytes:
         logprobs, self._logprobs = {"content": self._logprobs, "refusal": None} if self._logprobs else None, []
         return b'},"logprobs":%s,"finish_reason":%s}]}\n\n' % (encode(logprobs), encode(finish))
 
 
-class CompletionEncoder:
+class CompletionEncoder(Encoder):
+    """The encoder of a reply that is not streamed. It keeps the events, and folds them at the end."""
+
     def __init__(self, request: Request, reasoning_field: str) -> None:
         self._request, self._reasoning_field = request, reasoning_field
         self._events: list[list[Event]] = [[] for _ in range(request.n)]
-
-    def open(self) -> bytes:
-        return b""
-
-    heartbeat = open
 
     def encode(self, index: int, events: list[Event]) -> bytes:
         self._events[index] += events
@@ -116,13 +116,10 @@ class CompletionEncoder:
         choices = [{"index": index} | self._choice(events) for index, events in enumerate(self._events)]
         return encode(_identity(self._request, "chat.completion") | {"choices": choices, "usage": _usage(usage)})
 
-    async def fail(self, error: ApiError, usage: Usage) -> bytes:
-        return b""
-
     def _choice(self, events: list[Event]) -> Json:
         reply = message_of(events)
         message = assistant_message(reply, self._reasoning_field)
-        entries = [entry for event in events if isinstance(event, Logprobs) for entry in event.entries]
+        entries = [entry for event in events if isinstance(event, Logprobs) for entry in logprob_entries(event.entries)]
         return {
             "message": message,
             "logprobs": None if self._request.logprobs is None else {"content": entries, "refusal": None},

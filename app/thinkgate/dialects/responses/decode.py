@@ -5,17 +5,22 @@ from typing import Any
 from pydantic import BaseModel
 
 from ...core.errors import bad_request, unsupported
-from ...core.request import Json, Request, Turn
-from ..openai import SharedFields, TokenLimit, answer_schema, tool_fields
+from ...core.json import Json
+from ...core.request import Request, TextPart, Tool, ToolChoice, Turn
+from ..openai import SharedFields, TokenLimit, answer_schema, force_tool, offer_tools
 from .items import kind_of, to_turns
 from .tools import Toolbox
 
 
 class TextOptions(BaseModel):
+    """A body's `text`."""
+
     format: Json | None = None
 
 
 class ResponsesBody(SharedFields):
+    """The body of a Responses request."""
+
     input: str | list[Json] = []
     instructions: str | None = None
     max_output_tokens: TokenLimit | None = None
@@ -44,37 +49,46 @@ class ResponsesBody(SharedFields):
         )
 
 
-def decode(body: ResponsesBody, items: list[Json]) -> tuple[Request, Toolbox]:
-    """`items` is the whole conversation: what was stored, then the body's input with its references resolved."""
+def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Request, Toolbox]:
+    """The request, and the tools under the names that the model knows them by.
+
+    `items` is the whole conversation: what was stored, then the body's input with its references resolved. `size` is
+    that of all their JSON, in bytes.
+    """
     toolbox = Toolbox()
     toolbox.add(body.tools, "tools")
     first_new = len(items) - len(body.items())
     for at, item in enumerate(items):
         if kind_of(item) == "additional_tools":
             toolbox.add(item.get("tools"), f"input[{at - first_new}].tools")
-    turns = ([Turn("system", body.instructions)] if body.instructions else []) + to_turns(items, first_new)
+    turns = ([Turn("system", (TextPart(body.instructions),))] if body.instructions else []) + to_turns(items, first_new)
     if not turns:
         raise bad_request("'input' must hold at least one message.", "input")
-    wanted = body.text.format or {"type": "text"}
+    (tools, tool_choice), wanted = _tools(body, toolbox), body.text.format or {"type": "text"}
     request = Request(
+        model=body.model,
         turns=turns,
+        tools=tools,
+        tool_choice=tool_choice,
+        answer_schema=answer_schema(wanted.get("type"), wanted.get("schema"), "text.format"),
+        sampling=body.as_sampling(),
+        thinking=body.thinking(),
         max_tokens=body.max_output_tokens,
         logprobs=body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None),
-        answer_schema=answer_schema(wanted.get("type"), wanted.get("schema"), "text.format"),
-        schema_param="text.format",
-        **body.request_fields(),
-        **_tool_fields(body, toolbox),
+        template_kwargs=body.template_kwargs(),
+        stream=body.stream,
+        size=size,
     )
     return request, toolbox
 
 
-def _tool_fields(body: ResponsesBody, toolbox: Toolbox) -> Json:
+def _tools(body: ResponsesBody, toolbox: Toolbox) -> tuple[tuple[Tool, ...], ToolChoice]:
     match body.tool_choice:
         case str(mode):
-            return tool_fields(toolbox.functions, mode, None)
+            return offer_tools(toolbox.functions, mode, None, parallel=body.parallel_tool_calls)
         case {"type": "function" | "custom"}:
-            return tool_fields(toolbox.functions, "required", toolbox.chosen(body.tool_choice), named=True)
+            return force_tool(toolbox.functions, toolbox.chosen(body.tool_choice)[0])
         case {"type": "allowed_tools", "tools": list(allowed)} as choice:
             names = [name for entry in allowed for name in toolbox.chosen(entry)]
-            return tool_fields(toolbox.functions, choice.get("mode", "auto"), names)
+            return offer_tools(toolbox.functions, choice.get("mode", "auto"), names, parallel=body.parallel_tool_calls)
     raise unsupported("tool_choice", "only a function or a custom tool can be chosen")

@@ -10,10 +10,12 @@ from msgspec.json import encode
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text
 
-from ...core.errors import ApiError
-from ...core.events import Event, Finish, Logprobs, Raw, Usage
-from ...core.request import Json
-from ...engines.http.failures import OVERFLOW
+from ...core.errors import OVERFLOW, ApiError
+from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Usage
+from ...core.json import Json
+from ...core.sampling import Sampling
+from ..base import StreamEncoder
+from ..openai import error_fields, logprob_entries
 from .decode import ResponsesBody
 from .output import CustomCallItem, EventWriter, FunctionCallItem, Item, MessageItem, ReasoningItem
 from .tools import Toolbox
@@ -32,7 +34,9 @@ _ECHOED = (
 )
 
 
-class ResponseEncoder:
+class ResponseEncoder(StreamEncoder):
+    """The encoder of one response, streamed or not. `keep` stores the finished response."""
+
     def __init__(self, body: ResponsesBody, toolbox: Toolbox, keep: Keep | None, *, reasoning_as_text: bool) -> None:
         self._toolbox, self._keep, self._reasoning_as_text = toolbox, keep, reasoning_as_text
         self._streams = body.stream
@@ -41,7 +45,10 @@ class ResponseEncoder:
         self._output: list[Json] = []
         self._item: Item | None = None
         self._logprobs: list[Json] = []
-        self._cut = False
+        self._truncated = False
+
+    def prepared(self, preparation: Preparation) -> None:
+        self._response |= _sampling_fields(preparation.sampling)
 
     def open(self) -> bytes:
         self._writer.send("response.created", {"response": self._response})
@@ -70,10 +77,10 @@ class ResponseEncoder:
                 case CallAbort():
                     self._abort_call(cut=event.cut)
                 case Logprobs():
-                    self._logprobs = event.entries
+                    self._logprobs = logprob_entries(event.entries)
                 case Finish():
-                    self._cut = event.reason == "length"
-                    self._end("incomplete" if self._cut else "completed")
+                    self._truncated = event.reason == "length"
+                    self._end("incomplete" if self._truncated else "completed")
                 case Raw():
                     pass
                 case _:
@@ -81,9 +88,11 @@ class ResponseEncoder:
         return self._writer.take()
 
     async def close(self, usage: Usage) -> bytes:
-        status = "incomplete" if self._cut else "completed"
+        status = "incomplete" if self._truncated else "completed"
         ending = (
-            {"incomplete_details": {"reason": "max_output_tokens"}} if self._cut else {"completed_at": int(time.time())}
+            {"incomplete_details": {"reason": "max_output_tokens"}}
+            if self._truncated
+            else {"completed_at": int(time.time())}
         )
         response = self._final(status, usage) | ending
         if self._keep:  # first, so that a client never sees the end of a response that could still be lost
@@ -104,7 +113,7 @@ class ResponseEncoder:
             with suppress(ApiError):
                 await self._keep(response)
         # The SDK's types have the error flat, but it raises only on the nested form.
-        self._writer.send("error", error.fields() | {"type": "error", "error": error.fields()})
+        self._writer.send("error", error_fields(error) | {"type": "error", "error": error_fields(error)})
         self._writer.send("response.failed", {"response": response})
         return self._writer.take()
 
@@ -122,7 +131,7 @@ class ResponseEncoder:
             item.add(text)
 
     def _abort_call(self, *, cut: bool) -> None:
-        """Clients run a call on its done event. A malformed one gets it, and its invalid JSON is then reported."""
+        """Ends a call that went wrong. Only a malformed one gets a done event, on which clients report its JSON."""
         if type(self._item) is FunctionCallItem and not cut:
             self._end("incomplete")
         elif isinstance(self._item, CustomCallItem) and not cut:
@@ -176,13 +185,16 @@ def _new_response(body: ResponsesBody) -> Json:
         ],
         "text": {"format": body.text.format or {"type": "text"}},
         "reasoning": body.reasoning.model_dump(),
-        "temperature": 1 if body.temperature is None else body.temperature,
-        "top_p": 1 if body.top_p is None else body.top_p,
-        "presence_penalty": body.presence_penalty or 0,
-        "frequency_penalty": body.frequency_penalty or 0,
+        **_sampling_fields(body.as_sampling()),
         "top_logprobs": body.top_logprobs or 0,
         "truncation": "disabled",
         "background": False,
         "service_tier": "default",
         **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", "max_tool_calls")),
     }
+
+
+def _sampling_fields(sampling: Sampling) -> Json:
+    """A response must state these four. One that is left to the engine is given as OpenAI's default."""
+    defaults = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    return {name: sampling.given().get(name, default) for name, default in defaults.items()}

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import replace
+from itertools import groupby
 from typing import Literal
 
 from pydantic import BaseModel
@@ -10,9 +10,10 @@ from pydantic import BaseModel
 from thinkgate_parsers import ToolCall
 
 from ...core.errors import unsupported
-from ...core.request import Json, Turn
+from ...core.json import Json
+from ...core.request import TextPart, Turn
 from ..bodies import validated
-from ..openai import Content, text_of
+from ..openai import Content, parts_of, text_of
 from .reasoning import reasoning_text
 from .tools import INPUT, flat_name
 
@@ -23,11 +24,15 @@ _HOSTED = ("_call", "_output", "_tools", "_request", "_response")  # how the typ
 
 
 class InputMessage(BaseModel):
+    """An input item that is a message."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = None
 
 
 class InputCall(BaseModel):
+    """An input item that is a past call, to a function or a custom tool."""
+
     call_id: str
     name: str
     namespace: str | None = None
@@ -36,6 +41,8 @@ class InputCall(BaseModel):
 
 
 class InputResult(BaseModel):
+    """An input item that is a call's output."""
+
     call_id: str
     output: Content = None
 
@@ -45,17 +52,18 @@ def kind_of(item: Json) -> str:
 
 
 def to_turns(items: list[Json], first_new: int) -> list[Turn]:
-    """`first_new` is where this request's own input begins, after any stored items."""
+    """The items as turns. `first_new` is where this request's own input begins, after any stored items."""
     answered = {str(item.get("call_id")) for item in items if kind_of(item) in _RESULTS}
-    turns: list[Turn] = []
+    pieces: list[Turn] = []
     for at, item in enumerate(items):
         if kind_of(item) in _CALLS and item.get("status") == "incomplete" and str(item.get("call_id")) not in answered:
             continue  # it was cut off, and never ran
-        turn = _turn(item, f"input[{at - first_new}]")
-        if turn and turns and turn.role == turns[-1].role == "assistant":
-            turns[-1] = _merged(turns[-1], turn)
-        elif turn:
-            turns.append(turn)
+        if piece := _turn(item, f"input[{at - first_new}]"):
+            pieces.append(piece)
+    turns: list[Turn] = []
+    for role, group in groupby(pieces, lambda piece: piece.role):
+        run = [*group]
+        turns += [_merged(run)] if role == "assistant" else run
     return turns
 
 
@@ -63,9 +71,8 @@ def _turn(item: Json, place: str) -> Turn | None:
     kind = kind_of(item)
     if kind == "message":
         message = validated(InputMessage, item, place)
-        return Turn(
-            "system" if message.role == "developer" else message.role, text_of(message.content, f"{place}.content")
-        )
+        role = "system" if message.role == "developer" else message.role
+        return Turn(role, parts_of(message.content, f"{place}.content"))
     if kind == "reasoning":
         return Turn("assistant", reasoning=text) if (text := reasoning_text(item)) else None
     if kind in _CALLS:
@@ -75,7 +82,7 @@ def _turn(item: Json, place: str) -> Turn | None:
         return Turn("assistant", calls=(ToolCall(call.call_id, flat_name(call.name, call.namespace), text),))
     if kind in _RESULTS:
         result = validated(InputResult, item, place)
-        return Turn("tool", text_of(result.output, f"{place}.output", is_result=True), call_id=result.call_id)
+        return Turn("tool", parts_of(result.output, f"{place}.output"), call_id=result.call_id)
     if not kind.endswith(_HOSTED):
         raise unsupported(f"{place}.type", f"the gateway cannot show a model an item of type {kind[:40]}")
     if kind != "additional_tools":
@@ -83,13 +90,11 @@ def _turn(item: Json, place: str) -> Turn | None:
     return None
 
 
-def _merged(turn: Turn, more: Turn) -> Turn:
-    return replace(
-        turn,
-        reasoning="\n\n".join(filter(None, (turn.reasoning, more.reasoning))),
-        content="\n\n".join(filter(None, (turn.content, more.content))),
-        calls=turn.calls + more.calls,
-    )
+def _merged(pieces: list[Turn]) -> Turn:
+    """The one assistant turn that a run of reasoning, message and call items makes up."""
+    text = "\n\n".join(filter(None, (text_of(piece.content) for piece in pieces)))
+    reasoning = "\n\n".join(piece.reasoning for piece in pieces if piece.reasoning)
+    return Turn("assistant", (TextPart(text),), reasoning, tuple(call for piece in pieces for call in piece.calls))
 
 
 def as_listed(item: Json) -> Json:

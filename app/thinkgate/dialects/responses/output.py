@@ -5,13 +5,13 @@ from typing import ClassVar
 
 from msgspec.json import encode
 
-from ...core.request import Json
+from ...core.json import Json
 from .reasoning import encode_reasoning
 from .tools import Target, custom_input
 
 
 class EventWriter:
-    """Numbers events and gathers their bytes. For a reply that is not streamed it gathers nothing."""
+    """The numbered events of one stream, gathered as bytes. For a reply that is not streamed it gathers nothing."""
 
     def __init__(self, *, streams: bool) -> None:
         self._streams = streams
@@ -28,7 +28,7 @@ class EventWriter:
             self._sequence += 1
 
     def send_delta(self, starts: tuple[bytes, ...], text: str) -> None:
-        """The path of every token: all but the text and the number was encoded once."""
+        """Sends one token's text. All but the text and the number was encoded once, in `starts`."""
         if self._streams:
             delta = encode(text)
             for start in starts:
@@ -42,6 +42,8 @@ class EventWriter:
 
 
 class Item:
+    """One output item, from the event that adds it to the event that says it is done."""
+
     prefix: ClassVar[str]
 
     def __init__(self, writer: EventWriter, index: int) -> None:
@@ -83,6 +85,8 @@ class Item:
 
 
 class ReasoningItem(Item):
+    """The model's reasoning."""
+
     prefix = "rs"
 
     def __init__(self, writer: EventWriter, index: int, *, as_text: bool) -> None:
@@ -113,6 +117,8 @@ class ReasoningItem(Item):
 
 
 class MessageItem(Item):
+    """The model's answer."""
+
     prefix = "msg"
 
     def __init__(self, writer: EventWriter, index: int) -> None:
@@ -141,6 +147,8 @@ class MessageItem(Item):
 
 
 class FunctionCallItem(Item):
+    """A call to a function."""
+
     prefix = "fc"
 
     def __init__(self, writer: EventWriter, index: int, call_id: str, target: Target) -> None:
@@ -161,7 +169,7 @@ class FunctionCallItem(Item):
 
 
 class CustomCallItem(FunctionCallItem):
-    """Sent only once it is whole: unlike open JSON, half of a raw input does not show that it is half."""
+    """A call to a custom tool. It is sent only once it is whole, since half of a raw input does not look broken."""
 
     prefix = "ctc"
 

@@ -2,7 +2,7 @@
 
 import base64
 
-from ...core.request import Json
+from ...core.json import Json
 
 _VERSION_1 = "tg1."  # then the UTF-8 text in URL-safe base64; clients keep these, so it must always open
 
@@ -12,7 +12,7 @@ def encode_reasoning(text: str) -> str:
 
 
 def decode_reasoning(value: object) -> str:
-    """Gives "" for a value from another server."""
+    """The text in an `encrypted_content`, or nothing if another server made it."""
     if not isinstance(value, str) or not value.startswith(_VERSION_1):
         return ""
     try:
@@ -22,7 +22,7 @@ def decode_reasoning(value: object) -> str:
 
 
 def reasoning_text(item: Json) -> str:
-    """The three forms hold the same text, and each client sends back different ones."""
+    """A reasoning item's text. Its three forms hold the same, and each client sends back different ones."""
     return (
         _joined(item.get("content")) or decode_reasoning(item.get("encrypted_content")) or _joined(item.get("summary"))
     )

@@ -5,7 +5,8 @@ import logging
 from dataclasses import dataclass
 
 from ...core.errors import bad_request
-from ...core.request import Json
+from ...core.json import Json
+from ...core.request import Tool
 from ..openai import function_tool
 
 log = logging.getLogger("thinkgate")
@@ -14,6 +15,8 @@ INPUT = "input"  # the one parameter of a custom tool
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """A tool as the client knows it."""
+
     name: str
     namespace: str | None = None
     is_custom: bool = False
@@ -24,7 +27,7 @@ def flat_name(name: object, namespace: object) -> str:
 
 
 def custom_input(arguments: str) -> str:
-    """Models sometimes give the one parameter another name."""
+    """A custom tool's input, from its call's arguments. Models sometimes give the one parameter another name."""
     try:
         fields = json.loads(arguments)
     except (ValueError, RecursionError):  # valid JSON that is beyond Python's limits
@@ -34,8 +37,10 @@ def custom_input(arguments: str) -> str:
 
 
 class Toolbox:
+    """A request's tools as plain functions, and the way back from each one's name to its target."""
+
     def __init__(self) -> None:
-        self.functions: list[Json] = []
+        self.functions: list[Tool] = []
         self._targets: dict[str, Target] = {}
 
     def add(self, tools: object, place: str, namespace: str | None = None) -> None:
@@ -51,7 +56,7 @@ class Toolbox:
                 log.info("skipped a hosted tool of type %r: the gateway runs no tools itself", str(kind)[:40])
 
     def target(self, name: str) -> Target:
-        """A model may leave the namespace out. That is clear enough if only one tool has the name."""
+        """The tool that a call is to. A model may leave the namespace out, if only one tool has the name."""
         if name in self._targets:
             return self._targets[name]
         same = [target for target in self._targets.values() if target.name == name]
@@ -69,10 +74,10 @@ class Toolbox:
     def _add_one(self, fields: Json, place: str, namespace: str | None, kind: str) -> None:
         tool = function_tool(fields, place)
         target = Target(fields["name"], namespace or None, kind == "custom")
-        name = tool["function"]["name"] = flat_name(target.name, namespace)
+        name = flat_name(target.name, namespace)
         if name not in self._targets:
             self._targets[name] = target
-            self.functions.append(tool)
+            self.functions.append(Tool(tool.definition | {"name": name}))
         elif self._targets[name] != target:
             raise bad_request(f"Two tools would both be called {name!r} in the model's prompt.", place)
 

@@ -3,46 +3,50 @@
 import ssl
 import time
 from collections.abc import AsyncGenerator
+from functools import lru_cache
 from typing import Any
 
 import httpx
 import msgspec
 
 from ...config.schema import ModelConfig
-from ...core.errors import ApiError, SetupError
-from ...core.request import Json
+from ...core.completion import Delta
+from ...core.errors import SetupError
+from ...core.json import Json
 from . import failures
-from .sse import FINISHES, Frame, FrameReader
-from .transport import Transport
+from .sse import FrameDecoder, FrameReader
+from .transport import ResponseBody, Transport
 
 _USAGE_WAIT = 5.0  # how long a finished stream may take to add its usage and end
 _QUESTION_WAIT = 60.0
+_url = lru_cache(maxsize=1024)(httpx.URL)  # parsing one costs more than the rest of building a request
 
 
 class EngineClient:
+    """The connections to one engine, with its key and its time-outs."""
+
     def __init__(self, config: ModelConfig, max_frame: int) -> None:
         self._timeouts, self._max_frame = config.timeouts, max_frame
         self._transport = Transport(_tls(config) if config.upstream.lower().startswith("https") else None)
         self._http = httpx.AsyncClient(transport=self._transport, trust_env=False)
         self._base = config.upstream
-        self._completions = httpx.URL(f"{config.upstream}/v1/completions")
         self._headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "thinkgate"}
         if config.upstream_key:
             self._headers["authorization"] = f"Bearer {config.upstream_key.get_secret_value()}"
 
     @property
     def connected(self) -> bool:
-        """While one connection stays open, the engine cannot have restarted."""
+        """Whether a connection is open. While one stays so, the engine cannot have restarted."""
         return bool(self._transport.live)
 
     async def close(self) -> None:
         await self._http.aclose()
 
     async def request_json(self, path: str, body: Json | None = None, *, optional: bool = True) -> Json:
-        """A small JSON route. It gives {} if the engine lacks it, or refuses one that is optional."""
+        """Calls a small JSON route. It gives {} if the engine lacks it, or refuses one that is optional."""
         wait = min(self._timeouts.first_token, _QUESTION_WAIT)
         try:
-            response = await self._send(httpx.URL(self._base + path), body, {"read": wait})
+            response = await self._send(path, body, wait)
             data = await self._read(response)
         except httpx.HTTPError as error:
             raise failures.from_transport(error) from None
@@ -55,40 +59,38 @@ class EngineClient:
         except (ValueError, RecursionError):
             raise failures.broken(f"its answer to {path} is not a JSON object") from None
 
-    async def complete(self, body: Json) -> AsyncGenerator[list[Frame], None]:
-        """Yields the frames of each read. It ends normally only after a finish reason."""
-        timeouts, reader, finished = {"read": self._timeouts.first_token}, FrameReader(self._max_frame), False
+    async def stream(self, path: str, body: Json, decode: FrameDecoder) -> AsyncGenerator[list[Delta], None]:
+        """Yields the deltas of each read from an event stream. It ends normally only after a finish reason."""
+        wait, reader = self._timeouts.first_token, FrameReader(decode, self._max_frame)
         try:
-            response = await self._send(self._completions, body, timeouts)
+            response = await self._send(path, body, wait)
             try:
                 if response.status_code != 200:
                     raise failures.from_reply(response.status_code, await self._read(response))
-                assert isinstance(response.stream, httpx.AsyncByteStream)
+                source: ResponseBody = response.extensions["body"]
                 waiting_since = time.monotonic()
-                async for data in response.stream:
-                    if frames := reader.feed(data):
-                        finished = finished or _finishes(frames, reader)
-                        timeouts["read"] = _USAGE_WAIT if finished else self._timeouts.idle
-                        yield frames
+                while data := await source.read(wait):
+                    if deltas := reader.feed(data):
+                        wait = _USAGE_WAIT if reader.finished else self._timeouts.idle
+                        yield deltas
                         waiting_since = time.monotonic()
-                    elif time.monotonic() - waiting_since > timeouts["read"]:
+                    elif time.monotonic() - waiting_since > wait:
                         raise httpx.ReadTimeout("only keep-alive comments came")
-                    if reader.error or (reader.done and not finished):
+                    if reader.error or (reader.done and not reader.finished):
                         break
             finally:
                 await response.aclose()
         except httpx.HTTPError as error:
-            if not finished:
+            if not reader.finished:
                 raise failures.from_transport(error) from None
-        if not finished:
+        if not reader.finished:
             reader.feed(b"\n")
             raise reader.error or failures.broken("its stream ended with no finish reason")
 
-    async def _send(self, url: httpx.URL, body: Json | None, timeouts: dict[str, float]) -> httpx.Response:
-        timeouts["connect"] = self._timeouts.connect
+    async def _send(self, path: str, body: Json | None, wait: float) -> httpx.Response:
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        request = httpx.Request(method, url, headers=self._headers, content=content)
-        request.extensions["timeout"] = timeouts
+        request = httpx.Request(method, _url(self._base + path), headers=self._headers, content=content)
+        request.extensions["timeout"] = {"connect": self._timeouts.connect, "read": wait}
         return await self._http.send(request, stream=True)
 
     async def _read(self, response: httpx.Response) -> bytes:
@@ -101,19 +103,6 @@ class EngineClient:
         finally:
             await response.aclose()
         return bytes(data)
-
-
-def _finishes(frames: list[Frame], reader: FrameReader) -> bool:
-    for frame in frames:
-        if frame.choices and (reason := frame.choices[0].finish_reason):
-            if reason not in FINISHES:
-                reader.error = _gave_up(reason)
-            return reason in FINISHES
-    return False
-
-
-def _gave_up(reason: str) -> ApiError:
-    return failures.stalled() if reason == "timeout" else failures.broken(f"it ended the reply with {reason[:40]!r}")
 
 
 def _tls(config: ModelConfig) -> ssl.SSLContext:

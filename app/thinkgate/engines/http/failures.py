@@ -1,4 +1,4 @@
-"""Turns whatever went wrong with an engine into an error in OpenAI's shape."""
+"""Turns whatever went wrong with an engine into an error for the client."""
 
 import re
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from ...core.errors import ApiError
+from ...core.errors import OVERFLOW, ApiError
 
-OVERFLOW = "context_length_exceeded"
 _OVERFLOW_WORDING = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum context length|maximum model length|model context length"
     r"|context size|default_max_tokens|but the model takes at most",
@@ -31,7 +30,7 @@ def from_transport(error: httpx.HTTPError) -> ApiError:
 
 
 def from_reply(status: int, body: bytes) -> ApiError:
-    """`status` is 200 for an error that came inside a stream."""
+    """The error that an engine's reply stands for. `status` is 200 for one that came inside a stream."""
     details = _details(body)
     message = str(details.get("message") or f"HTTP {status}")[:2000].rstrip(".")
     if status == 200:

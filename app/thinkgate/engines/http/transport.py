@@ -6,7 +6,7 @@ takes a connection in constant time, and arms no timer per read.
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import httptools
@@ -18,6 +18,8 @@ _READ_SIZE = 64 * 1024
 
 
 class _Connection(asyncio.BufferedProtocol):
+    """One socket, and the response that is arriving on it."""
+
     def __init__(self, pool: "Transport") -> None:
         self._pool, self._loop = pool, asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
@@ -127,28 +129,31 @@ class _Connection(asyncio.BufferedProtocol):
             self._waiter.set_result(None)
 
 
-class _Body(httpx.AsyncByteStream):
-    def __init__(self, pool: "Transport", connection: _Connection, timeouts: Mapping[str, float]) -> None:
-        self._pool, self._connection, self._timeouts = pool, connection, timeouts
+class ResponseBody(httpx.AsyncByteStream):
+    """A response's bytes. It is also in the response's `body` extension, for a caller whose time-out varies."""
+
+    def __init__(self, pool: "Transport", connection: _Connection, timeout: float) -> None:
+        self._pool, self._connection, self._timeout = pool, connection, timeout
+
+    async def read(self, timeout: float) -> bytes:
+        """All that has arrived, or b"" at the end."""
+        connection = self._connection
+        while not (connection.body or connection.complete):
+            if connection.closed:
+                raise httpx.ReadError("the connection closed before the response was complete")
+            await connection.change(timeout)
+        return connection.take()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        connection = self._connection
-        while True:
-            if connection.body:
-                yield connection.take()
-            elif connection.complete:
-                return
-            elif connection.closed:
-                raise httpx.ReadError("the connection closed before the response was complete")
-            else:
-                await connection.change(self._timeouts["read"])  # the caller may change it between reads
+        while data := await self.read(self._timeout):
+            yield data
 
     async def aclose(self) -> None:
         self._pool.release(self._connection)
 
 
 class Transport(httpx.AsyncBaseTransport):
-    """A pool for one origin."""
+    """A pool of connections to one origin."""
 
     def __init__(self, tls: ssl.SSLContext | None) -> None:
         self._tls = tls
@@ -196,15 +201,16 @@ class Transport(httpx.AsyncBaseTransport):
             raise httpx.ConnectError(type(error).__name__) from None
 
     async def _exchange(self, connection: _Connection, request: httpx.Request, data: bytes) -> httpx.Response:
-        timeouts = request.extensions["timeout"]
+        timeout = request.extensions["timeout"]["read"]
         try:
             connection.send(data)
             while not connection.status:
                 if connection.closed:
                     failure = httpx.RemoteProtocolError if connection.heard else httpx.WriteError
                     raise failure("the connection closed before a valid HTTP response")
-                await connection.change(timeouts["read"])
+                await connection.change(timeout)
         except BaseException:
             connection.close()
             raise
-        return httpx.Response(connection.status, headers=connection.headers, stream=_Body(self, connection, timeouts))
+        body = ResponseBody(self, connection, timeout)
+        return httpx.Response(connection.status, headers=connection.headers, stream=body, extensions={"body": body})

@@ -1,0 +1,58 @@
+"""A prompt: what an engine is asked to continue, in segments that say who wrote each part."""
+
+from msgspec import Struct, structs
+
+
+class Rendered(Struct, frozen=True):
+    """Text that the chat template printed."""
+
+    text: str
+
+
+class Prefilled(Struct, frozen=True):
+    """Text of the reply that was written for the model, by the client or by the gateway."""
+
+    text: str
+
+
+class Generated(Struct, frozen=True):
+    """Text of the reply that the model wrote, in an earlier engine request."""
+
+    text: str
+
+
+Segment = Rendered | Prefilled | Generated
+
+
+class Prompt(Struct, frozen=True):
+    """The conversation as the template rendered it, and then the reply so far."""
+
+    segments: tuple[Segment, ...]
+    bos: str = ""  # how the template spells its BOS token, where that is known
+    lacks_bos: bool = False  # the template prints a BOS but could not spell it, so the engine has to add it
+
+    @property
+    def text(self) -> str:
+        return "".join([segment.text for segment in self.segments])
+
+    @property
+    def conversation(self) -> str:
+        """The text before the reply. Its end gives the thinking mode."""
+        return "".join([segment.text for segment in self.segments if isinstance(segment, Rendered)])
+
+    @property
+    def reply(self) -> str:
+        return "".join([segment.text for segment in self.segments if not isinstance(segment, Rendered)])
+
+    def extended(self, *segments: Segment) -> "Prompt":
+        return structs.replace(self, segments=(*self.segments, *(segment for segment in segments if segment.text)))
+
+    def without_tail(self, length: int) -> "Prompt":
+        """The prompt without its last `length` characters."""
+        segments = list(self.segments)
+        while length and segments:
+            last = segments.pop()
+            if len(last.text) > length:
+                segments.append(type(last)(last.text[:-length]))
+            length = max(length - len(last.text), 0)
+        return structs.replace(self, segments=tuple(segments))

@@ -1,0 +1,86 @@
+"""What the server needs of a dialect. A dialect knows its API's wire format, and no model, engine or web framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from ..core.errors import ApiError
+from ..core.events import Event, Preparation, Usage
+from ..core.json import Json
+from ..core.request import Request
+
+
+class Encoder(ABC):
+    """Turns the events of one reply into the bytes that its client gets."""
+
+    def prepared(self, preparation: Preparation) -> None:  # noqa: B027
+        """Is told what the request became, before any event."""
+
+    @abstractmethod
+    def encode(self, index: int, events: list[Event]) -> bytes:
+        """The bytes to send now, for these events of one choice. A reply that is not streamed has none."""
+
+    @abstractmethod
+    async def close(self, usage: Usage) -> bytes:
+        """The end of the stream, or the whole reply."""
+
+
+class StreamEncoder(Encoder):
+    """An encoder that can also give a stream of server-sent events."""
+
+    @abstractmethod
+    def open(self) -> bytes:
+        """The stream's first events. On a slow start, this comes before `prepared`."""
+
+    @abstractmethod
+    def heartbeat(self) -> bytes:
+        """An event that says nothing, and resets a client's idle timer."""
+
+    @abstractmethod
+    async def fail(self, error: ApiError, usage: Usage) -> bytes:
+        """The end of a stream that has failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Incoming:
+    """An HTTP request that the server has let in."""
+
+    body: bytes
+    path: Mapping[str, str]  # the values of the route's {placeholders}
+    query: Mapping[str, str]
+    owner: str  # stands for the client's API key
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A request to generate a reply to, and the encoder for that reply: a StreamEncoder if the request streams."""
+
+    request: Request
+    encoder: Encoder
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """One method on one path. Its handler answers with a JSON document, or with an exchange for the server to run."""
+
+    method: Literal["GET", "POST", "DELETE"]
+    path: str
+    handle: Callable[[Incoming], Awaitable[bytes | Exchange]]
+
+
+class Dialect(ABC):
+    """One client-facing API: its routes, the shape of its errors, and how its clients send a key."""
+
+    prefix: ClassVar[str]  # it answers for every path that begins so, even one that it has no route for
+    key_hint: ClassVar[str]  # how to send a key, for the error that asks for one
+
+    @abstractmethod
+    def routes(self) -> Sequence[Route]: ...
+
+    @abstractmethod
+    def error_body(self, error: ApiError) -> Json: ...
+
+    @abstractmethod
+    def api_key(self, headers: Mapping[bytes, bytes]) -> bytes:
+        """The key that the client sent, if any. The headers' names are in lower case."""

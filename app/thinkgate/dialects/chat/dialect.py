@@ -1,0 +1,36 @@
+"""The route of Chat Completions."""
+
+from ...core.offload import off_loop_if_large
+from ...core.request import Request
+from ..base import Exchange, Incoming, Route
+from ..bodies import read_json, validated
+from ..openai import OpenAIDialect
+from .decode import ChatBody, decode
+from .encode import ChunkEncoder, CompletionEncoder
+
+
+class ChatDialect(OpenAIDialect):
+    """Chat Completions. `reasoning_field` is the name that its replies give to the reasoning."""
+
+    prefix = "/"  # so it also answers for the gateway's own routes, and for unknown ones
+
+    def __init__(self, reasoning_field: str) -> None:
+        self._reasoning_field = reasoning_field
+
+    def routes(self) -> list[Route]:
+        return [Route("POST", "/v1/chat/completions", self._complete)]
+
+    async def _complete(self, incoming: Incoming) -> Exchange:
+        body, request = await read_chat(incoming.body)
+        if not request.stream:
+            return Exchange(request, CompletionEncoder(request, self._reasoning_field))
+        wants_usage = bool(body.stream_options.include_usage)
+        return Exchange(request, ChunkEncoder(request, self._reasoning_field, include_usage=wants_usage))
+
+
+async def read_chat(data: bytes) -> tuple[ChatBody, Request]:
+    def read() -> tuple[ChatBody, Request]:
+        body = validated(ChatBody, read_json(data))
+        return body, decode(body, len(data))
+
+    return await off_loop_if_large(len(data), read)

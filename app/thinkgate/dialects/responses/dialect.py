@@ -1,0 +1,105 @@
+"""The Responses route, and those for what it has stored."""
+
+from functools import partial
+from typing import Literal
+
+from msgspec import json
+from pydantic import BaseModel, Field
+
+from ...core.errors import bad_request, unsupported
+from ...core.json import Json
+from ...core.offload import off_loop_if_large
+from ...store.responses import Store
+from ..base import Exchange, Incoming, Route
+from ..bodies import read_json, validated
+from ..openai import OpenAIDialect
+from .decode import ResponsesBody, decode
+from .encode import ResponseEncoder
+from .items import as_listed, kind_of
+
+
+class Page(BaseModel):
+    """The query of a listing of input items."""
+
+    after: str | None = None
+    limit: int = Field(default=20, ge=1, le=100)
+    order: Literal["asc", "desc"] = "desc"
+
+
+class ResponsesDialect(OpenAIDialect):
+    """The Responses API. With `reasoning_as_text`, reasoning goes out as raw text as well as in a summary."""
+
+    prefix = "/v1/responses"
+
+    def __init__(self, store: Store, *, reasoning_as_text: bool) -> None:
+        self._store, self._reasoning_as_text = store, reasoning_as_text
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/responses", self._create),
+            Route("GET", "/v1/responses/{response_id}", self._retrieve),
+            Route("DELETE", "/v1/responses/{response_id}", self._delete),
+            Route("GET", "/v1/responses/{response_id}/input_items", self._input_items),
+        ]
+
+    async def _create(self, incoming: Incoming) -> Exchange:
+        data, store = incoming.body, self._store
+        body = await off_loop_if_large(len(data), lambda: validated(ResponsesBody, read_json(data)))
+        body.check()
+        items, stored_size = await self._conversation(incoming.owner, body)
+        size = len(data) + stored_size
+        request, toolbox = await off_loop_if_large(size, lambda: decode(body, items, size))
+        keep = None
+        if body.store and store.enabled:
+            await store.ready("store")  # so that its absence is an HTTP status, and costs no generation
+            keep = partial(store.save, incoming.owner, items)
+        return Exchange(request, ResponseEncoder(body, toolbox, keep, reasoning_as_text=self._reasoning_as_text))
+
+    async def _retrieve(self, incoming: Incoming) -> bytes:
+        if incoming.query.get("stream") == "true":
+            raise unsupported("stream", "a stored response cannot be streamed again")
+        return await self._store.document(incoming.owner, incoming.path["response_id"])
+
+    async def _delete(self, incoming: Incoming) -> bytes:
+        await self._store.delete(incoming.owner, response_id := incoming.path["response_id"])
+        return json.encode({"id": response_id, "object": "response.deleted", "deleted": True})
+
+    async def _input_items(self, incoming: Incoming) -> bytes:
+        page, response_id = validated(Page, dict(incoming.query)), incoming.path["response_id"]
+        outputs = len(json.decode(await self._store.document(incoming.owner, response_id))["output"])
+        chain = await self._store.conversation(incoming.owner, response_id)
+        return json.encode(_page(chain[: len(chain) - outputs], page))
+
+    async def _conversation(self, owner: str, body: ResponsesBody) -> tuple[list[Json], int]:
+        """All items that the request stands for, and the size in bytes of those that came from the store."""
+        items: list[Json] = []
+        if body.previous_response_id:
+            chain = await self._store.conversation(owner, body.previous_response_id, "previous_response_id")
+            items = [item for _, item in chain]
+        stored = items.copy()
+        for item in body.items():
+            if kind_of(item) == "item_reference":
+                stored.append(item := await self._store.item(owner, str(item.get("id"))))
+            items.append(item)
+        return items, sum(len(json.encode(item)) for item in stored)
+
+
+def _page(chain: list[tuple[str, Json]], page: Page) -> Json:
+    items: dict[str, Json] = {}
+    for key, item in chain:
+        own_id = item.get("id")
+        item_id = own_id if isinstance(own_id, str) and own_id not in items else f"item_{key}"
+        items[item_id] = item
+    ids = list(items) if page.order == "asc" else list(reversed(items))
+    if page.after is not None:
+        if page.after not in items:
+            raise bad_request("'after' is not the id of one of this response's input items.", "after")
+        ids = ids[ids.index(page.after) + 1 :]
+    shown = ids[: page.limit]
+    return {
+        "object": "list",
+        "data": [as_listed(items[item_id]) | {"id": item_id} for item_id in shown],
+        "first_id": shown[0] if shown else "",
+        "last_id": shown[-1] if shown else "",
+        "has_more": len(ids) > page.limit,
+    }

@@ -1,0 +1,45 @@
+"""Reads an engine's /v1/models."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.json import Json
+from .http.client import EngineClient
+
+
+@dataclass(frozen=True, slots=True)
+class ListedModel:
+    """One entry of /v1/models. Servers differ in what they fill in, so only the id is certain."""
+
+    id: str
+    owner: str = ""
+    root: str = ""  # the model's folder or Hugging Face id
+    parent: str = ""  # an adapter's base model
+    context_size: int | None = None
+    status: str = ""  # such as "loaded", on servers that load models on demand
+
+
+async def list_models(client: EngineClient) -> dict[str, ListedModel]:
+    entries = (await client.request_json("/v1/models", optional=False)).get("data")
+    models = [_read(entry) for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+    return {model.id: model for model in models if model.id}
+
+
+def _read(entry: Json) -> ListedModel:
+    size = entry.get("max_model_len") or _member(entry.get("meta"), "n_ctx")
+    return ListedModel(
+        id=_text(entry.get("id")),
+        owner=_text(entry.get("owned_by")),
+        root=_text(entry.get("root")),
+        parent=_text(entry.get("parent")),
+        context_size=size if isinstance(size, int) else None,
+        status=_text(_member(entry.get("status"), "value")),
+    )
+
+
+def _member(value: object, key: str) -> Any:
+    return value.get(key) if isinstance(value, dict) else None
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""

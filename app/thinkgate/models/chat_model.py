@@ -1,0 +1,64 @@
+"""Joins a chat template to an engine."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..config.schema import ModelConfig
+from ..core.errors import SetupError
+from ..core.sampling import Sampling
+from ..core.template_source import TemplateSource
+from ..engines.base import Engine
+from ..templates.profile import TemplateProfile, build_profile
+from ..templates.sources import SUPPLY_ONE, load_source
+
+
+class NoTemplateError(SetupError):
+    """Neither the configuration nor the engine gives a chat template. The model may be one that does not chat."""
+
+
+@dataclass(frozen=True, slots=True)
+class ChatModel:
+    """A model that is ready to chat. A request keeps the one that it began with, even if the engine is replaced."""
+
+    config: ModelConfig
+    engine: Engine
+    profile: TemplateProfile
+    markers: tuple[str, ...]  # of its format
+    sampling: Sampling  # its defaults
+
+    def hidden_markers(self) -> list[str]:
+        """The format's markers that this engine would drop from its output."""
+        special = () if self.engine.capabilities.shows_special_tokens else self.profile.source.special_tokens
+        return [token for token in special if any(token in marker for marker in self.markers)]
+
+    def problems(self) -> list[str]:
+        hidden, kind = ", ".join(self.hidden_markers()), self.engine.kind
+        dropped = f"the engine ({kind}) drops {hidden}, so this model's replies cannot be parsed; use another"
+        return self.profile.problems() + ([dropped] if hidden else [])
+
+
+def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSource | None) -> ChatModel:
+    """Finds and probes the template. It may read files or download, so it belongs in a thread."""
+    source = configured or _engines_source(engine)
+    if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt
+        source = replace(source, tokens={**engine.source.tokens, **source.tokens})
+    profile = build_profile(source, config)
+    engine.context_size = engine.context_size or source.context_size
+    own = config.sampling.as_sampling()
+    if refused := engine.refused_settings(own):
+        raise SetupError(f"sampling.{refused[0]}: the engine ({engine.kind}) cannot honour it")
+    return ChatModel(config, engine, profile, tuple(profile.format.markers()), own.over(source.sampling))
+
+
+def _engines_source(engine: Engine) -> TemplateSource:
+    if engine.source and engine.source.text:
+        return engine.source
+    try:
+        if Path(engine.model_path).is_file():  # an engine does not get to choose which of our files is read
+            raise SetupError(f"{engine.model_path} is not a model folder")
+        return load_source(engine.model_path)
+    except SetupError as error:
+        reason = str(error).removesuffix(f". {SUPPLY_ONE}").rstrip(".")
+        raise NoTemplateError(
+            f"the engine ({engine.kind}) gives no chat template, and {reason}. {SUPPLY_ONE}"
+        ) from None

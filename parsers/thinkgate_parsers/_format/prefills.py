@@ -1,0 +1,53 @@
+"""Text that takes a reply from where it stands to its next part, written as the model would have written it.
+
+Each function is given `text`, the end of the prompt and of the reply so far, and leaves out what is already there.
+"""
+
+from typing import Any
+
+from .description import Format, canonical, stripped
+from .writer import call_opening, envelope_of
+
+
+def end_of_reasoning(format: Format, text: str, opener: str) -> str:
+    """Closes open reasoning. Where a format has several pairs of markers, `opener` picks the closer."""
+    if format.channels:
+        return format.channels.close[0] + format.channels.start
+    assert format.reasoning
+    pairs = zip(stripped(*format.reasoning.open), format.reasoning.close, strict=False)
+    closer = next((close for open, close in pairs if opener.endswith(open)), format.reasoning.close[0])
+    return closer if text.endswith("\n") else "\n" + closer
+
+
+def rule_out_reasoning(format: Format, text: str) -> str:
+    """Keeps a model from reasoning again after it was closed. Only channels allow that, and need an answer's header."""
+    return start_of_answer(format, text) if format.channels else ""
+
+
+def start_of_answer(format: Format, text: str) -> str:
+    """Everything between closed reasoning and the answer's first word."""
+    if format.channels:
+        return _in_new_message(format.channels.start, text, format.channels.answer_header)
+    return "" if text.rstrip().endswith(stripped(*format.answer.open)) else canonical(format.answer.open)
+
+
+def start_of_call(format: Format, text: str, name: str | None, index: int) -> str:
+    """Everything before a call's arguments. With no name, as much as comes before the model has to choose one."""
+    opening = call_opening(format, name, index)
+    if format.channels:
+        return _in_new_message(format.channels.start, text, opening)
+    if format.unmarked and format.call.open and text.endswith(format.call.open[0]):
+        opening = opening.removeprefix(format.call.open[0])
+    return opening.lstrip() if text[-1:].isspace() else opening
+
+
+def name_schema(format: Format, names: list[str]) -> dict[str, Any] | None:
+    """A JSON Schema that allows only these names after `start_of_call`, for a format whose name stands in JSON."""
+    if not (envelope := envelope_of(format)) or envelope.keyed:
+        return None
+    properties = {envelope.name[0]: {"enum": names}, envelope.arguments[0]: {"type": "object"}}
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _in_new_message(start: str, text: str, header: str) -> str:
+    return header if text.rstrip().endswith(start) else start + header

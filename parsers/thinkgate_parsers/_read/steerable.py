@@ -1,0 +1,49 @@
+"""The parser, for a caller that takes generation over part-way to constrain or to cut short what comes next."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from .._format.thinking import Thinking
+from .parser import Parser
+from .state import Pause, Point
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a reply has come."""
+
+    thinking: Thinking
+    reasoning_opener: str = ""  # the marker that opened the reasoning, or text that ends with it
+    calling: str = ""  # the name of the call being read
+    has_reply: bool = False  # an answer or a call has begun, or may have
+
+
+class SteerableParser(Parser):
+    """A parser that can pause at a point in the reply, and say how far the reply has come."""
+
+    def accept_only_offered(self) -> None:
+        """Makes a call to any other tool text."""
+        self._state.only_offered = True
+
+    def number_calls_from(self, index: int) -> None:
+        self._output.calls.index = index
+
+    def pause_at(self, points: Collection[Point]) -> None:
+        """Makes the parser throw away what it was fed beyond the first of the points. `feed` goes on from there."""
+        self._state.pause_at, self._state.pause = points, None
+
+    @property
+    def pause(self) -> Pause | None:
+        """The pause since the last `pause_at`, once it has happened."""
+        return self._state.pause
+
+    @property
+    def can_close_reasoning(self) -> bool:
+        """True in reasoning, but not in the middle of a marker or of a call."""
+        return self._state.thinking is Thinking.OPEN and not self._state.in_draft_call and not self._cursor.unread
+
+    def progress(self) -> Progress:
+        state = self._state
+        in_marker = state.thinking is not Thinking.OPEN and self._cursor.unread > 0
+        has_reply = state.has_reply or state.in_draft_call or in_marker
+        return Progress(state.thinking, state.reasoning_opener, self._output.calls.name, has_reply)

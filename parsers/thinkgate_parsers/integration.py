@@ -1,0 +1,57 @@
+"""All that the gateway uses of this package besides its public names.
+
+The two are released together, so this module may change in any release. Other programs should keep to
+`thinkgate_parsers.__all__`.
+"""
+
+from ._format.catalog import find_format, format_name
+from ._format.description import MarkerPair, stripped
+from ._format.ids import native_id, next_index
+from ._format.json_schema import resolve_reference
+from ._format.prefills import end_of_reasoning, name_schema, rule_out_reasoning, start_of_answer, start_of_call
+from ._format.thinking import Thinking, starting_mode, thinking_mode
+from ._format.writer import call_closing, write_calls
+from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, reads_back, with_reasoning
+from ._infer.samples import MARKER, QUESTION, sample_id
+from ._read.cursor import MarkerSet
+from ._read.literals import is_json
+from ._read.state import Point
+from ._read.steerable import Progress, SteerableParser
+
+__all__ = [  # noqa: RUF022
+    # Describing a format
+    "MarkerPair",
+    "Thinking",
+    "find_format",
+    "format_name",
+    "resolve_reference",
+    "starting_mode",
+    "stripped",
+    "thinking_mode",
+    # Writing in one
+    "call_closing",
+    "end_of_reasoning",
+    "name_schema",
+    "native_id",
+    "next_index",
+    "rule_out_reasoning",
+    "start_of_answer",
+    "start_of_call",
+    "write_calls",
+    # Reading a reply
+    "MarkerSet",
+    "Point",
+    "Progress",
+    "SteerableParser",
+    "is_json",
+    # Inferring a format from a template
+    "Detection",
+    "FALLBACK",
+    "MARKER",
+    "QUESTION",
+    "detect",
+    "mentions_reasoning",
+    "reads_back",
+    "sample_id",
+    "with_reasoning",
+]
