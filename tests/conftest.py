@@ -1,97 +1,15 @@
-import os
-import shutil
-import socket
-import subprocess
-import time
-from contextlib import AsyncExitStack, suppress
+"""Keeps the start of a run short. The fixtures are in support/fixtures.py."""
 
-import pytest
-from hypothesis import HealthCheck, settings
-
-from tests.support.engine import BOS, StandIn
-from tests.support.samples import CHATML
-from tests.support.servers import free_port, gateway
-
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+import gc
 
 
-@pytest.fixture(autouse=True)
-def own_surroundings(monkeypatch, tmp_path):
-    """No test touches the user's store or settings, and no client reports home."""
-    for name in [name for name in os.environ if name.startswith("THINKGATE_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("THINKGATE_STORE", str(tmp_path / "responses.db"))
-    for name, value in {
-        "OPENAI_AGENTS_DISABLE_TRACING": "1",
-        "LANGSMITH_TRACING": "false",
-        "OTEL_SDK_DISABLED": "true",
-        "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-        "PYDANTIC_AI_NO_BANNER": "1",
-        "DO_NOT_TRACK": "1",
-    }.items():
-        monkeypatch.setenv(name, value)
+def pytest_sessionstart(session):
+    gc.disable()  # importing the SDKs makes thousands of classes, which every full collection would scan again
+    plugins = session.config.pluginmanager
+    if not plugins.has_plugin("dsession"):  # the process that only hands tests to workers needs none of them
+        plugins.import_plugin("tests.support.fixtures")
 
 
-@pytest.fixture
-async def stack():
-    async with AsyncExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def kind():
-    return "vllm"
-
-
-@pytest.fixture
-async def engine(stack, kind):
-    return await stack.enter_async_context(StandIn(kind, CHATML.read_text()))
-
-
-@pytest.fixture
-def start(stack, engine, tmp_path):
-    """Starts a gateway whose model `m` is in front of `engine`, and gives an SDK client."""
-
-    async def start(settings=None, **model):
-        own = {"upstream": engine.url, "template": str(CHATML), "template_kwargs": {"bos_token": BOS}} | model
-        config = {"models": {"m": own}, "store": str(tmp_path / "responses.db")} | (settings or {})
-        return await stack.enter_async_context(gateway(config))
-
-    return start
-
-
-@pytest.fixture
-async def client(start):
-    return await start()
-
-
-class RedisServer:
-    def __init__(self, folder):
-        self.port, self.folder = free_port(), folder
-        self.url = f"redis://127.0.0.1:{self.port}"
-
-    def start(self):
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--dir", self.folder, "--save", ""]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        for _ in range(400):
-            with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-                return
-            time.sleep(0.025)
-        raise AssertionError("redis-server did not start")
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-
-@pytest.fixture
-def redis_server(tmp_path):
-    if not shutil.which("redis-server"):
-        pytest.skip("redis-server is not on the PATH")
-    server = RedisServer(tmp_path)
-    server.start()
-    yield server
-    server.stop()
+def pytest_runtestloop():
+    gc.freeze()
+    gc.enable()

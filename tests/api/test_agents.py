@@ -1,13 +1,7 @@
-"""Real agent libraries each finish a tool loop."""
+"""Real agent libraries each finish a tool loop. They take seconds to import, so only their own tests do that."""
 
-import agents
-import pydantic_ai
 import pytest
-from langchain.agents import create_agent
-from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
-from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.support.client import every_way
 from tests.support.samples import hermes
@@ -21,6 +15,8 @@ def weather(city: str) -> str:
 
 
 async def with_openai_agents(client, is_chat, stream):
+    import agents
+
     model = (agents.OpenAIChatCompletionsModel if is_chat else agents.OpenAIResponsesModel)("m", client)
     agent = agents.Agent(name="a", instructions="Be brief.", model=model, tools=[agents.function_tool(weather)])
     config = agents.RunConfig(tracing_disabled=True)
@@ -32,8 +28,13 @@ async def with_openai_agents(client, is_chat, stream):
     return result.final_output
 
 
-def pydantic_model(client, is_chat):
-    return (OpenAIChatModel if is_chat else OpenAIResponsesModel)("m", provider=OpenAIProvider(openai_client=client))
+def pydantic_agent(client, is_chat, **options):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    model = OpenAIChatModel if is_chat else OpenAIResponsesModel
+    return Agent(model("m", provider=OpenAIProvider(openai_client=client)), **options)
 
 
 async def with_pydantic_ai(client, is_chat, stream):
@@ -41,11 +42,14 @@ async def with_pydantic_ai(client, is_chat, stream):
         async for _ in events:
             pass
 
-    agent = pydantic_ai.Agent(pydantic_model(client, is_chat), tools=[weather])
+    agent = pydantic_agent(client, is_chat, tools=[weather])
     return (await agent.run(QUESTION, event_stream_handler=drain if stream else None)).output
 
 
 async def with_langchain(client, is_chat, stream):
+    from langchain.agents import create_agent
+    from langchain_openai import ChatOpenAI
+
     model = ChatOpenAI(
         model="m",
         base_url=str(client.base_url),
@@ -76,5 +80,5 @@ async def test_structured_output_through_a_required_call(client, engine, is_chat
 
     for text in ("<think>Why.</think>It is", '{"degrees": 18}', ""):
         engine.writes(text)
-    result = await pydantic_ai.Agent(pydantic_model(client, is_chat), output_type=Report).run(QUESTION)
+    result = await pydantic_agent(client, is_chat, output_type=Report).run(QUESTION)
     assert result.output == Report(degrees=18)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.client import ask, every_way
 from tests.support.engine import Script, tokens
-from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, tool
+from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, split, tool
 
 CALL, ARGUMENTS = CALLS["hermes"], json.dumps(OSLO[1])
 NAMED = {"type": "function", "function": {"name": "weather"}}
@@ -68,7 +68,7 @@ async def test_a_forced_call_is_begun_in_the_models_own_format(start, engine, fo
     def go_on(body):
         prompt = "".join(body["prompt"].split())
         ends = range(sample.index("Oslo"), sample.index("weather"), -1)
-        return Script(next((list(sample[at:]) for at in ends if prompt.endswith("".join(sample[:at].split()))), []))
+        return Script(next((split(sample[at:]) for at in ends if prompt.endswith("".join(sample[:at].split()))), []))
 
     engine.choose = go_on
     answer = await ask(

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.client import WAYS, ask, every_way, followed_by
 from tests.support.engine import Script, tokens
-from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes
+from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, split
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
 CALL = CALLS["hermes"]
@@ -55,7 +55,7 @@ async def test_a_tool_loop_replays_the_turn_as_the_model_wrote_it(client, engine
 async def test_every_format_reaches_the_client_as_a_call(start, engine, format):
     client = await start(parser=format)
     for way in WAYS:
-        engine.writes(list(CALLS[format]))
+        engine.writes(split(CALLS[format]))
         assert (await ask(client, way, tools=[WEATHER])).summary == ("", "", [OSLO], "tool_calls")
 
 

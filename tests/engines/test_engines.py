@@ -177,12 +177,11 @@ async def test_an_upstream_alone_is_enough_where_the_engine_gives_its_template(e
 
 
 async def test_a_model_with_no_template_is_served_until_it_is_asked_to_chat(engine, tmp_path):
-    with (tmp_path / "log").open("w") as log:
-        async with serving("--upstream", engine.url, env={"HF_HUB_OFFLINE": "1"}, stderr=log) as (_, client):
-            assert [model.id async for model in client.models.list()] == ["m"]
-            assert (await call(client, "GET", "/ready")).status_code == 503
-            with pytest.raises(openai.InternalServerError, match="--template"):
-                await ask(client, "chat")
+    async with serving("--upstream", engine.url, env={"HF_HUB_OFFLINE": "1"}, stderr=tmp_path / "log") as (_, client):
+        assert [model.id async for model in client.models.list()] == ["m"]
+        assert (await call(client, "GET", "/ready")).status_code == 503
+        with pytest.raises(openai.InternalServerError, match="--template"):
+            await ask(client, "chat")
     assert "--template" in (tmp_path / "log").read_text() and "Traceback" not in (tmp_path / "log").read_text()
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import jsonschema
 import openai
@@ -10,7 +11,7 @@ import pytest
 
 from tests.support.client import WAYS, ask, every_way, followed_by
 from tests.support.samples import CALLS, OSLO, WEATHER, tool
-from tests.support.servers import free_port, gateway, process, run, serving
+from tests.support.servers import free_port, gateway, program, run, running, serving
 from thinkgate.engines.llamacpp import LlamaCpp
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
@@ -37,7 +38,8 @@ def llama():
         "-np",
         "1",
     ]
-    with process(command, url := f"http://127.0.0.1:{port}", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    with running(child, url := f"http://127.0.0.1:{port}"):
         yield url
 
 
@@ -113,7 +115,7 @@ async def test_context_overflow(client):
 async def test_serve_local(engine_for):
     model = os.environ["LIVE_GGUF"] if engine_for == "llama.cpp" else "HuggingFaceTB/SmolLM2-135M-Instruct"
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    async with serving("--local", model, wait=400) as (_, client):
+    async with serving("--local", model, wait=400, launch=program(sys.executable, "-m", "thinkgate")) as (_, client):
         for way in WAYS:
             answer = await ask(client, way, question, model="default", temperature=0, max_tokens=30)
             assert "Paris" in answer.content and answer.usage[0] > 10

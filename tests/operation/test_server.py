@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import sys
 from threading import current_thread, main_thread
 
 import openai
@@ -11,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.client import ask
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER, tool
-from tests.support.servers import call, eventually, free_port, gateway, root_of, sdk, serving
+from tests.support.servers import call, eventually, free_port, gateway, program, root_of, sdk, serving
 from thinkgate.cli.serve import greet
 from thinkgate.config.schema import Config
 from thinkgate.templates.template import Template
@@ -91,7 +92,8 @@ async def test_metrics_count_what_happened(client, engine):
 
 
 async def test_metrics_and_stored_responses_are_shared_by_workers(engine):
-    async with serving("--upstream", engine.url, "--template", CHATML, "--workers", 2) as (_, client):
+    afresh = program(sys.executable, "-m", "thinkgate")
+    async with serving("--upstream", engine.url, "--template", CHATML, "--workers", 2, launch=afresh) as (_, client):
         body = {"model": "m", "input": "Hi"}
         replies = await asyncio.gather(*(call(client, "POST", "/v1/responses", json=body) for _ in range(30)))
         fetched = await asyncio.gather(
@@ -107,7 +109,7 @@ async def test_metrics_and_stored_responses_are_shared_by_workers(engine):
 
 
 async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grace(engine, tmp_path):
-    config = {"models": {"m": {"upstream": engine.url, "template": str(CHATML)}}, "shutdown_grace": 3}
+    config = {"models": {"m": {"upstream": engine.url, "template": str(CHATML)}}, "shutdown_grace": 2}
     (tmp_path / "config.yaml").write_text(json.dumps(config))
     async with serving("--config", tmp_path / "config.yaml") as (server, client):
         asking = []

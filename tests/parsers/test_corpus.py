@@ -1,6 +1,7 @@
-"""The canitoolcall corpus, judged by its own checks, with the text split at every character."""
+"""The canitoolcall corpus, judged by its own checks, with the text whole, by character, and split in two."""
 
 import re
+from random import Random
 
 import pytest
 from canitoolcall.checks import case_status, run_checks
@@ -8,6 +9,7 @@ from canitoolcall.fixtures import load_families, load_fixtures
 from canitoolcall.results import Observation, ParsedToolCall, ParseResult
 
 from tests.support.parsing import events_of
+from tests.support.samples import EXHAUSTIVE
 from thinkgate_parsers import fold
 from thinkgate_parsers._format.catalog import find_format
 from thinkgate_parsers._format.description import MarkerPair
@@ -60,5 +62,6 @@ def test_fixture(fixture):
     whole = parse([text])
     rows = run_checks(fixture, FAMILIES[fixture.family], Observation(whole, {"token": parse(text)}))
     assert case_status(rows).value == ("soft_pass" if fixture.id == CONTRADICTED else "pass"), rows
-    for at in range(1, len(text)):
+    places = range(1, len(text))
+    for at in places if EXHAUSTIVE else Random(fixture.id).sample(places, min(len(places), 8)):
         assert parse([text[:at], text[at:]]) == whole

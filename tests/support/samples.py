@@ -1,6 +1,7 @@
 """Tools, conversations and model output that many tests share."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 CHATML = Path(__file__).with_name("chatml.jinja")
+EXHAUSTIVE = bool(os.environ.get("EXHAUSTIVE"))  # every split and more examples, as in CI
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public templates and cases in ../shared are absent")
 
 
@@ -19,6 +21,12 @@ def tool(name, /, strict=None, **types):
 
 def hermes(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
+def split(text):
+    """The text as frames that cut through its markers."""
+    size = 1 if EXHAUSTIVE else 7
+    return [text[at : at + size] for at in range(0, len(text), size)]
 
 
 def public_templates():

@@ -4,9 +4,10 @@ import asyncio
 import os
 import socket
 import subprocess
-import sys
+import tempfile
 import time
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import openai
@@ -15,7 +16,7 @@ import uvicorn
 from thinkgate.config.schema import Config
 from thinkgate.server.app import create_app
 
-COMMAND = [sys.executable, "-m", "thinkgate"]
+from .command import ForkedCommand
 
 
 def free_port():
@@ -25,7 +26,8 @@ def free_port():
 
 
 def sdk(url, key="unused"):
-    return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+    http = openai.DefaultAsyncHttpxClient(verify=False)  # loading the certificates would take longer than most tests
+    return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=http)
 
 
 def root_of(client):
@@ -49,24 +51,29 @@ async def gateway(settings):
         async with sdk(f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}") as client:
             yield client
     finally:
-        await server.shutdown()
+        # This is Server.shutdown without its fixed pauses.
+        server.servers[0].close()
+        for connection in list(server.server_state.connections):
+            connection.shutdown()
+        await asyncio.gather(*server.server_state.tasks)
+        await server.lifespan.shutdown()
 
 
 @contextmanager
-def process(command, url, *, wait=60, **options):
-    """A server, once its /health answers."""
-    with subprocess.Popen(command, **options) as child:
-        try:
-            deadline = time.monotonic() + wait
-            while not _is_up(url):
-                assert child.poll() is None and time.monotonic() < deadline, f"{command} did not start"
-                time.sleep(0.05)
-            yield child
-        finally:
-            child.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(20)
-            child.kill()
+def running(child, url, *, wait=60):
+    """A server's process, once its /health answers. It is stopped afterwards."""
+    try:
+        deadline = time.monotonic() + wait
+        while not _is_up(url):
+            assert child.poll() is None and time.monotonic() < deadline, f"the server for {url} did not start"
+            time.sleep(0.05)
+        yield child
+    finally:
+        child.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(20)
+        child.kill()
+        child.wait()
 
 
 def _is_up(url):
@@ -76,28 +83,32 @@ def _is_up(url):
 
 
 @asynccontextmanager
-async def serving(*flags, wait=60, env=None, **options):
-    """`thinkgate serve`. It starts in a thread, since its engine may live in this loop."""
+async def serving(*flags, wait=60, env=None, launch=ForkedCommand, **options):
+    """`thinkgate serve`. It is awaited in a thread, since its engine may live in this loop."""
     port = free_port()
-    url, command = f"http://127.0.0.1:{port}", [*COMMAND, "serve", "--port", str(port), *map(str, flags)]
-    running = process(command, url, wait=wait, env=os.environ | (env or {}), **options)
-    child = await asyncio.to_thread(running.__enter__)
+    url, arguments = f"http://127.0.0.1:{port}", ["serve", "--port", str(port), *map(str, flags)]
+    server = running(launch(arguments, env=os.environ | (env or {}), **options), url, wait=wait)
+    child = await asyncio.to_thread(server.__enter__)
     try:
         async with sdk(url) as client:
             yield child, client
     finally:
-        await asyncio.to_thread(running.__exit__, None, None, None)
+        await asyncio.to_thread(server.__exit__, None, None, None)
+
+
+def program(*command):
+    """A `launch` for `serving` that starts the command afresh, as a shell would."""
+    return lambda arguments, **options: subprocess.Popen([*command, *arguments], **options)
 
 
 async def run(*arguments, stdin="", env=None):
-    options = {
-        "input": stdin,
-        "capture_output": True,
-        "encoding": "utf-8",
-        "timeout": 120,
-        "env": os.environ | (env or {}),
-    }
-    return await asyncio.to_thread(subprocess.run, [*COMMAND, *map(str, arguments)], **options)
+    with tempfile.TemporaryDirectory() as folder:
+        streams = [Path(folder, name) for name in ("in", "out", "err")]
+        streams[0].write_text(stdin, encoding="utf-8")
+        child = ForkedCommand(arguments, os.environ | (env or {}), *streams)
+        status = await asyncio.to_thread(child.wait, 100)
+        child.kill()
+        return subprocess.CompletedProcess(arguments, status, *(path.read_text("utf-8") for path in streams[1:]))
 
 
 async def eventually(condition):

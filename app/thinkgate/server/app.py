@@ -28,7 +28,8 @@ def create_app(config: Config) -> FastAPI:
         tidying = asyncio.create_task(gateway.store.keep_tidy())
         yield
         tidying.cancel()
-        await asyncio.sleep(0.1)  # streams that outlasted the grace period are now sending their error
+        if gateway.replies:  # these outlasted the grace period, and are now sending their error
+            await asyncio.wait(gateway.replies, timeout=1)
         await gateway.close()
 
     app = FastAPI(

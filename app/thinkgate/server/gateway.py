@@ -1,5 +1,7 @@
 """What one server process owns."""
 
+import asyncio
+
 from ..config.schema import Config
 from ..models.registry import ModelRegistry
 from ..store.responses import Store
@@ -14,6 +16,7 @@ class Gateway:
         self.models = ModelRegistry(config)
         self.store = Store(config.store)
         self.metrics = Metrics()
+        self.replies: set[asyncio.Task[None]] = set()  # those that are being generated
 
     async def verify(self) -> None:
         await self.store.verify()

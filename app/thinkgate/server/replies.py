@@ -8,7 +8,6 @@ from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..config.schema import Config
 from ..core.errors import ApiError
 from ..core.events import Usage
 from ..dialects.base import Exchange, StreamEncoder
@@ -56,7 +55,7 @@ class Reply(Response):
     """The HTTP response to an exchange, streamed or whole. It generates while it is being sent."""
 
     def __init__(self, gateway: Gateway, model: Model, exchange: Exchange) -> None:
-        self._config: Config = gateway.config
+        self._config, self._replies = gateway.config, gateway.replies
         self._open_streams = gateway.metrics.open_streams.labels(model.name)
         self._model, self._request, self._encoder = model, exchange.request, exchange.encoder
         self.background = None
@@ -72,6 +71,7 @@ class Reply(Response):
         assert task
         watcher = asyncio.create_task(self._watch(receive, stream, task))
         self._open_streams.inc()
+        self._replies.add(task)
         try:
             try:
                 usage = await self._generate(stream, entry)
@@ -88,6 +88,7 @@ class Reply(Response):
             ending = await _fail(error, stream, entry)
         finally:
             self._open_streams.dec()
+            self._replies.discard(task)
         await (
             stream.close(ending) if stream else Response(ending, media_type="application/json")(scope, receive, send)
         )
