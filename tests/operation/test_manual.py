@@ -8,6 +8,11 @@ import yaml
 from tests.support.parsing import read
 from tests.support.samples import ROOT
 from thinkgate.config.schema import Config, Limits, ModelConfig, StoreConfig, Timeouts
+from thinkgate.core.completion import EngineRequest
+from thinkgate.core.constraints import JsonSchema
+from thinkgate.core.prompt import Prompt, Rendered
+from thinkgate.core.sampling import Sampling
+from thinkgate.engines.listing import ListedModel
 
 
 def page(name):
@@ -39,3 +44,26 @@ def test_every_key_is_described(schema, prefix):
     described = re.findall(r"^\| `([\w.]+)` \|.*\|.+\|$", page("configuration.md"), re.MULTILINE)
     sections = {name.partition(".")[0] for name in described}
     assert {prefix + key for key in schema.model_fields} - {*described, *sections, "models"} == set()
+
+
+async def test_the_engine_example_builds_its_body():
+    names = {}
+    exec(example("adding-an-engine.md", "python"), names)
+    engine = names["Acme"](None, "m", ListedModel("m"))
+    body = await engine.body(EngineRequest(Prompt((Rendered("Hi"),)), Sampling(top_k=5), 9, JsonSchema({})))
+    assert {"prompt": "Hi", "k": 5, "max_tokens": 9, "schema": {}, "keep_special_tokens": True}.items() <= body.items()
+
+
+@pytest.mark.parametrize(("opening", "source"), [("- Accuracy", "accuracy.md"), ("- Cost", "performance.md")])
+def test_the_readmes_figures_are_those_of_the_page_that_gives_their_method(opening, source):
+    claim = re.search(f"^{opening}.*?(?=^- )", page("../README.md"), re.DOTALL | re.MULTILINE)[0]
+    figures, known = (set(re.findall(r"\d+(?:[.,]\d+)?", text)) for text in (claim, page(source)))
+    assert figures and figures <= known
+
+
+def test_every_page_is_in_the_readmes_index_and_every_link_leads_somewhere():
+    pages = [*(ROOT / "docs").glob("*.md")]
+    assert [path.name for path in pages if f"(docs/{path.name})" not in page("../README.md")] == []
+    for path in [*pages, ROOT / "README.md"]:
+        links = re.findall(r"\]\((?!http)([^)#]+)", path.read_text(encoding="utf-8"))
+        assert [link for link in links if not (path.parent / link).exists()] == []

@@ -10,7 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.support.parsing import events_of, read, summary
-from tests.support.samples import CALLS, OSLO, ROOT, tool
+from tests.support.samples import CALLS, OSLO, ROOT, some_of, tool
 from thinkgate_parsers import CallArguments, CallEnd, CallStart, Format, Parser
 from thinkgate_parsers._events import merged
 from thinkgate_parsers._format.catalog import aliases, builtin_formats, format_name
@@ -139,7 +139,7 @@ def test_no_cut_yields_a_call_that_the_model_did_not_write(name, written, data, 
 @every_format
 def test_a_call_cut_at_any_character_is_left_open_and_leaves_no_text(name):
     text = CALLS[name]
-    for end in range(text.index("Oslo"), len(text)):
+    for end in some_of(range(text.index("Oslo"), len(text))):
         streamed = events_of([text[:end]], name, cut=True, whole=False)
         assert summary(streamed) == read(text[:end], name, cut=True)
         if CallEnd() in streamed:

@@ -23,6 +23,11 @@ def hermes(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
 
 
+def some_of(cases):
+    """Every fifth case of a long list, or all of them in CI."""
+    return cases if EXHAUSTIVE else cases[::5]
+
+
 def split(text):
     """The text as frames that cut through its markers."""
     size = 1 if EXHAUSTIVE else 7
@@ -30,7 +35,7 @@ def split(text):
 
 
 def public_templates():
-    return sorted((SHARED / "templates").glob("*.jinja"))
+    return some_of(sorted((SHARED / "templates").glob("*.jinja")))
 
 
 HELLO = [{"role": "user", "content": "Hello"}]

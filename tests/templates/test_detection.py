@@ -6,7 +6,7 @@ import yaml
 
 from tests.support.parsing import read
 from tests.support.prompts import SHOW_TOOLS, learned_alone, profile_of, prompt_of, template
-from tests.support.samples import CALLS, OSLO, SHARED, WEATHER, needs_shared
+from tests.support.samples import CALLS, OSLO, SHARED, WEATHER, needs_shared, some_of
 from thinkgate.cli.check import as_yaml
 from thinkgate.core.errors import ApiError
 from thinkgate_parsers import Format
@@ -190,7 +190,7 @@ def test_reasoning_can_be_respelt_or_turned_off():
 def test_learning_alone_reads_most_public_templates():
     lines = (SHARED / "acceptance" / "cases" / "roundtrip.jsonl").read_text(encoding="utf-8").split("\n")
     misses = []
-    for case in map(json.loads, filter(None, lines)):
+    for case in map(json.loads, some_of([*filter(None, lines)])):
         profile = profile_of((SHARED / "templates" / case["template"]).read_text(encoding="utf-8"))
         assert profile.detection.basis == "read back", case["id"]
         if (format := learned_alone(profile)) is None:
