@@ -1,14 +1,17 @@
 """Finds a template and the facts that ship beside it: in a file, a model folder or a Hugging Face repository."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from ..core.errors import SetupError
 from ..core.json import Json
 from ..core.sampling import Sampling
 from ..core.template_source import TemplateSource, is_hub_id
+from .tokenizer_config import named_templates, source_from_tokenizer_config, tokenizer_source
+
+__all__ = ["SUPPLY_ONE", "load_source", "source_from_tokenizer_config"]
 
 _TEMPLATE, _TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
 _METADATA = ("tokenizer_config", "special_tokens_map", "chat_template", "generation_config", "config")
@@ -46,31 +49,18 @@ def _read(folder: Path, origin: str, text: str = "") -> TemplateSource:
     tokenizer, token_map, processor, generation, model = (
         _json(folder / f"{name}.json") if beside_tokenizer else {} for name in _METADATA
     )
-    tool_text = ""
+    templates = {"default": text}
     if not text:
-        embedded = tokenizer.get("chat_template") or processor.get("chat_template") or ""
-        named = {"default": embedded} if isinstance(embedded, str) else {t["name"]: t["template"] for t in embedded}
-        text = _text(folder / _TEMPLATE) or named.get("default", "")
-        tool_text = _text(folder / _TOOL_TEMPLATE) or named.get("tool_use", "")
-    if not text:
+        files = {"default": _text(folder / _TEMPLATE), "tool_use": _text(folder / _TOOL_TEMPLATE)}
+        templates = named_templates(tokenizer, origin) or named_templates(processor, origin)
+        templates |= {name: text for name, text in files.items() if text}
+    if not templates:
         raise SetupError(f"{origin} has no Jinja chat template. {SUPPLY_ONE}")
-    tokens = {key: _token(value) for key, value in (token_map | tokenizer).items() if key.endswith("_token")}
-    added = tokenizer.get("added_tokens_decoder", {}).values()
-    return TemplateSource(
-        origin,
-        text,
-        tool_text,
-        tokens={key: token for key, token in tokens.items() if token is not None},
-        special_tokens=tuple(token["content"] for token in added if token.get("special")),
+    return replace(
+        tokenizer_source(token_map | tokenizer, templates, origin),
         sampling=Sampling(**{key: generation.get(key) for key in _SAMPLING}),
         context_size=model.get("text_config", model).get("max_position_embeddings"),
     )
-
-
-def _token(value: Any) -> str | None:
-    """A special token's text. Null means that the model has none, and gives an empty text; None is unknown."""
-    text = value.get("content") if isinstance(value, dict) else "" if value is None else value
-    return text if isinstance(text, str) else None
 
 
 def _text(path: Path) -> str:
