@@ -1,6 +1,5 @@
-"""Loading, the sandbox, and keeping users' text as text."""
+"""Rendering, the sandbox, and keeping users' text as text."""
 
-import json
 import re
 
 import pytest
@@ -9,7 +8,6 @@ from tests.support.prompts import past_call, profile_of, prompt_of, template
 from tests.support.samples import CHATML, HELLO, needs_shared, public_templates, tool
 from thinkgate.core.errors import SetupError
 from thinkgate.core.template_source import TemplateSource
-from thinkgate.templates.sources import load_source
 from thinkgate.templates.template import Template, TemplateRefusal
 
 LOOP = [
@@ -58,23 +56,6 @@ def test_a_template_cannot_leave_the_sandbox():
 def test_a_template_that_changes_its_kwargs_changes_them_for_one_request_only():
     profile = profile_of(template(tail="{{ seen.append(1) or seen }}"), template_kwargs={"seen": []})
     assert prompt_of(profile) == prompt_of(profile)
-
-
-def test_a_model_folder_gives_its_template_tokens_and_sampling(tmp_path):
-    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "with tools"}]
-    tokenizer = {"chat_template": named, "bos_token": {"content": "<s>"}, "add_bos_token": True}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(tokenizer))
-    (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": true}')
-    source = load_source(str(tmp_path))
-    assert (source.tokens, source.sampling.given()) == ({"bos_token": "<s>"}, {"temperature": 0.6})
-    assert [Template(source, {}).render([], tools, True, {}) for tools in (None, TOOLS)] == ["plain", "with tools"]
-    (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfnew\r\nfile")
-    assert load_source(str(tmp_path)).text == "new\nfile"
-
-
-def test_a_model_with_no_template_says_to_supply_one(tmp_path):
-    with pytest.raises(SetupError, match=r"no Jinja chat template\. Supply one with `template:`"):
-        load_source(str(tmp_path))
 
 
 def test_a_broken_template_is_reported_with_its_line():
