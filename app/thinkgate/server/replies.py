@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from contextlib import aclosing, suppress
+from collections.abc import Coroutine
+from contextlib import aclosing
+from typing import Any
 
 from sse_starlette import EventSourceResponse
 from starlette.responses import Response
@@ -69,29 +71,46 @@ class Reply(Response):
             stream = EventStream(send, self._encoder)
         task = asyncio.current_task()
         assert task
-        watcher = asyncio.create_task(self._watch(receive, stream, task))
         self._open_streams.inc()
         self._replies.add(task)
         try:
-            try:
-                usage = await self._generate(stream, entry)
-            finally:
-                client_left = not watcher.cancel()  # from here on, a response that is being stored is left to finish
+            usage = await self._supervise(self._generate(stream, entry), stream, receive)
+            if usage is None:
+                entry.status = CLIENT_LEFT
+                return
             ending = await self._encoder.close(usage)
         except asyncio.CancelledError:
             task.uncancel()
-            if client_left:
-                entry.status = CLIENT_LEFT
-                return
             ending = await _fail(ApiError(503, "The gateway is shutting down.", code="shutting_down"), stream, entry)
         except Exception as error:
             ending = await _fail(error, stream, entry)
         finally:
             self._open_streams.dec()
             self._replies.discard(task)
-        await (
-            stream.close(ending) if stream else Response(ending, media_type="application/json")(scope, receive, send)
-        )
+        if stream:
+            await stream.close(ending)
+        else:
+            await Response(ending, media_type="application/json")(scope, receive, send)
+
+    async def _supervise(
+        self, generating: Coroutine[Any, Any, Usage], stream: EventStream | None, receive: Receive
+    ) -> Usage | None:
+        """Sends heartbeats while the reply is generated. If the client leaves, it ends that and gives None.
+
+        The generating has a task of its own, so that a token does not wake all of the web framework's coroutines.
+        """
+        work, departure = asyncio.create_task(generating), asyncio.create_task(_client_leaves(receive))
+        try:
+            while True:
+                await asyncio.wait((work, departure), timeout=self._config.heartbeat, return_when="FIRST_COMPLETED")
+                if work.done() or departure.done():
+                    return work.result() if work.done() else None
+                if stream:
+                    await stream.keep_alive()
+        finally:
+            departure.cancel()
+            if work.cancel():
+                await asyncio.gather(work, return_exceptions=True)
 
     async def _generate(self, stream: EventStream | None, entry: RequestLog) -> Usage:
         generation = entry.generation = await Generation.prepare(self._model, self._request, self._config.limits)
@@ -106,21 +125,10 @@ class Reply(Response):
                     await stream.write(data)
         return generation.usage
 
-    async def _watch(self, receive: Receive, stream: EventStream | None, task: asyncio.Task[None]) -> None:
-        """Sends heartbeats until the client leaves, and then cancels the reply, which Starlette would not."""
-        while not await _client_leaves(receive, within=self._config.heartbeat):
-            if stream:
-                await stream.keep_alive()
-        task.cancel()
 
-
-async def _client_leaves(receive: Receive, *, within: float) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(within):
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            return True
-    return False
+async def _client_leaves(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _fail(error: Exception, stream: EventStream | None, entry: RequestLog) -> bytes:
