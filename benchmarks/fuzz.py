@@ -9,7 +9,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate.engines"]):
-    from thinkgate.engines.completions import decode_frame
+    from thinkgate.engines.completions import CompletionsDecoder
     from thinkgate.engines.http.sse import FrameReader
     from thinkgate_parsers import CallStart, Parser, fold
     from thinkgate_parsers._events import merged
@@ -66,7 +66,7 @@ def fuzz_frames(source):
     size, junk = source.ConsumeIntInRange(1, 9), source.ConsumeBytes(source.ConsumeIntInRange(0, 8))
     data, results = mixture(source, STREAM_WORDS, STREAM).encode().replace("é".encode(), junk), []
     for reads in ([data], pieces(data, size)):
-        reader = FrameReader(decode_frame, 400)
+        reader = FrameReader(CompletionsDecoder(logprobs=True).decode, 400)
         frames = [frame for read in reads for frame in reader.feed(read)]
         results.append((frames, reader.error and vars(reader.error), reader.done))
     assert results[0] == results[1], (data, results)

@@ -8,7 +8,15 @@ from ._format.catalog import find_format, format_name
 from ._format.description import MarkerPair, stripped
 from ._format.ids import native_id, next_index
 from ._format.json_schema import resolve_reference
-from ._format.prefills import end_of_reasoning, name_schema, rule_out_reasoning, start_of_answer, start_of_call
+from ._format.prefills import (
+    call_closers,
+    end_of_reasoning,
+    name_schema,
+    reasoning_closers,
+    rule_out_reasoning,
+    start_of_answer,
+    start_of_call,
+)
 from ._format.thinking import Thinking, starting_mode, thinking_mode
 from ._format.writer import call_closing, write_calls
 from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, reads_back, with_reasoning
@@ -29,11 +37,13 @@ __all__ = [  # noqa: RUF022
     "stripped",
     "thinking_mode",
     # Writing in one
+    "call_closers",
     "call_closing",
     "end_of_reasoning",
     "name_schema",
     "native_id",
     "next_index",
+    "reasoning_closers",
     "rule_out_reasoning",
     "start_of_answer",
     "start_of_call",

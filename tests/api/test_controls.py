@@ -6,7 +6,8 @@ import openai
 import pytest
 
 from tests.support.client import ask, every_way
-from tests.support.engine import Script, tokens
+from tests.support.engine import Script
+from tests.support.habits import tokens
 from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, split, tool
 
 CALL, ARGUMENTS = CALLS["hermes"], json.dumps(OSLO[1])
@@ -60,7 +61,7 @@ async def test_required_lets_the_model_choose_and_then_call_again(client, engine
 
 
 @pytest.mark.parametrize("format", CALLS)
-@pytest.mark.parametrize("kind", ["lmdeploy"])
+@pytest.mark.parametrize("kind", ["generic"])
 async def test_a_forced_call_is_begun_in_the_models_own_format(start, engine, format):
     """The model goes on only if the prompt ends with its sample call up to the name, whitespace aside."""
     sample = FORCED_SPELLING.get(format, CALLS[format])
@@ -96,12 +97,14 @@ async def test_a_forced_call_after_a_reasoning_message(start, engine):
 
 @every_way
 async def test_a_forced_call_that_never_comes_is_an_error(client, engine, way):
+    engine.drops_constraints = True
     engine.writes("No.")
     with pytest.raises(openai.APIError, match="requires a call"):
         await ask(client, way, tools=[CLOCK, WEATHER], tool_choice="required", enable_thinking=False)
 
 
 async def test_a_strict_call_that_breaks_its_schema_is_never_completed(client, engine):
+    engine.drops_constraints = True
     engine.writes('{"city": 7}')
     options = {"tools": [tool("weather", strict=True, city="string")], "tool_choice": NAMED, "reasoning_effort": "none"}
     arguments = ""
@@ -149,7 +152,7 @@ async def test_a_schema_still_lets_the_model_call(client, engine, way):
     assert constraints(engine) == [None]
 
 
-@pytest.mark.parametrize("kind", ["lmdeploy"])
+@pytest.mark.parametrize("kind", ["generic"])
 async def test_an_engine_that_cannot_constrain_gets_the_schema_in_the_prompt(client, engine):
     engine.writes('{"legs": 8}')
     assert (await ask(client, "chat", response_format=LEGS)).content == '{"legs": 8}'
@@ -166,6 +169,7 @@ async def test_an_engine_that_cannot_constrain_gets_the_schema_in_the_prompt(cli
     ],
 )
 async def test_an_answer_that_breaks_its_schema_is_an_error(client, engine, way, wanted, text, problem):
+    engine.drops_constraints = True
     engine.writes(text)
     with pytest.raises(openai.APIError, match=problem):
         await ask(client, way, response_format=wanted, enable_thinking=False)
@@ -213,7 +217,7 @@ async def test_stop_strings_match_only_in_the_answer(client, engine, way):
     script = engine.writes(list(f"<think>END?</think>{hermes('weather', city='END')}a EN b END c"), hang=True)
     answer = await ask(client, way, tools=[WEATHER], stop=["END", "zzz"])
     assert answer.summary == ("END?", "a EN b ", [("weather", {"city": "END"})], "tool_calls")
-    assert answer.usage[0] == len(tokens(engine.prompts[0])) and "stop" not in engine.requests[0]
+    assert answer.usage[0] == len(tokens(engine.prompts[0]))
     await script.hung_up.wait()
 
 
@@ -262,6 +266,7 @@ async def test_a_call_that_went_wrong_is_still_the_one_call(client, engine, endi
 
 
 @every_way
+@pytest.mark.parametrize("kind", ["trtllm"])
 async def test_a_context_that_fills_between_two_engine_requests_is_a_cut(client, engine, way):
     engine.writes(["Why", "</think>", "So"])
     engine.writes(status=400, error={"code": "context_length_exceeded"})
@@ -292,6 +297,7 @@ async def test_a_forced_call_made_inside_reasoning_is_not_asked_for_again(client
 
 async def test_a_call_that_the_model_closed_itself_is_not_closed_again(client, engine):
     """An engine may drop a constraint, and the model then writes on past the arguments."""
+    engine.drops_constraints = True
     engine.writes(ARGUMENTS + "}\n</tool_call>")
     answer = await ask(client, "chat", tools=[WEATHER], tool_choice="required", enable_thinking=False)
     assert (answer.summary, len(engine.requests)) == (("", "", [OSLO], "tool_calls"), 1)

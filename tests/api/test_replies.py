@@ -9,7 +9,8 @@ import openai
 import pytest
 
 from tests.support.client import WAYS, ask, every_way, followed_by
-from tests.support.engine import Script, tokens
+from tests.support.engine import Script
+from tests.support.habits import tokens
 from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, split
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"

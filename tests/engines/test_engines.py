@@ -8,9 +8,9 @@ import pytest
 import trustme
 
 from tests.support.client import ask
-from tests.support.engine import BOS, CONTEXT, FIELDS, StandIn, tokens
+from tests.support.engine import StandIn
+from tests.support.habits import BOS, CONTEXT, FIELDS
 from tests.support.samples import CALLS, CHATML, OSLO, SHARED, WEATHER, needs_shared
-from tests.support.servers import call, gateway, serving
 
 every_engine = pytest.mark.parametrize("kind", FIELDS)
 FIVE = ["vllm", "sglang", "lmdeploy", "trtllm", "llamacpp"]
@@ -75,6 +75,7 @@ async def test_sampling_comes_from_the_request_then_the_config_then_the_model(st
     ("kind", "field", "value"),
     [
         ("vllm", "response_format", {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}),
+        ("lmdeploy", "response_format", {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}),
         ("sglang", "json_schema", json.dumps(SCHEMA)),
         ("trtllm", "response_format", {"type": "json", "schema": SCHEMA}),
         ("llamacpp", "json_schema", SCHEMA),
@@ -111,33 +112,6 @@ async def test_tools_are_refused_where_the_engine_would_drop_their_markers(start
         await ask(await start(template=str(tmp_path)), "chat", tools=[WEATHER])
 
 
-@pytest.mark.parametrize(
-    ("kind", "message", "room"),
-    [
-        ("vllm", "This model's maximum context length is 8192 tokens.", lambda body: CONTEXT - len(body["prompt"])),
-        ("generic", "The maximum context length is 100 tokens.", lambda body: 100 - len(tokens(BOS + body["prompt"]))),
-        (
-            "sglang",
-            "maximum context length is 8192 tokens. You requested a total of 8196 tokens",
-            lambda body: body["max_tokens"] - 5,
-        ),
-    ],
-)
-async def test_a_limit_that_did_not_fit_is_tried_once_more(client, engine, message, room):
-    engine.writes(status=400, error={"message": message})
-    assert (await ask(client, "chat")).content == "Hello."
-    assert engine.requests[1]["max_tokens"] == room(engine.requests[0])
-
-
-async def test_a_restarted_engine_is_asked_again_what_it_is(client, engine):
-    await ask(client, "chat")
-    await engine.__aexit__()
-    engine.kind, engine.models = "llamacpp", ("other",)
-    await engine.__aenter__()
-    assert (await ask(client, "chat")).content == "Hello."
-    assert engine.requests[1]["model"] == "other" and "preserved_tokens" in engine.requests[1]
-
-
 async def test_the_engine_gets_its_own_key_and_never_the_clients(start, engine):
     engine.key = "engine-secret"
     assert (await ask(await start({"api_keys": ["unused"]}, upstream_key="engine-secret"), "chat")).content == "Hello."
@@ -157,34 +131,6 @@ async def test_https_is_verified(start, tmp_path):
             await ask(await start(upstream=secure.url), "chat")
 
 
-async def test_a_name_that_the_engine_lists_is_used_and_any_other_needs_a_choice(engine):
-    engine.models = ("a", "b")
-    model = {"upstream": engine.url, "template": str(CHATML)}
-    async with gateway({"models": {"b": model, "c": model}, "store": "none"}) as client:
-        await ask(client, "chat", model="b")
-        with pytest.raises(openai.InternalServerError, match="upstream_model"):
-            await ask(client, "chat", model="c")
-    assert engine.requests[0]["model"] == "b"
-
-
-@pytest.mark.parametrize("kind", ["llamacpp"])
-async def test_an_upstream_alone_is_enough_where_the_engine_gives_its_template(engine):
-    async with serving(env={"THINKGATE_UPSTREAM": engine.url}) as (_, client):
-        assert [model.id async for model in client.models.list()] == ["m"]
-        for name in ("m", "default"):
-            engine.writes(CALLS["hermes"])
-            assert (await ask(client, "chat", model=name, tools=[WEATHER])).calls == [OSLO]
-
-
-async def test_a_model_with_no_template_is_served_until_it_is_asked_to_chat(engine, tmp_path):
-    async with serving("--upstream", engine.url, env={"HF_HUB_OFFLINE": "1"}, stderr=tmp_path / "log") as (_, client):
-        assert [model.id async for model in client.models.list()] == ["m"]
-        assert (await call(client, "GET", "/ready")).status_code == 503
-        with pytest.raises(openai.InternalServerError, match="--template"):
-            await ask(client, "chat")
-    assert "--template" in (tmp_path / "log").read_text() and "Traceback" not in (tmp_path / "log").read_text()
-
-
 @pytest.mark.parametrize("kind", ["generic"])
 async def test_an_engine_that_gives_no_counts_is_not_taken_to_add_a_bos(client, engine):
     engine.adds_bos = engine.reports_usage = False
@@ -192,28 +138,8 @@ async def test_an_engine_that_gives_no_counts_is_not_taken_to_add_a_bos(client, 
     assert engine.prompts[0].count(BOS) == 1
 
 
-@pytest.mark.parametrize("kind", ["vllm", "sglang", "trtllm", "llamacpp"])
-async def test_a_reply_that_is_stopped_early_has_the_engines_running_counts(client, engine):
-    engine.writes(["a", "b", "END"], frame_tokens=3, hang=True)
-    assert (await ask(client, "chat", stop="END")).usage == (len(tokens(engine.prompts[0])), 9, 0, 1)
-
-
-@every_engine
-async def test_reasoning_is_counted_in_tokens_when_a_frame_holds_several(client, engine):
-    engine.writes(["Why", "</think>", "So", "."], frame_tokens=3)
-    assert (await ask(client, "chat", enable_thinking=True)).usage[1:3] == (12, 6)
-
-
 @pytest.mark.parametrize("kind", ["transformers"])
 @pytest.mark.parametrize(("temperature", "settings"), [(0.7, {"do_sample": True}), (0, {})])
 async def test_transformers_is_told_to_sample_at_a_temperature(client, engine, temperature, settings):
     await ask(client, "chat", temperature=temperature)
     assert json.loads(engine.requests[0].get("generation_config", "{}")) == settings
-
-
-async def test_an_engine_replaced_behind_a_proxy_is_asked_again_after_an_error(client, engine):
-    await ask(client, "chat")
-    engine.models = ("other",)  # and the connection stays open
-    with pytest.raises(openai.APIError, match="unknown model"):
-        await ask(client, "chat")
-    assert (await ask(client, "chat")).content == "Hello." and engine.requests[-1]["model"] == "other"

@@ -8,7 +8,7 @@ import pytest
 from tests.support.client import ask, every_way
 from tests.support.samples import HELLO, WEATHER
 from tests.support.servers import call, eventually
-from thinkgate.engines.completions import decode_frame
+from thinkgate.engines.completions import CompletionsDecoder
 from thinkgate.engines.http.sse import FrameReader
 
 BREAKS = {
@@ -145,7 +145,7 @@ def test_frames_are_the_same_however_the_bytes_are_split():
     data = ': ping\r\n\r\ndata:{"choices": [{"text": "é\u2028"}]}\r\n\r\n'.encode()
     data += b'event: x\ndata: {"choices": []}\n\ndata: [DONE]\n\n'
     for at in range(len(data)):
-        reader = FrameReader(decode_frame, 1000)
+        reader = FrameReader(CompletionsDecoder().decode, 1000)
         frames = reader.feed(data[:at]) + reader.feed(data[at:])
         assert [delta.text for delta in frames] == ["é\u2028", None]
         assert reader.done and not reader.error

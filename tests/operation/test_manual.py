@@ -49,7 +49,7 @@ def test_every_key_is_described(schema, prefix):
 async def test_the_engine_example_builds_its_body():
     names = {}
     exec(example("adding-an-engine.md", "python"), names)
-    engine = names["Acme"](None, "m", ListedModel("m"))
+    engine = names["Acme"](None, ListedModel("m"))
     body = await engine.body(EngineRequest(Prompt((Rendered("Hi"),)), Sampling(top_k=5), 9, JsonSchema({})))
     assert {"prompt": "Hi", "k": 5, "max_tokens": 9, "schema": {}, "keep_special_tokens": True}.items() <= body.items()
 

@@ -10,7 +10,8 @@ from contextlib import AsyncExitStack, suppress
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.engine import BOS, StandIn
+from tests.support.engine import StandIn
+from tests.support.habits import BOS
 from tests.support.samples import CHATML, EXHAUSTIVE
 from tests.support.servers import free_port, gateway
 
@@ -66,6 +67,17 @@ def start(stack, engine, tmp_path):
         own = {"upstream": engine.url, "template": str(CHATML), "template_kwargs": {"bos_token": BOS}} | model
         config = {"models": {"m": own}, "store": str(tmp_path / "responses.db")} | (settings or {})
         return await stack.enter_async_context(gateway(config))
+
+    return start
+
+
+@pytest.fixture
+def every_model(stack, engine):
+    """As `start`, for a gateway that serves whatever `engine` lists."""
+
+    async def start(**model):
+        own = {"upstream": engine.url, "template": str(CHATML)} | model
+        return await stack.enter_async_context(gateway({"models": {"*": own}, "store": "none"}))
 
     return start
 

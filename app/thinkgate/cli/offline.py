@@ -10,7 +10,8 @@ from ..core.request import Request
 from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
 from ..dialects.responses import decode as responses
-from ..models.registry import ONLY_MODEL, ModelRegistry
+from ..engines.listing import DEFAULT_MODEL
+from ..models.registry import ModelRegistry
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.sources import load_source
 from .settings import NO_ENGINE
@@ -21,7 +22,7 @@ def read_request(path: str) -> Request:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
-    fields = {"model": ONLY_MODEL} | read_json(data.removeprefix(b"\xef\xbb\xbf"))
+    fields = {"model": DEFAULT_MODEL} | read_json(data.removeprefix(b"\xef\xbb\xbf"))
     if "messages" in fields:
         return chat.decode(validated(chat.ChatBody, fields))
     body = validated(responses.ResponsesBody, fields)
@@ -50,7 +51,7 @@ def load_profile(config: Config, name: str | None) -> TemplateProfile:
         models = ModelRegistry(config.model_copy(update={"models": {key: settings}}))
         try:
             await models.refresh()
-            wanted = key if key != EVERY_MODEL else name if name in models.known() else ONLY_MODEL
+            wanted = key if key != EVERY_MODEL else name if name in models.known() else DEFAULT_MODEL
             return (await (await models.find(wanted)).for_chat()).profile
         finally:
             await models.close()

@@ -20,7 +20,11 @@ class EngineRequest:
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many alternatives to give for each token
     markers: tuple[str, ...] = ()  # these must come back as text, even if they are special tokens
-    may_close_early: bool = False  # the stream may be closed before its end, so every delta should have counts
+    running_counts: bool = False  # every delta should have counts, and not only the last
+    may_continue: bool = False  # the stream may be closed early, for another request that goes on from its text
+    # Strings at which the gateway expects to end the stream. An engine may end it there itself, with the finish
+    # "break", since some say how much of the prompt was cached only at a proper end.
+    breaks: tuple[str, ...] = ()
 
 
 class TokenLogprob(Struct, frozen=True):
@@ -44,6 +48,6 @@ class Delta(Struct, gc=False):
     """What one frame of an engine's stream says, whatever the route's own shape."""
 
     text: str | None = None  # None where the frame holds no token, as opposed to a token with no text yet
-    finish: Literal["stop", "length"] | None = None
+    finish: Literal["stop", "length", "break"] | None = None
     counts: TokenCounts | None = None
     logprobs: list[TokenLogprob] | None = None

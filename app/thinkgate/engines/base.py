@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -13,9 +13,10 @@ from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
 from ..core.sampling import Sampling
 from ..core.template_source import TemplateSource
-from .completions import decode_frame
-from .http.client import EngineClient
-from .listing import ListedModel
+from .completions import CompletionsDecoder
+from .http.client import EngineClient, StreamRequest
+from .listing import ListedModel, list_models
+from .retries import Attempts
 
 OPENAI_SAMPLING = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
 ALL_SAMPLING = (*OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
@@ -28,6 +29,7 @@ _NEUTRAL = {
     "presence_penalty": (0,),
     "frequency_penalty": (0,),
 }
+_LEAST_TOP_P = 1e-6  # engines refuse 0, and this too leaves only the likeliest token
 _SIGNS_OF_A_RESTART = ("engine_error", "engine_refused", "engine_unavailable")
 
 
@@ -39,8 +41,12 @@ class EngineCapabilities:
     renamed: Mapping[str, str] = field(default_factory=dict)  # its own names for some of them
     top_k_off: int = 0
     constraints: tuple[type[Constraint], ...] = ()
+    merges_all_of: bool = False  # its grammar takes a schema's allOf with several branches
     logprobs: bool = False
     reduces_limit: bool = False  # it lowers a token limit that does not fit, in every release
+    hidden_reserve: int = 0  # how many tokens of the context it may keep for itself without saying
+    max_breaks: int = 0  # how many breaks it is given, if it names the one that matched and they spare it a close
+    awaits_close: bool = False  # a continuation misses its cache unless it has first seen the last stream close
     shows_special_tokens: bool = True
 
 
@@ -48,13 +54,16 @@ class Engine:
     """One model on one running server. The base class is the `generic` kind."""
 
     kind: ClassVar[str] = "generic"
-    capabilities: ClassVar[EngineCapabilities] = EngineCapabilities()
+    capabilities = EngineCapabilities()
+    template_advice: ClassVar[str] = ""  # how to make it hand out its chat template, if it can
 
-    def __init__(self, client: EngineClient, model: str, listed: ListedModel) -> None:
-        self.client, self.model = client, model
+    def __init__(self, client: EngineClient, listed: ListedModel) -> None:
+        self.client, self.listed = client, listed
+        self.model = listed.id  # as a request's `model` has to spell it
         self.context_size = listed.context_size
-        self.model_path = listed.root or model  # where its template may be found
-        self.source: TemplateSource | None = None  # the template, where the engine hands it out
+        self.model_path = listed.root or listed.id  # where its template may be found
+        self.source: TemplateSource | None = None  # its template, where it hands that out
+        self.tokenizer_config: Json = {}  # the same, where it hands out the whole file
         self.is_suspect = False  # it has failed since it was discovered; behind a proxy, a restart looks like that
         self._adds_bos: bool | None = None
 
@@ -65,14 +74,14 @@ class Engine:
     async def discover(self) -> None:
         """Asks for whatever /v1/models does not say."""
 
+    async def fingerprint(self) -> object:
+        """A value that is cheap to ask for, and changes when the server is replaced by one with another model."""
+        return await list_models(self.client)
+
     def refused_settings(self, sampling: Sampling) -> list[str]:
         """The settings that would have an effect, and that this engine would ignore."""
-        known = self.capabilities.sampling
-        return [
-            name
-            for name, value in sampling.given().items()
-            if name not in known and value not in _NEUTRAL.get(name, ())
-        ]
+        unknown = {name: value for name, value in sampling.given().items() if name not in self.capabilities.sampling}
+        return [name for name, value in unknown.items() if value not in _NEUTRAL.get(name, ())]
 
     def check(self, sampling: Sampling, logprobs: int | None) -> None:
         """Refuses what a client asks for and this engine cannot honour."""
@@ -83,28 +92,38 @@ class Engine:
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas of each read. It ends normally only after a finish reason."""
-        body: Json | None = await self.body(request)
-        may_retry = True
-        while body is not None:
+        attempts, has_begun = Attempts(request, merges_all_of=self.capabilities.merges_all_of), False
+        while True:
+            sent = await self.stream_request(attempts.request)
             try:
-                async with aclosing(self.client.stream("/v1/completions", body, decode_frame)) as stream:
+                async with aclosing(self.client.stream(sent)) as stream:
                     async for deltas in stream:
-                        may_retry = False
+                        if not has_begun and attempts.lowered_limit:
+                            self.note_lowered_limit()
+                        has_begun = True
                         yield deltas
                 return
             except ApiError as error:
-                self.is_suspect |= error.code in _SIGNS_OF_A_RESTART
-                body = await self.second_try(request, body, error) if may_retry and error.code == OVERFLOW else None
-                may_retry = False
-                if body is None:
+                if has_begun or not await self._prepare_retry(attempts, sent, error):
+                    self.is_suspect |= error.code in _SIGNS_OF_A_RESTART
                     raise
+
+    def note_lowered_limit(self) -> None:
+        """Is told that a refused request went through with a lower limit, so that later ones can start with one."""
 
     async def count(self, prompt: Prompt) -> int | None:
         """The prompt's length in tokens, or None if the engine will not say. This way costs one generated token."""
-        body = await self.body(EngineRequest(prompt, max_tokens=1))
-        stream = self.client.stream("/v1/completions", body, decode_frame)
+        stream = self.client.stream(await self.stream_request(EngineRequest(prompt, max_tokens=1)))
         counts = [delta.counts.prompt async for deltas in stream for delta in deltas if delta.counts]
         return next(filter(None, counts), None)
+
+    async def stream_request(self, request: EngineRequest) -> StreamRequest:
+        """The route, the body and the frame decoder for a request."""
+        body, can = await self.body(request), self.capabilities
+        breaks = request.breaks if 0 < len(request.breaks) <= can.max_breaks else ()
+        decoder = CompletionsDecoder(logprobs=request.logprobs is not None, breaks=breaks)
+        body |= {"stop": breaks} if breaks else {}
+        return StreamRequest("/v1/completions", body, decoder.decode, can.awaits_close and request.may_continue)
 
     async def body(self, request: EngineRequest) -> Json:
         """The request in this engine's own words."""
@@ -113,22 +132,16 @@ class Engine:
         prompt = await self.with_one_bos(request.prompt)
         return self.common_fields(request) | {"prompt": prompt, "max_tokens": request.max_tokens or room}
 
-    async def second_try(self, request: EngineRequest, body: Json, overflow: ApiError) -> Json | None:
-        """A body with a smaller limit, for a server that refuses one that does not fit instead of reducing it."""
-        stated = re.search(r"context length is (\d+)", overflow.message)
-        if self.capabilities.reduces_limit or not stated:
-            return None
-        room = int(stated[1]) - (await self.count(request.prompt) or 0)
-        return body | {"max_tokens": room} if 0 < room < body["max_tokens"] else None
-
     def common_fields(self, request: EngineRequest) -> Json:
-        capabilities = self.capabilities
+        can = self.capabilities
         body: Json = {"model": self.model, "prompt": request.prompt.text, "stream": True}
         body["stream_options"] = {"include_usage": True}
-        for name, value in request.sampling.given().items():
-            if name in capabilities.sampling:
-                is_off = name == "top_k" and value <= 0
-                body[capabilities.renamed.get(name, name)] = capabilities.top_k_off if is_off else value
+        sampling = {name: value for name, value in request.sampling.given().items() if name in can.sampling}
+        if sampling.get("top_k", 1) <= 0:
+            sampling["top_k"] = can.top_k_off
+        if sampling.get("top_p") == 0:
+            sampling["top_p"] = _LEAST_TOP_P
+        body |= {can.renamed.get(name, name): value for name, value in sampling.items()}
         if request.max_tokens:
             body["max_tokens"] = request.max_tokens
         if request.logprobs is not None:
@@ -148,6 +161,22 @@ class Engine:
         """Whether the engine puts a BOS before every prompt. If it will not say, two are safer than none."""
         return (await self.count(Prompt((Rendered(bos),))) or 1) > 1
 
+    async def _prepare_retry(self, attempts: Attempts, sent: StreamRequest, error: ApiError) -> bool:
+        """Says whether a request that has given no text should be sent again in another form."""
+        if error.code not in (OVERFLOW, "engine_refused"):
+            return False
+        limit = None if self.capabilities.reduces_limit else sent.body.get("max_tokens")
+        room = None if limit is None and error.code == OVERFLOW else await self._room(attempts.request.prompt, error)
+        return attempts.advance(error, limit, room, self.capabilities.hidden_reserve)
+
+    async def _room(self, prompt: Prompt, refusal: ApiError) -> int | None:
+        """How many tokens the context has beyond the prompt. Some servers state their size only in a refusal."""
+        stated = re.search(r"context length is (\d+)", refusal.message)
+        with suppress(ApiError):
+            if (self.context_size or stated) and (count := await self.count(prompt)):
+                return min(filter(None, (self.context_size, stated and int(stated[1])))) - count
+        return None
+
 
 def running_usage(request: EngineRequest) -> Json:
-    return {"stream_options": {"include_usage": True, "continuous_usage_stats": request.may_close_early}}
+    return {"stream_options": {"include_usage": True, "continuous_usage_stats": request.running_counts}}

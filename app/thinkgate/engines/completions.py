@@ -1,14 +1,14 @@
-"""The frames of /v1/completions, as deltas. No other module knows their shape."""
+"""The frames of /v1/completions, as deltas."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-from ..core.completion import Delta, TokenCounts, TokenLogprob
+from ..core.completion import Delta, TokenCounts
 from ..core.json import Json
 from .http import failures
+from .logprobs import LogprobReader
 
 _FINISHES: dict[str, Literal["stop", "length"]] = {
     "stop": "stop",
@@ -16,7 +16,6 @@ _FINISHES: dict[str, Literal["stop", "length"]] = {
     "length": "length",
     "repetition": "length",
 }
-_UNKNOWN_LOGPROB = -9999.0  # OpenAI's value for a token that is too unlikely to score
 
 
 class _Choice(Struct, gc=False):
@@ -25,6 +24,8 @@ class _Choice(Struct, gc=False):
     text: str | None = None
     finish_reason: str | None = None
     logprobs: Json | None = None
+    stop_reason: Any = None  # vLLM's name for the stop string or token that ended the text
+    matched_stop: Any = None  # SGLang's
 
 
 class _CacheUse(Struct, gc=False):
@@ -33,12 +34,16 @@ class _CacheUse(Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class _FrameUsage(Struct, gc=False):
+class FrameUsage(Struct, gc=False):
     """A frame's `usage`."""
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _CacheUse | None = None
+
+    def counts(self) -> TokenCounts:
+        cached = self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else 0
+        return TokenCounts(self.prompt_tokens or 0, cached or 0, self.completion_tokens or 0)
 
 
 class _Timings(Struct, gc=False):
@@ -48,12 +53,15 @@ class _Timings(Struct, gc=False):
     prompt_n: int = 0
     predicted_n: int = 0
 
+    def counts(self) -> TokenCounts:
+        return TokenCounts(self.cache_n + self.prompt_n, self.cache_n, self.predicted_n)
+
 
 class _Frame(Struct, gc=False):
     """The fields of a frame that the gateway reads."""
 
     choices: list[_Choice] | None = None
-    usage: _FrameUsage | None = None
+    usage: FrameUsage | None = None
     timings: _Timings | None = None
     error: Any = None
     object: str | None = None
@@ -62,18 +70,27 @@ class _Frame(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Frame).decode
 
 
-def decode_frame(data: bytes) -> Delta:
-    frame = _decode(data)
-    if frame.error or frame.object == "error":
-        raise failures.from_reply(200, data)
-    counts = _counts(frame) if frame.usage or frame.timings else None
-    if not frame.choices:
-        return Delta(counts=counts)
-    choice = frame.choices[0]
-    logprobs = _logprobs(choice.logprobs) if choice.logprobs else None
-    if choice.finish_reason:
-        return Delta(choice.text or None, finish_of(choice.finish_reason), counts, logprobs)
-    return Delta(choice.text or "", None, counts, logprobs)
+class CompletionsDecoder:
+    """The decoder of one stream's frames. `breaks` are the stop strings that the engine was given."""
+
+    def __init__(self, *, logprobs: bool = False, breaks: tuple[str, ...] = ()) -> None:
+        self._logprobs, self._breaks = LogprobReader() if logprobs else None, breaks
+
+    def decode(self, data: bytes) -> Delta:
+        frame = _decode(data)
+        if frame.error or frame.object == "error":
+            raise failures.from_reply(200, data)
+        counts = usage.counts() if (usage := frame.usage or frame.timings) else None
+        if not frame.choices:
+            return Delta(counts=counts)
+        choice = frame.choices[0]
+        text, reason = choice.text or "", choice.finish_reason
+        logprobs = self._logprobs.read(choice.logprobs, text, final=bool(reason)) if self._logprobs else None
+        if not reason:
+            return Delta(text, None, counts, logprobs)
+        if (matched := choice.stop_reason or choice.matched_stop) in self._breaks:
+            return Delta(text + matched, "break", counts, logprobs)  # the engine leaves it out of the text
+        return Delta(text or None, finish_of(reason), counts, logprobs)
 
 
 def finish_of(reason: str) -> Literal["stop", "length"]:
@@ -81,35 +98,3 @@ def finish_of(reason: str) -> Literal["stop", "length"]:
     if reason in _FINISHES:
         return _FINISHES[reason]
     raise failures.stalled() if reason == "timeout" else failures.broken(f"it ended the reply with {reason[:40]!r}")
-
-
-def _counts(frame: _Frame) -> TokenCounts:
-    if usage := frame.usage:
-        cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
-        return TokenCounts(usage.prompt_tokens or 0, cached or 0, usage.completion_tokens or 0)
-    assert frame.timings
-    return TokenCounts(frame.timings.cache_n + frame.timings.prompt_n, frame.timings.cache_n, frame.timings.predicted_n)
-
-
-def _logprobs(logprobs: Json) -> list[TokenLogprob]:
-    """Reads either shape: llama.cpp sends a list of tokens, as Chat does, and the others send parallel arrays."""
-    try:
-        if "content" in logprobs:
-            return [*map(_listed_token, logprobs["content"] or ())]
-        tops = logprobs.get("top_logprobs") or [None] * len(logprobs["tokens"])
-        columns = zip(logprobs["tokens"], logprobs["token_logprobs"], tops, strict=True)
-        return [_token(text, p, None, [_token(*pair) for pair in (top or {}).items()]) for text, p, top in columns]
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise failures.broken("it sent log probabilities in an unknown shape") from None
-
-
-def _listed_token(item: Json) -> TokenLogprob:
-    alternatives = [*map(_listed_token, item.get("top_logprobs") or ())]
-    return _token(item["token"], item["logprob"], item.get("bytes"), alternatives)
-
-
-def _token(
-    text: str, logprob: float | None, raw: list[int] | None = None, alternatives: Iterable[TokenLogprob] = ()
-) -> TokenLogprob:
-    likeliest = tuple(sorted(alternatives, key=lambda other: -other.logprob))
-    return TokenLogprob(text, _UNKNOWN_LOGPROB if logprob is None else logprob, bytes(raw or text.encode()), likeliest)

@@ -1,10 +1,12 @@
 """Reads an engine's /v1/models."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.json import Json
 from .http.client import EngineClient
+
+DEFAULT_MODEL = "default"  # a name for an engine's base model, whatever the engine calls it
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,13 +18,21 @@ class ListedModel:
     root: str = ""  # the model's folder or Hugging Face id
     parent: str = ""  # an adapter's base model
     context_size: int | None = None
-    status: str = ""  # such as "loaded", on servers that load models on demand
+    status: str = field(default="", compare=False)  # such as "loaded", on servers that load models on demand
 
 
 async def list_models(client: EngineClient) -> dict[str, ListedModel]:
     entries = (await client.request_json("/v1/models", optional=False)).get("data")
     models = [_read(entry) for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+    if models and models[0].owner == "lmdeploy":  # it lists its adapters after its model, with nothing to mark them
+        models[1:] = [replace(adapter, parent=models[0].id) for adapter in models[1:]]
     return {model.id: model for model in models if model.id}
+
+
+def base_model(models: dict[str, ListedModel]) -> ListedModel | None:
+    """The one model that all entries are adapters of, or other names for. None if the server has several."""
+    bases = [model for model in models.values() if not model.parent]
+    return bases[0] if len({model.root or model.id for model in bases}) == 1 else None
 
 
 def _read(entry: Json) -> ListedModel:

@@ -1,9 +1,11 @@
 import re
 from functools import lru_cache
+from urllib.parse import urlencode
 
 from ..core.completion import EngineRequest
 from ..core.constraints import JsonSchema
 from ..core.json import Json
+from ..core.prompt import Prompt
 from ..core.template_source import TemplateSource
 from .base import ALL_SAMPLING, Engine, EngineCapabilities
 
@@ -18,21 +20,29 @@ class LlamaCpp(Engine):
         ALL_SAMPLING,
         renamed={"repetition_penalty": "repeat_penalty"},
         constraints=(JsonSchema,),
+        merges_all_of=True,
         logprobs=True,
+        awaits_close=True,  # or the continuation is given another slot
         reduces_limit=True,
     )
 
     async def discover(self) -> None:
-        props = await self.client.request_json("/props")
+        props = await self._props()
         self.context_size = (props.get("default_generation_settings") or {}).get("n_ctx") or self.context_size
         tokens = {key: props[key] for key in ("bos_token", "eos_token") if isinstance(props.get(key), str)}
         text, tool_text = (props.get(key) or "" for key in ("chat_template", "chat_template_tool_use"))
         self.source = TemplateSource("the engine", text, tool_text, tokens)
 
+    async def fingerprint(self) -> object:
+        """The model's file, template and context size. An alias in the listing may stay the same for any model."""
+        props = await self._props()
+        size = (props.get("default_generation_settings") or {}).get("n_ctx")
+        return size, [props.get(key) for key in ("model_alias", "model_path", "chat_template", "bos_token")]
+
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request)
         body |= {"prompt": await self.with_one_bos(request.prompt), "preserved_tokens": _tokens(request.markers)}
-        if request.may_close_early:
+        if request.running_counts:
             body["timings_per_token"] = True
         match request.constraint:
             case JsonSchema(schema):
@@ -40,7 +50,19 @@ class LlamaCpp(Engine):
         return body
 
     async def adds_bos(self, bos: str) -> bool:
-        return bool((await self.client.request_json("/tokenize", {"content": "", "add_special": True})).get("tokens"))
+        return bool(await self._ids(""))
+
+    async def count(self, prompt: Prompt) -> int | None:
+        return len(await self._ids(await self.with_one_bos(prompt))) or None
+
+    async def _ids(self, text: str) -> list[int]:
+        question = {"model": self.model, "content": text, "add_special": True}
+        return (await self.client.request_json("/tokenize", question, may_load=True)).get("tokens") or []
+
+    async def _props(self) -> Json:
+        """The model's properties. In router mode, which gives each model a status, the question has to name it."""
+        query = f"?{urlencode({'model': self.model})}" if self.listed.status else ""
+        return await self.client.request_json(f"/props{query}", may_load=True)
 
 
 @lru_cache(maxsize=256)

@@ -1,40 +1,69 @@
 import json
-import re
 
 from ..core.completion import EngineRequest
 from ..core.constraints import JsonSchema
-from ..core.errors import ApiError
 from ..core.json import Json
+from ..core.prompt import Prompt
 from .base import ALL_SAMPLING, Engine, EngineCapabilities, running_usage
+from .http import failures
+
+_KEPT_FROM_THE_PROMPT = 5  # its longest prompt is this much shorter than its longest prompt and reply together
 
 
 class Sglang(Engine):
     """SGLang's server."""
 
     kind = "sglang"
-    capabilities = EngineCapabilities(ALL_SAMPLING, top_k_off=-1, constraints=(JsonSchema,), logprobs=True)
+    capabilities = EngineCapabilities(
+        ALL_SAMPLING,
+        top_k_off=-1,
+        constraints=(JsonSchema,),
+        logprobs=True,
+        hidden_reserve=64,  # for speculative decoding
+        max_breaks=4,
+    )
+    _keeps_reserve = False
 
     async def discover(self) -> None:
-        info = await self.client.request_json("/model_info") or await self.client.request_json("/get_model_info")
-        self.model_path = info.get("tokenizer_path") or info.get("model_path") or self.model
-        # Its cache may hold less than the model's context.
-        self.context_size = (await self.client.request_json("/server_info")).get("max_req_len") or self.context_size
+        if self.listed.parent:  # it ignores a name that is not spelt so, and the base model answers
+            self.model = f"{self.listed.parent}:{self.listed.id}"
+        info = await self._model_info()
+        self.model_path = info.get("tokenizer_path") or info.get("model_path") or self.model_path
+        # Its cache may hold less than the model's context, and it never fills the context's last token.
+        if longest_prompt := (await self.client.request_json("/server_info")).get("max_req_input_len"):
+            self.context_size = longest_prompt + _KEPT_FROM_THE_PROMPT
+        elif self.context_size:
+            self.context_size -= 1
+
+    async def fingerprint(self) -> object:
+        """The listing and the model's path, which the listing lacks."""
+        return await super().fingerprint(), await self._model_info()
+
+    def note_lowered_limit(self) -> None:
+        self._keeps_reserve = True
 
     async def body(self, request: EngineRequest) -> Json:
         # Only ids avoid a second BOS. They also give the length, and the limit has to fit in what is left.
-        prompt = request.prompt
-        question = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
-        ids = (await self.client.request_json("/tokenize", question)).get("tokens")
-        room = max((self.context_size or 4096) - len(ids or ()), 1)
+        ids = await self._ids(request.prompt)
+        limit = request.max_tokens or self.context_size or 4096
+        if self.context_size and ids:
+            if len(ids) >= self.context_size:
+                raise failures.overflow(f"the prompt has {len(ids)} tokens, and the context {self.context_size}")
+            room = self.context_size - len(ids) - self._keeps_reserve * self.capabilities.hidden_reserve
+            limit = max(min(limit, room), 1)
         body = self.common_fields(request) | running_usage(request) | {"skip_special_tokens": False}
-        body |= {"prompt": ids or await self.with_one_bos(prompt), "max_tokens": min(request.max_tokens or room, room)}
+        body |= {"prompt": ids or await self.with_one_bos(request.prompt), "max_tokens": limit}
         match request.constraint:
             case JsonSchema(schema):
                 body["json_schema"] = json.dumps(schema)
         return body
 
-    async def second_try(self, request: EngineRequest, body: Json, overflow: ApiError) -> Json | None:
-        """A body with a smaller limit. SGLang may reserve tokens of its own, and its refusal shows how many."""
-        sizes = re.search(r"context length is (\d+) tokens.*total of (\d+) tokens", overflow.message)
-        room = body["max_tokens"] - (int(sizes[2]) - int(sizes[1])) - 1 if sizes else 0
-        return body | {"max_tokens": room} if 0 < room < body["max_tokens"] else None
+    async def count(self, prompt: Prompt) -> int | None:
+        return len(await self._ids(prompt)) or await super().count(prompt)
+
+    async def _ids(self, prompt: Prompt) -> list[int]:
+        question = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
+        return (await self.client.request_json("/tokenize", question)).get("tokens") or []
+
+    async def _model_info(self) -> Json:
+        return await self.client.request_json("/model_info") or await self.client.request_json("/get_model_info")

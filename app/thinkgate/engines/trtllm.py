@@ -1,6 +1,7 @@
 from ..core.completion import EngineRequest
 from ..core.constraints import JsonSchema
 from ..core.json import Json
+from ..core.prompt import Prompt
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities, running_usage
 from .listing import ListedModel
 
@@ -22,3 +23,7 @@ class Trtllm(Engine):
             case JsonSchema(schema):
                 body["response_format"] = {"type": "json", "schema": schema}  # type json_schema may lose its schema
         return body
+
+    async def count(self, prompt: Prompt) -> int | None:
+        answer = await self.client.request_json("/_internal/tokenize", {"prompt": prompt.text.removeprefix(prompt.bos)})
+        return answer.get("count") or await super().count(prompt)

@@ -9,19 +9,50 @@ class Vllm(Engine):
     """vLLM's OpenAI-compatible server."""
 
     kind = "vllm"
-    # Every release takes a top_k of -1; only later ones take 0.
-    capabilities = EngineCapabilities(ALL_SAMPLING, top_k_off=-1, constraints=(JsonSchema,), logprobs=True)
+    capabilities = EngineCapabilities(
+        ALL_SAMPLING,
+        top_k_off=-1,  # every release takes this; only later ones take 0
+        constraints=(JsonSchema,),
+        logprobs=True,
+        max_breaks=4,
+    )
+    template_advice = "vLLM hands out its template when it is started with --enable-tokenizer-info-endpoint"
+    _limit_must_fit = False  # later releases lower a limit to the room that is left, and earlier ones refuse it
+
+    async def discover(self) -> None:
+        self.tokenizer_config = await self.client.request_json("/tokenizer_info")
+        if self.context_size is None:  # a router's /v1/models may not say
+            self.context_size = (await self._tokenized(Prompt(()))).get("max_model_len")
+
+    async def fingerprint(self) -> object:
+        """The listing, and the template if it hands one out: a container may serve any model from one path."""
+        listing = await super().fingerprint()
+        info = await self.client.request_json("/tokenizer_info") if self.tokenizer_config else {}
+        return listing, info.get("chat_template")
+
+    def note_lowered_limit(self) -> None:
+        self._limit_must_fit = True
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request) | KEEP_SPECIAL_TOKENS | running_usage(request)
-        body["add_special_tokens"] = request.prompt.lacks_bos
-        # The default is 16 tokens. The whole context is accepted, and reduced to the room left; more is refused.
-        body["max_tokens"] = min(filter(None, (request.max_tokens, self.context_size)), default=4096)
+        body |= {"add_special_tokens": request.prompt.lacks_bos, "max_tokens": await self._limit(request)}
         match request.constraint:
             case JsonSchema(schema):
                 body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         return body
 
     async def count(self, prompt: Prompt) -> int | None:
+        return (await self._tokenized(prompt)).get("count") or await super().count(prompt)
+
+    async def _tokenized(self, prompt: Prompt) -> Json:
         question = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
-        return (await self.client.request_json("/tokenize", question)).get("count") or await super().count(prompt)
+        return await self.client.request_json("/tokenize", question)
+
+    async def _limit(self, request: EngineRequest) -> int:
+        """The limit to send. There must be one, since the default is 16 tokens, and none may be beyond the context."""
+        limit = min(filter(None, (request.max_tokens, self.context_size)), default=4096)
+        if not self._limit_must_fit or not self.context_size or limit == 1:
+            return limit
+        if limit + len(request.prompt.text.encode()) < self.context_size:  # no prompt has more tokens than bytes
+            return limit
+        return max(min(limit, self.context_size - (await self.count(request.prompt) or 0)), 1)

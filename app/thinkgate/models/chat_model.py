@@ -1,5 +1,6 @@
 """Joins a chat template to an engine."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from ..core.sampling import Sampling
 from ..core.template_source import TemplateSource
 from ..engines.base import Engine
 from ..templates.profile import TemplateProfile, build_profile
-from ..templates.sources import SUPPLY_ONE, load_source
+from ..templates.sources import SUPPLY_ONE, load_source, source_from_tokenizer_config
+
+_IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/(\w+)/?$")
 
 
 class NoTemplateError(SetupError):
@@ -51,14 +54,23 @@ def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSou
 
 
 def _engines_source(engine: Engine) -> TemplateSource:
+    """The template of the model that the engine runs. Its own files come first, since they say more about it."""
     if engine.source and engine.source.text:
         return engine.source
     try:
-        if Path(engine.model_path).is_file():  # an engine does not get to choose which of our files is read
-            raise SetupError(f"{engine.model_path} is not a model folder")
-        return load_source(engine.model_path)
+        return load_source(_reference(engine.model_path))
     except SetupError as error:
+        if (handed_out := source_from_tokenizer_config(engine.tokenizer_config, "the engine")).text:
+            return handed_out
         reason = str(error).removesuffix(f". {SUPPLY_ONE}").rstrip(".")
-        raise NoTemplateError(
-            f"the engine ({engine.kind}) gives no chat template, and {reason}. {SUPPLY_ONE}"
-        ) from None
+        advice = ". ".join(filter(None, (reason, engine.template_advice, SUPPLY_ONE)))
+        raise NoTemplateError(f"the engine ({engine.kind}) gives no chat template, and {advice}") from None
+
+
+def _reference(model_path: str) -> str:
+    """What to load for the engine's path. One in the engine's own Hugging Face cache names a repository."""
+    path = Path(model_path)
+    if path.is_file():  # an engine does not get to choose which of our files is read
+        raise SetupError(f"{model_path} is not a model folder")
+    cached = _IN_HUB_CACHE.search(model_path)
+    return "{}/{}@{}".format(*cached.groups()) if cached and not path.is_dir() else model_path

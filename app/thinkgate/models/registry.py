@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 
 from ..config.schema import EVERY_MODEL, MB, Config
 from ..core.errors import ApiError, SetupError
 from ..engines.http.client import EngineClient
-from ..engines.listing import list_models
+from ..engines.listing import DEFAULT_MODEL, base_model, list_models
 from .chat_model import NoTemplateError
 from .model import Model
 
 log = logging.getLogger("thinkgate")
-ONLY_MODEL = "default"  # also names the engine's model, where every model is served and there is just one
 _STARTUP_WAIT = 5.0
 _SILENT = "The engine does not answer."
 
@@ -24,7 +24,9 @@ class ModelRegistry:
         self._named: dict[str, Model] = {}
         self._every = config.models.get(EVERY_MODEL)
         self._lister = EngineClient(self._every, self._max_frame) if self._every else None
-        self._listed: dict[str, Model] = {}
+        self._listed: dict[str, Model] = {}  # all that it has ever listed, since a reply may outlast its entry
+        self._names: list[str] = []  # those that it lists now
+        self._default = ""  # the one that DEFAULT_MODEL stands for, if any does
         for name, settings in config.models.items():
             try:
                 model = Model(name, settings, self._max_frame)
@@ -32,73 +34,84 @@ class ModelRegistry:
                 raise SetupError(f"{_label(name)}{error}") from None
             if name != EVERY_MODEL:
                 self._named[name] = model
-        self._names: list[str] = []
 
     async def refresh(self) -> None:
         """Asks the engine of the "*" entry, if there is one, which models it serves now."""
-        if self._every and self._lister:
-            names = list(await list_models(self._lister)) or [ONLY_MODEL]
-            self._names = [self._every.upstream_model] if self._every.upstream_model else names
-            for name in self._names:
-                if name not in self._listed:
-                    self._listed.setdefault(name, await asyncio.to_thread(Model, name, self._every, self._max_frame))
+        if not (self._every and self._lister):
+            return
+        listed = await list_models(self._lister)
+        names = [self._every.upstream_model] if self._every.upstream_model else [*listed] or [DEFAULT_MODEL]
+        for name in names:
+            if name not in self._listed:
+                self._listed.setdefault(name, await asyncio.to_thread(Model, name, self._every, self._max_frame))
+        base = base_model(listed)
+        self._names, self._default = names, names[0] if len(names) == 1 else base.id if base else ""
 
     def known(self) -> dict[str, Model]:
-        return {name: self._listed[name] for name in self._names if name in self._listed} | self._named
+        return {name: self._listed[name] for name in self._names} | self._named
 
     async def find(self, name: str) -> Model:
         if name in self._named:
             return self._named[name]
-        # "default" asks each time, since a restarted engine may serve another model.
-        if name not in self._names:
+        if name not in self._names and not (name == DEFAULT_MODEL and await self._has_same_default()):
             await self.refresh()
-        models = self.known()
-        if name == ONLY_MODEL and len(self._names) == 1:
-            name = self._names[0]
-        if name not in models:
-            message = f"The model '{name[:200]}' does not exist. This gateway serves: {', '.join(models)}."
+        if (model := self.known().get(self._resolved(name))) is None:
+            message = f"The model '{name[:200]}' does not exist. This gateway serves: {', '.join(self.known())}."
             raise ApiError(404, message, code="model_not_found", param="model")
-        return models[name]
+        return model
 
     async def verify(self) -> None:
-        """Says what each model is. An engine that is down only gets a warning, but a wrong set-up stops start-up."""
+        """Says what each model is. Start-up stops only if every model has a fault that the operator must mend."""
         try:
             async with asyncio.timeout(_STARTUP_WAIT):
                 await self.refresh()
         except (ApiError, TimeoutError) as error:
             log.warning("%s Its models answer 503 until it is up.", str(error) or _SILENT)
-        await asyncio.gather(*map(_announce, self.known().values()))
+        faults = await asyncio.gather(*map(_announce, self.known().values()))
+        if faults and all(faults):
+            raise SetupError("\n".join(faults))
+        for fault in filter(None, faults):
+            log.warning("warning: %s. Until then, it answers 503.", fault)
 
     async def close(self) -> None:
         for owner in (*self._named.values(), *self._listed.values(), self._lister):
             if owner:
                 await owner.close()
 
+    def _resolved(self, name: str) -> str:
+        return self._default if name == DEFAULT_MODEL and name not in self._names else name
 
-async def _announce(model: Model) -> None:
+    async def _has_same_default(self) -> bool:
+        """Whether the engine still serves the model that `default` stood for. After a restart it may serve another."""
+        if self._default:
+            with suppress(SetupError):
+                return (await self._listed[self._default].upstream.engine()).listed.id == self._default
+        return False
+
+
+async def _announce(model: Model) -> str:
+    """Logs what the model is, and gives the fault in its set-up, if it has one."""
+    label = _label(model.name)
     try:
         # An engine that accepts connections but never answers must not hold start-up.
         async with asyncio.timeout(_STARTUP_WAIT):
-            await model.upstream.ping()
+            is_loaded = await model.upstream.is_loaded()
+        if not is_loaded:
+            log.info("%sthe engine will load it on its first request", label)
+            return ""
         chat = await model.for_chat()
     except NoTemplateError as error:
-        log.warning("warning: %s%s. Until then, a request to chat with it gets a 503.", _label(model.name), error)
-        return
+        log.warning("warning: %s%s. Until then, a request to chat with it gets a 503.", label, error)
     except SetupError as error:
-        raise SetupError(f"{_label(model.name)}{error}") from None
+        return f"{label}{error}"
     except (ApiError, TimeoutError) as error:
-        log.warning("%s%s It answers 503 until the engine is up.", _label(model.name), str(error) or _SILENT)
-        return
-    label, profile = _label(model.name), chat.profile
-    log.info(
-        "%s%s engine, %s format, template from %s",
-        label,
-        chat.engine.kind,
-        profile.detection.name,
-        profile.source.origin,
-    )
-    for problem in chat.problems():
-        log.warning("warning: %s%s.", label, problem)
+        log.warning("%s%s It answers 503 until the engine is up.", label, str(error) or _SILENT)
+    else:
+        found = chat.engine.kind, chat.profile.detection.name, chat.profile.source.origin
+        log.info("%s%s engine, %s format, template from %s", label, *found)
+        for problem in chat.problems():
+            log.warning("warning: %s%s.", label, problem)
+    return ""
 
 
 def _label(name: str) -> str:

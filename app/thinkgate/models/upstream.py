@@ -1,11 +1,22 @@
-"""Follows a model's engine through restarts. It needs no chat template."""
+"""Follows a model's engine through restarts and replacements. It needs no chat template.
+
+An open connection leads to the same server for as long as it lasts, and a new one may lead anywhere. So a request that
+can reuse a connection asks nothing, and one that needs a new connection first asks for the engine's fingerprint. The
+whole discovery runs again only if that has changed, or after a failure. A proxy can change what is behind an open
+connection too, so the fingerprint is also asked for at intervals.
+"""
+
+import time
 
 from ..config.schema import ModelConfig
+from ..core.errors import SetupError
 from ..engines.base import Engine
 from ..engines.discovery import discover
 from ..engines.http.client import EngineClient
 from ..engines.listing import list_models
 from .single_flight import SingleFlight
+
+_TRUSTED_FOR = 30.0  # seconds
 
 
 class Upstream:
@@ -15,28 +26,45 @@ class Upstream:
         self._name, self._config = name, config
         self._client = EngineClient(config, max_frame)
         self._engine: Engine | None = None
-        self._facts: tuple[object, ...] = ()
-        self._discovery = SingleFlight[Engine]()
+        self._fingerprint: object = None
+        self._facts: tuple[object, ...] = ()  # all that discovery found
+        self._checked_at = 0.0
+        self._checking = SingleFlight[Engine]()
 
     async def engine(self) -> Engine:
         """The engine as it is now. It is the same object for as long as nothing about it has changed."""
-        if self._engine and self._client.connected and not self._engine.is_suspect:
+        is_recent = time.monotonic() - self._checked_at < _TRUSTED_FOR
+        if self._engine and is_recent and not self._engine.is_suspect and self._client.can_reuse(self._checked_at):
             return self._engine
-        return await self._discovery.run(self._discover)
+        return await self._checking.run(self._check)
 
-    async def ping(self) -> None:
-        await list_models(self._client)
+    async def is_loaded(self) -> bool:
+        """Asks the server whether the model is in memory. Any other question would make llama.cpp's router load it."""
+        listed = (await list_models(self._client)).get(self._config.upstream_model or self._name)
+        return listed is None or listed.owner != "llamacpp" or listed.status in ("", "loaded")
 
     async def close(self) -> None:
-        self._discovery.cancel()
+        self._checking.cancel()
         await self._client.close()
 
+    async def _check(self) -> Engine:
+        engine = self._engine
+        if engine is None or engine.is_suspect or await engine.fingerprint() != self._fingerprint:
+            engine = await self._discover()
+        self._checked_at = time.monotonic()
+        return engine
+
     async def _discover(self) -> Engine:
-        if self._engine:
-            self._engine.is_suspect = True  # until this ends well
+        known = self._engine
+        if known:
+            known.is_suspect = True  # until this ends well
         found = await discover(self._client, self._name, self._config)
-        facts = (found.kind, found.model, found.model_path, found.context_size, found.source)
-        if self._engine is None or facts != self._facts:
-            self._engine, self._facts = found, facts
-        self._engine.is_suspect = False
-        return self._engine
+        if known and known.listed.parent and found.listed.id != known.listed.id:
+            raise SetupError(f"the engine no longer has the adapter '{known.listed.id}'")
+        fingerprint = await found.fingerprint()
+        if known and fingerprint != self._fingerprint:
+            self._client.retire_connections()  # they may lead to the server that was replaced
+        facts = (fingerprint, found.kind, found.model, found.context_size, found.capabilities)
+        engine = known if known and facts == self._facts else found
+        self._engine, self._fingerprint, self._facts, engine.is_suspect = engine, fingerprint, facts, False
+        return engine

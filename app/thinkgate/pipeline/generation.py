@@ -118,6 +118,7 @@ def _goal(chat: ChatModel, request: Request) -> Goal:
         must_call=request.tool_choice.required,
         parallel_calls=request.tool_choice.parallel,
         answer_schema=request.answer_schema.schema if request.answer_schema else None,
+        stop=request.stop,
         thinking_budget=chat.config.thinking_budget if request.thinking.budget is None else request.thinking.budget,
         first_call_index=next_index(call.id for turn in request.turns for call in turn.calls),
         can_constrain=JsonSchema in chat.engine.capabilities.constraints,

@@ -42,7 +42,7 @@ class LogprobMatcher:
         for token in self._waiting:
             if position >= end:
                 later.append(token)
-            elif position + len(token.utf8) > start:
+            elif position >= start or position + len(token.utf8) > start:
                 covering.append(token)
             position += len(token.utf8)
         self._waiting = later

@@ -17,7 +17,8 @@ The planner is two pure functions: `first_phase`, and `next_phase`, which is tol
 
 THINK is left out when the prompt has closed the reasoning, and NAME when only one tool is allowed. A phase whose
 thinking budget runs out is repeated, with a prefill that closes the reasoning. A token limit or a stop string ends the
-reply in any phase.
+reply in any phase. The first phase also names breaks: strings at which an engine may end the stream itself, and so
+give its full counts. If the phase was not over there, it is simply resumed.
 
 Example
 -------
@@ -37,10 +38,12 @@ from thinkgate_parsers.integration import (
     Point,
     Progress,
     Thinking,
+    call_closers,
     call_closing,
     end_of_reasoning,
     is_json,
     name_schema,
+    reasoning_closers,
     rule_out_reasoning,
     start_of_answer,
     start_of_call,
@@ -61,6 +64,7 @@ class Goal:
     must_call: bool = False
     parallel_calls: bool = True
     answer_schema: Json | None = None
+    stop: tuple[str, ...] = ()
     thinking_budget: int | None = None
     first_call_index: int = 0
     can_constrain: bool = False  # the engine takes a JSON Schema
@@ -77,7 +81,12 @@ class Goal:
     @property
     def may_continue(self) -> bool:
         """Whether the reply can take more than one phase."""
-        return self.must_call or self.constrains_answer or self.thinking_budget is not None
+        return self.must_call or self.constrains_answer or self.thinking_budget is not None or self.may_stop
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether the gateway may end the reply before the model does."""
+        return bool(self.stop or (self.tools and not self.parallel_calls))
 
 
 class Purpose(Enum):
@@ -100,6 +109,7 @@ class Phase:
     until: tuple[Point, ...] = ()
     generates: bool = True  # otherwise the prefill is all there is
     budget: int | None = None  # for all of the reply's reasoning, not only this phase's
+    breaks: tuple[str, ...] = ()  # strings near which it is likely to be interrupted
     follows_budget: bool = False  # its prefill closes reasoning that had spent the budget
 
 
@@ -111,6 +121,7 @@ class PhaseEnd(Enum):
     PAUSED = auto()  # the parser reached one of the phase's points
     BUDGET_SPENT = auto()
     STOPPED = auto()  # a stop string came, or the one call that is allowed is over
+    BROKEN_OFF = auto()  # the engine ended the stream at a break, and none of the above applied there
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +142,7 @@ def first_phase(goal: Goal, progress: Progress, prompt: Prompt) -> Phase:
         phase = Phase(Purpose.THINK, until=(Point.ANSWER,)) if may_think or goal.tools else _answer(goal, "")
     else:
         phase = Phase(Purpose.FREE)
-    phase = _with_budget(goal, phase)
+    phase = _with_breaks(goal, _with_budget(goal, phase))
     return _close_reasoning(goal, phase, progress, prompt.text) if is_open and goal.thinking_budget == 0 else phase
 
 
@@ -139,6 +150,8 @@ def next_phase(goal: Goal, last: Phase, outcome: Outcome) -> Phase | None:
     """None when the reply is over."""
     if outcome.end in (PhaseEnd.TRUNCATED, PhaseEnd.STOPPED):
         return None
+    if outcome.end is PhaseEnd.BROKEN_OFF:
+        return replace(last, prefill="", breaks=())
     if outcome.end is PhaseEnd.BUDGET_SPENT:
         return _close_reasoning(goal, last, outcome.progress, outcome.prompt.text)
     following = _successor(goal, last.purpose, outcome)
@@ -203,6 +216,14 @@ def _with_budget(goal: Goal, phase: Phase) -> Phase:
     return replace(phase, budget=goal.thinking_budget, until=until)
 
 
+def _with_breaks(goal: Goal, phase: Phase) -> Phase:
+    """Names the strings at which the first phase is likely to end, since its counts are those that the client gets."""
+    if phase.purpose is Purpose.THINK:
+        return replace(phase, breaks=reasoning_closers(goal.format))
+    one_call = call_closers(goal.format) if goal.tools and not goal.parallel_calls else ()
+    return replace(phase, breaks=goal.stop + one_call) if phase.purpose is Purpose.FREE else phase
+
+
 def _close_reasoning(goal: Goal, phase: Phase, progress: Progress, text: str) -> Phase:
     """The same phase again, after a prefill that closes the reasoning.
 
@@ -213,6 +234,6 @@ def _close_reasoning(goal: Goal, phase: Phase, progress: Progress, text: str) ->
     if not goal.must_call and (phase.follows_budget or not goal.tools):
         prefill += rule_out_reasoning(goal.format, text + prefill)
     if not phase.follows_budget:
-        return replace(phase, prefill=prefill, follows_budget=True)
+        return replace(phase, prefill=prefill, breaks=(), follows_budget=True)
     until = tuple(point for point in phase.until if point is not Point.REASONING)
     return replace(phase, prefill=prefill, budget=None, until=until)

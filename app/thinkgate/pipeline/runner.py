@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from thinkgate_parsers.integration import SteerableParser
+from thinkgate_parsers.integration import SteerableParser, Thinking
 
 from ..core.completion import EngineRequest
 from ..core.errors import OVERFLOW, ApiError
@@ -48,7 +48,7 @@ class ChoiceRunner:
                                 await self._checker.check(events)
                             yield index, events
                             events = []
-                            if reader.end in INTERRUPTIONS:
+                            if reader.end in INTERRUPTIONS and not reader.engine_has_finished:
                                 break
                 except ApiError as error:
                     # A later phase's prompt holds the reply so far, so its overflow is only the context running out.
@@ -78,7 +78,10 @@ class ChoiceRunner:
             prompt=prompt,
             max_tokens=self._tokens_left(),
             constraint=phase.constraint,
-            may_close_early=self.reader.may_interrupt,
+            running_counts=self.reader.may_interrupt or self._parser.thinking is not Thinking.CLOSED,
+            may_continue=bool(phase.until) or phase.budget is not None,
+            # An engine holds back the start of a stop string, which would part the text from its log probabilities.
+            breaks=phase.breaks if self._base.logprobs is None else (),
         )
 
     async def _count_prompt(self) -> int:

@@ -10,12 +10,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from ..config.schema import EVERY_MODEL
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
-from ..models.chat_model import NoTemplateError
 from ..models.model import Model
 from .gateway import Gateway
 
 _READY_WAIT = 3.0
-_READY, _CANNOT_CHAT = "ready", "The engine answers, but the model has no chat template."
+_READY, _CANNOT_CHAT = "ready", "The engine answers, but the model cannot chat: "
 
 
 def status_routes(gateway: Gateway) -> APIRouter:
@@ -45,7 +44,7 @@ def status_routes(gateway: Gateway) -> APIRouter:
         states = dict(zip(models, await asyncio.gather(*map(_state, map(_probe, models.values()))), strict=True))
         if listing != _READY:
             states[EVERY_MODEL] = listing
-        is_ready = set(states.values()) - {_CANNOT_CHAT} == {_READY}
+        is_ready = {state for state in states.values() if not state.startswith(_CANNOT_CHAT)} == {_READY}
         details = {} if http.scope["log"].owner is None else {"models": states}
         return JSONResponse({"ready": is_ready} | details, 200 if is_ready else 503)
 
@@ -61,15 +60,15 @@ def _card(name: str) -> Json:
 
 
 async def _probe(model: Model) -> None:
-    await model.upstream.ping()
-    await model.for_chat()
+    if await model.upstream.is_loaded():
+        await model.for_chat()
 
 
 async def _state(probe: Awaitable[None]) -> str:
     try:
         await asyncio.wait_for(probe, _READY_WAIT)
-    except NoTemplateError:
-        return _CANNOT_CHAT
-    except (ApiError, SetupError, TimeoutError) as error:
+    except SetupError as error:
+        return f"{_CANNOT_CHAT}{error}."
+    except (ApiError, TimeoutError) as error:
         return str(error) or "The engine does not answer."
     return _READY

@@ -5,7 +5,7 @@ Each function is given `text`, the end of the prompt and of the reply so far, an
 
 from typing import Any
 
-from .description import Format, canonical, stripped
+from .description import NAME, Format, canonical, stripped
 from .writer import call_opening, envelope_of
 
 
@@ -47,6 +47,17 @@ def name_schema(format: Format, names: list[str]) -> dict[str, Any] | None:
         return None
     properties = {envelope.name[0]: {"enum": names}, envelope.arguments[0]: {"type": "object"}}
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def reasoning_closers(format: Format) -> tuple[str, ...]:
+    """The markers at which reasoning usually ends."""
+    closers = format.channels.close if format.channels else format.reasoning.close if format.reasoning else ()
+    return stripped(*closers)
+
+
+def call_closers(format: Format) -> tuple[str, ...]:
+    """The marker at which a call usually ends, if the format has one that is the same for every tool."""
+    return tuple(closer for closer in stripped(canonical(format.call.close)) if NAME not in closer)
 
 
 def _in_new_message(start: str, text: str, header: str) -> str:

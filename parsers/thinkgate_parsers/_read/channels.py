@@ -93,6 +93,7 @@ class ChannelReader:
             yield from state.reach(Point.REASONING)
             yield from state.stream_before(closers, output.reasoning)
             output.end_reasoning()
+            state.reasoning_end = self._cursor.position + len(closers[0])
         elif destination is Destination.NOWHERE:
             yield from state.stream_before(closers, lambda _: None)
         else:

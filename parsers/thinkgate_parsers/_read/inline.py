@@ -35,7 +35,7 @@ class InlineReader:
                 return
         if state.thinking is Thinking.OPEN:
             yield from self._reasoning(stripped(*markers.close))
-        state.thinking = Thinking.CLOSED
+        state.thinking, state.reasoning_end = Thinking.CLOSED, cursor.position
         output.end_reasoning()
 
     def _reasoning(self, closers: tuple[str, ...]) -> Step[None]:

@@ -38,6 +38,7 @@ class ReaderState:
     expects_calls: bool
     thinking: Thinking
     reasoning_opener: str  # or the end of the prompt, until the model writes one
+    reasoning_end: int = 0  # the cursor's position after the last reasoning that was closed
     only_offered: bool = False  # a call to any other tool is text
     in_draft_call: bool = False  # inside what may be a call, in the middle of reasoning
     has_reply: bool = False  # an answer or a call has begun

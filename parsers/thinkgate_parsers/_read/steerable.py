@@ -42,6 +42,13 @@ class SteerableParser(Parser):
         """True in reasoning, but not in the middle of a marker or of a call."""
         return self._state.thinking is Thinking.OPEN and not self._state.in_draft_call and not self._cursor.unread
 
+    @property
+    def since_reasoning(self) -> int:
+        """How many characters have been fed since the reasoning was closed."""
+        cursor, state = self._cursor, self._state
+        fed = cursor.position + cursor.unread + (state.pause.discarded if state.pause else 0)
+        return 0 if state.thinking is Thinking.OPEN else max(fed - state.reasoning_end, 0)
+
     def progress(self) -> Progress:
         state = self._state
         in_marker = state.thinking is not Thinking.OPEN and self._cursor.unread > 0

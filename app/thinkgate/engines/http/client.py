@@ -3,6 +3,7 @@
 import ssl
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -18,8 +19,19 @@ from .sse import FrameDecoder, FrameReader
 from .transport import ResponseBody, Transport
 
 _USAGE_WAIT = 5.0  # how long a finished stream may take to add its usage and end
+_CLOSE_WAIT = 2.0
 _QUESTION_WAIT = 60.0
 _url = lru_cache(maxsize=1024)(httpx.URL)  # parsing one costs more than the rest of building a request
+
+
+@dataclass(frozen=True, slots=True)
+class StreamRequest:
+    """A request for an event stream, and how to read that stream."""
+
+    path: str
+    body: Json
+    decode: FrameDecoder
+    awaits_close: bool = False  # if it is closed early, wait until the engine has let go of it too
 
 
 class EngineClient:
@@ -34,40 +46,53 @@ class EngineClient:
         if config.upstream_key:
             self._headers["authorization"] = f"Bearer {config.upstream_key.get_secret_value()}"
 
-    @property
-    def connected(self) -> bool:
-        """Whether a connection is open. While one stays so, the engine cannot have restarted."""
-        return bool(self._transport.live)
+    def can_reuse(self, opened_before: float) -> bool:
+        """Whether the next request would go over a connection that was already open at that monotonic time."""
+        return self._transport.can_reuse(opened_before)
+
+    def retire_connections(self) -> None:
+        self._transport.retire()
 
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def request_json(self, path: str, body: Json | None = None, *, optional: bool = True) -> Json:
-        """Calls a small JSON route. It gives {} if the engine lacks it, or refuses one that is optional."""
-        wait = min(self._timeouts.first_token, _QUESTION_WAIT)
+    async def request_json(
+        self, path: str, body: Json | None = None, *, optional: bool = True, may_load: bool = False
+    ) -> Json:
+        """Calls a small JSON route. It gives {} if the engine lacks it, or refuses one that is optional.
+
+        `may_load` says that the engine may have to load a model before it answers.
+        """
+        data = await self.request_bytes(path, body, optional=optional, may_load=may_load)
+        try:
+            return {} if data is None else msgspec.json.decode(data, type=dict[str, Any])
+        except (ValueError, RecursionError):
+            raise failures.broken(f"its answer to {path} is not a JSON object") from None
+
+    async def request_bytes(
+        self, path: str, body: Json | None = None, *, optional: bool = True, may_load: bool = False
+    ) -> bytes | None:
+        wait = self._timeouts.first_token if may_load else min(self._timeouts.first_token, _QUESTION_WAIT)
         try:
             response = await self._send(path, body, wait)
             data = await self._read(response)
         except httpx.HTTPError as error:
             raise failures.from_transport(error) from None
         if response.status_code in (404, 405, 501) or (optional and response.is_client_error):
-            return {}
+            return None
         if response.status_code != 200:
             raise failures.from_reply(response.status_code, data)
-        try:
-            return msgspec.json.decode(data, type=dict[str, Any])
-        except (ValueError, RecursionError):
-            raise failures.broken(f"its answer to {path} is not a JSON object") from None
+        return data
 
-    async def stream(self, path: str, body: Json, decode: FrameDecoder) -> AsyncGenerator[list[Delta], None]:
+    async def stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas of each read from an event stream. It ends normally only after a finish reason."""
-        wait, reader = self._timeouts.first_token, FrameReader(decode, self._max_frame)
+        wait, reader = self._timeouts.first_token, FrameReader(request.decode, self._max_frame)
         try:
-            response = await self._send(path, body, wait)
+            response = await self._send(request.path, request.body, wait)
+            source: ResponseBody = response.extensions["body"]
             try:
                 if response.status_code != 200:
                     raise failures.from_reply(response.status_code, await self._read(response))
-                source: ResponseBody = response.extensions["body"]
                 waiting_since = time.monotonic()
                 while data := await source.read(wait):
                     if deltas := reader.feed(data):
@@ -78,6 +103,10 @@ class EngineClient:
                         raise httpx.ReadTimeout("only keep-alive comments came")
                     if reader.error or (reader.done and not reader.finished):
                         break
+            except GeneratorExit:
+                if request.awaits_close:
+                    await source.hang_up(_CLOSE_WAIT)
+                raise
             finally:
                 await response.aclose()
         except httpx.HTTPError as error:

@@ -10,13 +10,19 @@ from ...core.errors import OVERFLOW, ApiError
 
 _OVERFLOW_WORDING = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum context length|maximum model length|model context length"
-    r"|context size|default_max_tokens|but the model takes at most",
+    r"|context size|default_max_tokens|but the model takes at most|model's context length"
+    r"|exceeds (the )?maximum (allowed |input |sequence )?length"
+    r"|(exceeds?|larger than|greater than|longer than) (the )?`?max_(num_tokens|seq_len|input_len|model_len)",
     re.IGNORECASE,
 )
 
 
 def broken(what: str) -> ApiError:
     return ApiError(502, f"The engine failed: {what}.", code="engine_error")
+
+
+def overflow(what: str) -> ApiError:
+    return ApiError(400, f"{OVERFLOW}: {what}.", code=OVERFLOW, param="messages")
 
 
 def stalled() -> ApiError:
@@ -32,13 +38,14 @@ def from_transport(error: httpx.HTTPError) -> ApiError:
 def from_reply(status: int, body: bytes) -> ApiError:
     """The error that an engine's reply stands for. `status` is 200 for one that came inside a stream."""
     details = _details(body)
-    message = str(details.get("message") or f"HTTP {status}")[:2000].rstrip(".")
+    unexplained = "it gave an error with no message" if status == 200 else f"HTTP {status}"
+    message = str(details.get("message") or details.get("type") or unexplained)[:2000].rstrip(".")
     if status == 200:
         status = int(code) if (code := str(details.get("code"))).isdecimal() else 500
     if _OVERFLOW_WORDING.search(f"{message} {details.get('code')} {details.get('type')}") and (
         status < 500 or "context size" not in message.lower()  # llama.cpp says this too when other requests fill it
     ):
-        return ApiError(400, f"{OVERFLOW}: {message}.", code=OVERFLOW, param="messages")
+        return overflow(message)
     if status in (400, 413, 422):
         return ApiError(400, f"The engine refused the request: {message}.", code="engine_refused")
     if status in (401, 403):  # its words may repeat the key

@@ -6,13 +6,15 @@ takes a connection in constant time, and arms no timer per read.
 
 import asyncio
 import ssl
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import httptools
 import httpx
 
-_IDLE_EXPIRY = 2.0  # engines close idle connections after 5 s, and must not be the first to
+_IDLE_EXPIRY = 2.0  # engines close idle connections after 5 s, and a request should not race that
+_LAST_EXPIRY = 30.0  # but the last one stays for as long as the engine lets it, since it shows that none has restarted
 _HIGH_WATER = 256 * 1024  # beyond this much unread, the engine is made to wait
 _READ_SIZE = 64 * 1024
 
@@ -27,7 +29,8 @@ class _Connection(asyncio.BufferedProtocol):
         self._timer: asyncio.TimerHandle | None = None
         self._deadline = 0.0
         self._paused = False
-        self.closed = False
+        self.closed = self.retired = False
+        self.opened_at = time.monotonic()
         self.expiry: asyncio.TimerHandle | None = None
         self._reset()
 
@@ -84,6 +87,12 @@ class _Connection(asyncio.BufferedProtocol):
     def send(self, data: bytes) -> None:
         self._reset()
         self._transport.write(data)
+
+    def end_sending(self) -> bool:
+        """Closes our half of the connection, and says whether that was possible: TLS has no such thing."""
+        if possible := not self.closed and self._transport.can_write_eof():
+            self._transport.write_eof()
+        return possible
 
     def take(self) -> bytes:
         data, self._unread = b"".join(self.body), 0
@@ -144,6 +153,15 @@ class ResponseBody(httpx.AsyncByteStream):
             await connection.change(timeout)
         return connection.take()
 
+    async def hang_up(self, timeout: float) -> None:
+        """Tells the server that nobody is listening, and waits until it has ended the response or the connection."""
+        with suppress(TimeoutError, OSError, httpx.HTTPError):
+            if not self._connection.complete and self._connection.end_sending():
+                self._connection.retired = True
+                async with asyncio.timeout(timeout):
+                    while await self.read(timeout):
+                        pass
+
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while data := await self.read(self._timeout):
             yield data
@@ -174,12 +192,28 @@ class Transport(httpx.AsyncBaseTransport):
             connection.close()
 
     def release(self, connection: _Connection) -> None:
-        if connection.complete and connection.reusable and not connection.closed:
+        if connection.complete and connection.reusable and not (connection.closed or connection.retired):
             connection.take()
             self.idle[connection] = None
-            connection.expiry = asyncio.get_running_loop().call_later(_IDLE_EXPIRY, connection.close)
+            connection.expiry = asyncio.get_running_loop().call_later(_IDLE_EXPIRY, self._expire, connection)
         else:
             connection.close()  # this is also what tells an engine to stop generating
+
+    def can_reuse(self, opened_before: float) -> bool:
+        return bool(self.idle) and next(reversed(self.idle)).opened_at <= opened_before
+
+    def retire(self) -> None:
+        """Lets no connection that is open now carry another request."""
+        for connection in self.live:
+            connection.retired = True
+        for connection in list(self.idle):
+            connection.close()
+
+    def _expire(self, connection: _Connection) -> None:
+        if len(self.idle) > 1:
+            connection.close()
+        else:
+            connection.expiry = asyncio.get_running_loop().call_later(_LAST_EXPIRY, connection.close)
 
     def _reuse(self) -> _Connection | None:
         connection = self.idle.popitem()[0] if self.idle else None

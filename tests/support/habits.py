@@ -1,0 +1,157 @@
+"""How each kind of engine describes itself, reads a prompt and refuses a request, as the real ones were seen to.
+
+It is stricter than they are in one way: any field that its kind lacks is refused.
+"""
+
+import json
+import re
+from urllib.parse import parse_qs
+
+from .grammar import compiles, schema_in
+
+CONTEXT = 8192
+BOS = "<s>"
+CONTROL = r"<\|\w+\|>"
+COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"
+
+_COMMON = "model prompt stream stream_options max_tokens temperature top_p seed"
+_PENALTIES = "presence_penalty frequency_penalty logit_bias"
+_SPECIAL = "skip_special_tokens spaces_between_special_tokens"
+_EXTRA = "top_k min_p repetition_penalty"
+FIELDS = {
+    kind: set(f"{_COMMON} {fields}".split())
+    for kind, fields in {
+        "vllm": f"{_PENALTIES} {_EXTRA} {_SPECIAL} add_special_tokens logprobs response_format stop",
+        "trtllm": f"{_PENALTIES} {_EXTRA} {_SPECIAL} add_special_tokens logprobs response_format",
+        "sglang": f"{_PENALTIES} {_EXTRA} skip_special_tokens logprobs json_schema stop",
+        "lmdeploy": f"{_EXTRA} {_SPECIAL}",
+        "llamacpp": f"{_PENALTIES} top_k min_p repeat_penalty logprobs json_schema preserved_tokens timings_per_token",
+        "transformers": "generation_config",
+        "generic": _PENALTIES,
+    }.items()
+}
+_LMDEPLOY_FIELDS = {
+    CHAT: FIELDS["lmdeploy"] - {"prompt"}
+    | {"messages", "input_ids", "tool_choice", "return_token_ids", "response_format"},
+    GENERATE: FIELDS["lmdeploy"] - {"model", "seed", "stream_options"} | {"input_ids"},
+}
+_LISTINGS = {
+    "vllm": {"owned_by": "vllm", "max_model_len": CONTEXT, "root": "/models/unseen"},
+    "sglang": {"owned_by": "sglang", "max_model_len": CONTEXT},
+    "lmdeploy": {"owned_by": "lmdeploy"},
+    "trtllm": {"owned_by": "tensorrt_llm"},
+    "llamacpp": {"owned_by": "llamacpp", "meta": {"n_ctx": CONTEXT}},
+    "transformers": {"owned_by": "someone", "status": {"value": "loaded"}},
+    "generic": {"owned_by": "someone"},
+    "ollama": {"owned_by": "library"},
+}
+_VOCABULARY = {}
+
+
+def tokens(text):
+    return re.findall(rf"{CONTROL}|</?\w+>|\s?\w+|.", text, re.DOTALL)
+
+
+def _ids(text):
+    return [_VOCABULARY.setdefault(token, len(_VOCABULARY)) for token in tokens(text)]
+
+
+class Habits:
+    """One engine's settings, which a test may change at any time, and all that follows from them."""
+
+    def __init__(self, kind, template, models):
+        self.kind, self.template, self.models = kind, template, models
+        self.adapters = ()
+        self.is_old = False  # vLLM 0.15, SGLang 0.5, or an LMDeploy with only /v1/completions
+        self.reserve = 0  # tokens of the context that SGLang keeps for speculative decoding
+        self.adds_bos = True  # Qwen's tokenizer adds none
+        self.hands_out_template = False  # vLLM's --enable-tokenizer-info-endpoint
+        self.has_reasoning_parser = False  # LMDeploy's --reasoning-parser
+        self.router = {}  # for llama.cpp's router mode, each model's template
+        self.loaded = set()  # the models that the router has been made to load
+        self.lacks_keyword = None  # a schema keyword that only this engine's grammar refuses
+
+    def describe(self, target, body):
+        """The status and the body for a route that does not stream."""
+        path, _, query = target.partition("?")
+        match path, self.kind:
+            case "/health", _:
+                return 200, {}
+            case "/", "ollama":
+                return 200, b"Ollama is running"
+            case "/v1/models", _:
+                return 200, {"data": self._listing()}
+            case "/props", "llamacpp":
+                return 200, self._props(parse_qs(query).get("model", [None])[0])
+            case "/tokenizer_info", "vllm" if self.hands_out_template:
+                return 200, {"chat_template": self.template, "bos_token": BOS}
+            case "/server_info", "sglang":
+                return 200, {"max_req_input_len": CONTEXT - 6}
+            case "/tokenize", "llamacpp" if not self.router or "model" in body:
+                return 200, {"tokens": _ids(BOS * (body["add_special"] and self.adds_bos) + body["content"])}
+            case ("/tokenize", "vllm" | "sglang") | ("/_internal/tokenize", "trtllm"):
+                ids = _ids(self.prompt(body))
+                return 200, {"tokens": ids, "count": len(ids)}
+            case "/v1/encode", "lmdeploy":
+                return 200, {"input_ids": _ids(self.prompt({"prompt": body["input"]}))}
+            case "/v1/chat/completions", "lmdeploy" if not self.is_old:
+                details = {"reasoning_tokens": 0} if self.has_reasoning_parser else None
+                return 200, {"usage": {"prompt_tokens": len(body["input_ids"]), "completion_tokens_details": details}}
+            case "/generate", "lmdeploy" if not self.is_old:
+                return 200, {"text": "x", "meta_info": {}}
+        return 404, {"detail": "Not Found"}
+
+    def prompt(self, body):
+        """A request's prompt as the model sees it, once the engine has added its own BOS."""
+        prompt = body.get("input_ids") or body["prompt"]
+        if isinstance(prompt, list):
+            return "".join(map([*_VOCABULARY].__getitem__, prompt))
+        if self.kind == "lmdeploy":
+            return BOS + prompt.removeprefix(BOS)
+        return BOS * (self.adds_bos and body.get("add_special_tokens", True)) + prompt
+
+    def weights(self, body):
+        """The model or adapter that answers a request. SGLang takes any name for its base model."""
+        name = body.get("model", self.models[0])
+        if self.kind == "sglang":
+            return name.partition(":")[2] or self.models[0]
+        return name
+
+    def objection(self, path, body):
+        """Why the engine refuses a request, if it does. The words are on purpose unlike any real engine's."""
+        kind, schema = self.kind, schema_in(body)
+        limit, room = body.get("max_tokens", 16), CONTEXT - len(tokens(self.prompt(body)))
+        if unknown := body.keys() - _LMDEPLOY_FIELDS.get(path, FIELDS[kind]):
+            return f"unknown fields {unknown}"
+        if None in body.values() and (kind != "lmdeploy" or path == GENERATE):
+            return "a null field"
+        if body.get("top_k") == {"sglang": 0, "lmdeploy": -1}.get(kind, "any"):
+            return "bad top_k"
+        if body.get("top_p") == 0 and kind != "llamacpp":
+            return "bad top_p"
+        if len(body.get("stop", ())) > 4:
+            return "too many stops"
+        if room < (7 if kind == "sglang" else 1):
+            return "too much input"
+        if kind == "vllm" and limit > (room if self.is_old else CONTEXT):
+            return "too much output"
+        if kind == "sglang" and limit > room - self.is_old - self.reserve:
+            return "too much output"
+        if schema and not (compiles(schema) and f'"{self.lacks_keyword}"' not in json.dumps(schema)):
+            return "no grammar for that"
+        return self.weights(body) not in (*self.models, *self.adapters, *self.router) and "unknown model"
+
+    def _listing(self):
+        own = _LISTINGS[self.kind]
+        if self.router:
+            states = {name: "loaded" if name in self.loaded else "unloaded" for name in self.router}
+            return [{"id": name, "owned_by": "llamacpp", "status": {"value": state}} for name, state in states.items()]
+        parent = {} if self.kind == "lmdeploy" else {"parent": self.models[0], "root": "/adapters/unseen"}
+        adapters = [{"id": name, "owned_by": own["owned_by"]} | parent for name in self.adapters]
+        return [{"id": name} | own for name in self.models] + adapters
+
+    def _props(self, name):
+        if self.router and name is None:
+            return {"role": "router", "default_generation_settings": {"n_ctx": 0}}
+        self.loaded.add(name)
+        return {"chat_template": self.router.get(name, self.template), "bos_token": BOS, "eos_token": "<|im_end|>"}
