@@ -74,14 +74,10 @@ def _transformers_serve(model: str) -> tuple[list[str], Path]:
 
 
 def _download(model: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from ..hub.repository import HubRepository
 
     log.info("Fetching %s from Hugging Face, unless it is cached ...", model)
-    try:
-        return Path(snapshot_download(model, allow_patterns=_MODEL_FILES, ignore_patterns=_OTHER_COPIES))
-    except Exception as error:  # the hub's client raises errors of many unrelated kinds
-        reason = str(error).strip().partition("\n")[0]
-        raise SetupError(f"'{model}' is no folder, and Hugging Face did not give it: {reason}") from None
+    return HubRepository(model).folder(_MODEL_FILES, _OTHER_COPIES)
 
 
 def _free_memory() -> int:
