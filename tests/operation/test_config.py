@@ -32,8 +32,10 @@ def test_paths_start_at_the_file(read, tmp_path):
     assert config.models["m"].upstream == "http://127.0.0.1:8000"
 
 
-@pytest.mark.parametrize("hub_id", ["Qwen/Qwen3-8B", "Qwen/Qwen3-8B@main", "Qwen/Qwen3-8B@refs/pr/1"])
-def test_a_template_may_be_a_hub_id_with_a_revision(read, hub_id):
+@pytest.mark.parametrize(
+    "hub_id", ["Qwen/Qwen3-8B", "Qwen/Qwen3-8B@main", "Qwen/Qwen3-8B@refs/pr/1", "Qwen/Qwen3-8B-GGUF:Q4_K_M"]
+)
+def test_a_template_may_be_a_hub_id_with_a_revision_or_a_quantization(read, hub_id):
     assert read(GOOD.replace("templates/own.jinja", hub_id)).models["m"].template == hub_id
 
 

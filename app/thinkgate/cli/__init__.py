@@ -23,7 +23,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "template": {
         "metavar": "T",
-        "help": "a .jinja file, a model folder or a Hugging Face id (default: ask the engine)",
+        "help": "a .jinja, .json or .gguf file, a model folder, or a Hugging Face id such as owner/name@revision or "
+        "owner/name-GGUF:Q4_K_M (default: ask the engine)",
     },
     "parser": {"metavar": "P", "help": "a format's name or alias (default: found from the template)"},
     "engine": {"metavar": "KIND", "help": "the engine's kind (default: ask it)"},

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from .sampling import Sampling
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?")
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?|\w[\w.-]*)(@\S+)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,5 +23,5 @@ class TemplateSource:
 
 
 def is_hub_id(reference: str) -> bool:
-    """Whether a reference that is no file or folder can name a Hugging Face repository, as `owner/name@revision`."""
-    return bool(_HUB_ID.fullmatch(reference)) and not reference.endswith((".jinja", ".json", ".gguf"))
+    """Whether a reference that is no file or folder can name a repository, as `owner/name:quantization@revision`."""
+    return bool(_HUB_ID.fullmatch(reference)) and not reference.lower().endswith((".jinja", ".json", ".gguf"))

@@ -39,10 +39,10 @@ def named_templates(document: Json, origin: str) -> dict[str, str]:
         match entry:
             case {"name": str(), "template": None | ""}:
                 pass
-            case {"name": str(name), "template": str(text)}:
-                templates[name] = text
-            case str(text) | {"template": str(text)} if len(entries) == 1:
-                templates["default"] = text
+            case {"name": str(), "template": str()}:
+                templates[entry["name"]] = entry["template"]
+            case str() if len(entries) == 1:
+                templates["default"] = entry
             case _:
                 shapes = "a string, a mapping of names to strings, or a list of objects with a name and a template"
                 raise SetupError(f"{origin}: chat_template must be {shapes}")
