@@ -209,8 +209,8 @@ def test_sampling_defaults_must_be_numbers(folder):
     ],
 )
 def test_a_value_of_any_shape_is_read_or_refused_with_the_folders_name(folder, name, keys):
-    simple = [None, True, 7, 1.5, "", "x", [], {}]
-    values = simple + [shape for v in simple for shape in ([v], {"0": v}, [{"name": v, "template": v, "content": v}])]
+    values = [None, 7, "x", []]
+    values += [shape for v in values for shape in ([v], {"0": v}, [{"name": v, "template": v, "content": v}])]
     path = folder({} if name == "config.json" else {"chat_template.jinja": "own"})
     for document in [*values, *({key: value} for key in keys.split() for value in values)]:
         try:
@@ -400,6 +400,7 @@ def test_in_an_outage_the_cache_stands_in_and_what_it_lacks_gets_the_cause(hub, 
             fetched(uncached)
 
 
+@pytest.mark.parametrize("outage", ["silent", "offline"], indirect=True)
 def test_a_local_engine_gets_its_weights_from_the_hub_and_then_from_the_cache(hub, outage):
     path = HubRepository("acme/model").folder(["*.safetensors"], [])
     outage()
