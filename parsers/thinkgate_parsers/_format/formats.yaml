@@ -4,7 +4,9 @@
 # ---- One JSON object holds the name and the arguments
 
 hermes:
-  aliases: [qwen, qwen25, qwen2d5, qwen3, qwen3_json, qwen3-thinking, qwen-qwq, granite4]
+  aliases:
+    [qwen, qwen25, qwen2d5, qwen3, qwen3_json, qwen3-thinking, qwen-qwq, granite4, ripple, trinity, holo2,
+     qwen3-vl-instruct, qwen3-vl-thinking]
   reasoning: &think {open: "<think>", close: "</think>"}
   call: {open: "<tool_call>\n", close: "\n</tool_call>", separator: "\n"}
   envelope: {}
@@ -88,14 +90,15 @@ apertus:
   end: "<|assistant_end|>"
 
 firefunction:
+  aliases: [phi4_mini_json]
   section: {open: " functools", listed: true}
   envelope: {}
-  end: *llama
+  end: ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"]
 
 # ---- A name, then a JSON object
 
 deepseek-v3:
-  aliases: [deepseekv3, deepseek-r1]
+  aliases: [deepseekv3, deepseek-r1, cogito]
   reasoning: *think
   section: &deepseek-section {open: "<｜tool▁calls▁begin｜>", close: "<｜tool▁calls▁end｜>"}
   call:
@@ -107,7 +110,7 @@ deepseek-v3:
   end: &deepseek "<｜end▁of▁sentence｜>"
 
 deepseek-v31:
-  aliases: [deepseekv31]
+  aliases: [deepseekv31, deepseek3]
   reasoning: *think
   section: *deepseek-section
   call: {open: "<｜tool▁call▁begin｜>", head: [$name, "<｜tool▁sep｜>"], close: "<｜tool▁call▁end｜>"}
@@ -128,6 +131,7 @@ kimi-k2:
 
 # Engines call both of Mistral's forms `mistral`, so this one reads the older list too.
 mistral:
+  aliases: [ministral]
   reasoning: {open: "[THINK]", close: "[/THINK]"}
   section: {open: "[TOOL_CALLS]", listed: maybe, per_call: true}
   call: {head: [$name, ["[CALL_ID]", $id], "[ARGS]"]}
@@ -149,7 +153,9 @@ functionary-v32:
 # ---- A name, then a pair of tags for each argument
 
 qwen-xml:
-  aliases: [qwen3_coder, qwen3coder, qwen3_xml, qwen3_5, step3p5, interns2-preview, nemotron_v3, nemotron_3]
+  aliases:
+    [qwen3_coder, qwen3coder, qwen3_xml, qwen3_5, step3p5, interns2-preview, nemotron_v3, nemotron_3, qwen3.5,
+     qwen4, step5, nanbeige, minicpmv, ornith, nemotron-3-nano, granite_toolcall_parser, granite_thinking_parser]
   reasoning: *think
   section: {open: "<tool_call>\n", close: "\n</tool_call>", optional: true, per_call: true}
   call: &function-tag {open: "<function=", head: [$name, ">\n"], close: "</function>", separator: "\n"}
@@ -166,7 +172,7 @@ seed-oss:
   end: "<seed:eos>"
 
 glm:
-  aliases: [glm4, glm45, glm47, poolside_v1, laguna, ling3, spark25]
+  aliases: [glm4, glm45, glm47, poolside_v1, laguna, ling3, spark25, flint, glm-4.7, glm-ocr]
   reasoning: *think
   call: {open: "<tool_call>", head: [$name], close: "</tool_call>"}
   arguments:
@@ -205,7 +211,7 @@ k2-horizon:
   end: "<|ifm|im_end|>"
 
 deepseek-v32:
-  aliases: [deepseekv32]
+  aliases: [deepseekv32, deepseek-v3.2]
   reasoning: *think
   section: {open: "\n\n<｜DSML｜function_calls>\n", close: "\n</｜DSML｜function_calls>"}
   call: &dsml-call
@@ -261,6 +267,7 @@ kimi-k3:
   end: "<|end_of_msg|>"
 
 minimax-m2:
+  aliases: [minimax_m2_append_think, minimax-append-think]
   reasoning: *think
   section: {open: "<minimax:tool_call>\n", close: "\n</minimax:tool_call>"}
   call: {open: '<invoke name="', head: [$name, "\">\n"], close: "</invoke>", separator: "\n"}
@@ -296,6 +303,7 @@ pythonic:
   end: ["<|eot|>", "<|eom|>", "<|end_of_text|>"]
 
 lfm2:
+  aliases: [lfm2-thinking]
   reasoning: *think
   section: {open: "<|tool_call_start|>", close: "<|tool_call_end|>", listed: true, atomic: true}
   call: {head: [$name]}
@@ -304,6 +312,7 @@ lfm2:
   hints: ["<|tool_list_start|>", "List of tools: ["]
 
 olmo3:
+  aliases: [olmo3-think]
   reasoning: *think
   section: {open: "<function_calls>", close: "</function_calls>"}
   call: {head: [$name], separator: "\n"}
@@ -311,6 +320,7 @@ olmo3:
   end: *chatml
 
 gemma4:
+  aliases: [gemma4-no-thinking]
   reasoning: {open: "<|channel>thought\n", close: "<channel|>"}
   call: {open: "<|tool_call>", head: ["call:", $name], close: "<tool_call|>"}
   arguments:
@@ -336,7 +346,7 @@ harmony:
   end: ["<|return|>", "<|call|>"]
 
 muse:
-  aliases: [muse_glimmer]
+  aliases: [muse_glimmer, musespark, glimmer]
   channels:
     start: "<|start|>assistant"
     body: "<|message|>"
@@ -354,6 +364,7 @@ muse:
   end: "<|eot|>"
 
 inkling:
+  aliases: [inkling2]
   channels:
     start: "<|message_model|>"
     body: ["<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"]
