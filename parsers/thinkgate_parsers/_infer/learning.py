@@ -57,6 +57,7 @@ _FRESH: list[SampleCall] = [
     ("no_arguments", {}),
     ("ping", {"host": "example"}),
 ]
+_FRESH_TEXT: list[SampleCall] = [(name, {key: str(value) for key, value in pairs.items()}) for name, pairs in _FRESH]
 _ARGUMENTS_HERE = "\0"  # stands for a call's arguments, or for its whole envelope
 
 
@@ -92,20 +93,25 @@ def learn_format(samples: TemplateSamples, source: str) -> Format | None:
     parallel = two.count(_VALUES[1]) == 2
     ids = "indexed" if samples.indexed_ids else "openai"
     shared: Fields = {"reasoning": reasoning, "answer": _answer(samples, reasoning), "ids": ids}
-    for guess in (*_json_guesses(one), *_literal_guesses(one), *_tag_guesses(one, typed)):
-        for layout in _layouts(guess, two if parallel else one):
-            try:
-                format = Format.model_validate(shared | layout)
-            except ValidationError:
-                continue
-            if _reads_back(samples, format, parallel):
-                return format
+    attempts = [(_FRESH, [*_json_guesses(one), *_literal_guesses(one), *_tag_guesses(one, typed)])]
+    # A literal that quotes every value can give back nothing but text, so it is tried on text alone.
+    if samples.prints_alike(("f", {"k": _A_NUMBER}), ("f", {"k": str(_A_NUMBER)})):
+        attempts.append((_FRESH_TEXT, [*_literal_guesses(one)]))
+    for calls, guesses in attempts:
+        for guess in guesses:
+            for layout in _layouts(guess, two if parallel else one):
+                try:
+                    format = Format.model_validate(shared | layout)
+                except ValidationError:
+                    continue
+                if _reads_back(samples, format, calls, parallel):
+                    return format
     return None
 
 
-def _reads_back(samples: TemplateSamples, format: Format, parallel: bool) -> bool:
-    fresh = [samples.message([call]) for call in _FRESH]
-    fresh += [samples.message(_FRESH if parallel else _FRESH[:1], "Fresh thought."), Message("Why.", "Fresh answer.")]
+def _reads_back(samples: TemplateSamples, format: Format, calls: list[SampleCall], parallel: bool) -> bool:
+    fresh = [samples.message([call]) for call in calls]
+    fresh += [samples.message(calls if parallel else calls[:1], "Fresh thought."), Message("Why.", "Fresh answer.")]
     for sample in fresh:
         read, printed = samples.read_back(format, sample), samples.turn(sample)[1]
         reasoning = sample.reasoning if sample.reasoning in printed else ""

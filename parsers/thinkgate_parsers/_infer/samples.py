@@ -76,6 +76,9 @@ class TemplateSamples:
         prompt, text = self.turn(message)
         return parse(text, format, prompt=prompt, tools=[_tool(call) for call in message.calls])
 
+    def prints_alike(self, first: SampleCall, second: SampleCall) -> bool:
+        return self.turn(self.message([first])) == self.turn(self.message([second]))
+
     def _after_question(self, message: Message | None) -> str:
         return self.render(message).rpartition(QUESTION)[2]
 
