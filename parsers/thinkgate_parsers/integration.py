@@ -19,7 +19,7 @@ from ._format.prefills import (
 )
 from ._format.thinking import Thinking, starting_mode, thinking_mode
 from ._format.writer import call_closing, write_calls
-from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, reads_back, with_reasoning
+from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, reads_back, with_template_markers
 from ._infer.samples import MARKER, QUESTION, sample_id
 from ._read.cursor import MarkerSet
 from ._read.literals import is_json
@@ -63,5 +63,5 @@ __all__ = [  # noqa: RUF022
     "mentions_reasoning",
     "reads_back",
     "sample_id",
-    "with_reasoning",
+    "with_template_markers",
 ]

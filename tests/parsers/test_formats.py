@@ -82,7 +82,7 @@ def test_mistral_is_another_name_for_ids_of_nine_characters():
     assert Format.model_validate({"call": {"open": "<a>"}, "envelope": {}, "ids": "mistral"}).ids == "nine"
 
 
-@every_format
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.end])
 def test_drops_an_end_token_that_the_engine_shows(name):
     assert read(CALLS[name] + FORMATS[name].end[0], name) == ("", "", [OSLO])
 

@@ -48,8 +48,8 @@ _ENVELOPE = f'{{"name": "weather", "arguments": {_ARGS}}}'
 _COHERE = f'[{{"tool_call_id": "0", "tool_name": "weather", "parameters": {_ARGS}}}]'
 
 
-def _dsml(section, space=""):
-    tag = f"｜DSML｜{space}"
+def _dsml(section, space="", language="DSML"):
+    tag = f"｜{language}｜{space}"
     return (
         f'\n\n<{tag}{section}>\n<{tag}invoke name="weather">\n'
         f'<{tag}parameter name="city" string="true">Oslo</{tag}parameter>\n'
@@ -61,8 +61,17 @@ def _pairs(pattern):
     return pattern.format(key="city", value="Oslo") + pattern.format(key="days", value=2)
 
 
+def _plamo(part, text):
+    return f"<|plamo:begin_{part}:plamo|>{text}<|plamo:end_{part}:plamo|>"
+
+
+_PLAMO = _plamo("tool_name", "weather") + _plamo("tool_arguments", f"<|plamo:constrain|>json<|plamo:msg|>{_ARGS}")
+
 CALLS = {
     "hermes": f"<tool_call>\n{_ENVELOPE}\n</tool_call>",
+    "ernie45": f"<tool_call>\n{_ENVELOPE}\n</tool_call>",
+    "kimi-vl": f"<tool_call>\n{_ENVELOPE}\n</tool_call>",
+    "longcat": f"<longcat_tool_call>{_ENVELOPE}</longcat_tool_call>",
     "internlm": f'<|action_start|><|plugin|>\n{{"name": "weather", "parameters": {_ARGS}}}<|action_end|>',
     "llama3-json": f'{{"name": "weather", "parameters": {_ARGS}}}',
     "mistral-json": f'[TOOL_CALLS] [{_ENVELOPE[:-1]}, "id": "abcDEF123"}}]',
@@ -70,11 +79,15 @@ CALLS = {
     "command-r": f"Action:\n```json\n{_COHERE}\n```",
     "nemotron-json": f"<TOOLCALL>[{_ENVELOPE}]</TOOLCALL>",
     "apriel": f"<tool_calls>[{_ENVELOPE}]</tool_calls>",
+    "hunyuan-a13b": f"<tool_calls>[{_ENVELOPE}]</tool_calls>",
     "minimax-m1": f"<tool_calls>\n{_ENVELOPE}\n</tool_calls>",
     "granite3": f"<|tool_call|>[{_ENVELOPE}]",
+    "granite32": f"<|tool_call|>[{_ENVELOPE}]",
+    "granite-20b-fc": f"<function_call> {_ENVELOPE}",
     "gigachat3": f"<|function_call|>{_ENVELOPE}",
     "apertus": f'<|tools_prefix|>[{{"weather": {_ARGS}}}]<|tools_suffix|>',
     "firefunction": f" functools[{_ENVELOPE}]",
+    "xlam": f"[{_ENVELOPE}]",
     "deepseek-v3": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"
     f"```json\n{_ARGS}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     "deepseek-v31": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{_ARGS}"
@@ -84,13 +97,32 @@ CALLS = {
     "mistral": f"[TOOL_CALLS]weather[CALL_ID]abcDEF123[ARGS]{_ARGS}",
     "functionary-v31": f"<function=weather>{_ARGS}</function>",
     "functionary-v32": f"weather\n{_ARGS}",
+    "plamo3": _plamo("tool_requests", _plamo("tool_request", _PLAMO)),
     "qwen-xml": "<tool_call>\n<function=weather>\n"
     + _pairs("<parameter={key}>\n{value}\n</parameter>\n")
     + "</function>\n</tool_call>",
+    "mimo": "<tool_call>\n<function=weather>\n"
+    + _pairs("<parameter={key}>{value}</parameter>\n")
+    + "</function>\n</tool_call>",
+    "zaya": "<zyphra_tool_call>\n<function=weather>\n"
+    + _pairs("<parameter={key}>\n{value}\n</parameter>\n")
+    + "</function>\n</zyphra_tool_call>",
     "seed-oss": "<seed:tool_call>\n<function=weather>\n"
     + _pairs("<parameter={key}>{value}</parameter>\n")
     + "</function>\n</seed:tool_call>",
     "glm": "<tool_call>weather" + _pairs("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>") + "</tool_call>",
+    "iquest-q1": "<iquest_tool_call>weather"
+    + _pairs("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>")
+    + "</iquest_tool_call>",
+    "xing4": "<tool_call>weather"
+    + _pairs("<param_key>{key}</param_key><param_value>{value}</param_value>")
+    + "</tool_call>",
+    "hunyuan4": "<tool_calls:opensource><tool_call:opensource>weather"
+    + _pairs("<arg_key:opensource>{key}</arg_key:opensource><arg_value:opensource>{value}</arg_value:opensource>")
+    + "</tool_call:opensource></tool_calls:opensource>",
+    "hunyuan3-preview": "<tool_calls>\n<tool_call>weather<tool_sep>\n"
+    + _pairs("<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n")
+    + "</tool_call>\n</tool_calls>",
     "hunyuan3": "<tool_calls:opensource>\n<tool_call:opensource>weather<tool_sep:opensource>\n"
     + _pairs("<arg_key:opensource>{key}</arg_key:opensource>\n<arg_value:opensource>{value}</arg_value:opensource>\n")
     + "</tool_call:opensource>\n</tool_calls:opensource>",
@@ -100,6 +132,7 @@ CALLS = {
     "deepseek-v32": _dsml("function_calls"),
     "deepseek-v4": _dsml("tool_calls"),
     "deepseek-v41": _dsml("calls", " "),
+    "gigachat35": _dsml("tool_calls", language="GCML").lstrip(),
     "kimi-k3": '<|close|>response<|sep|><|open|>tools<|sep|><|open|>call tool="weather" index="1"<|sep|>'
     '<|open|>argument key="city" type="string"<|sep|>Oslo<|close|>argument<|sep|>'
     '<|open|>argument key="days" type="number"<|sep|>2<|close|>argument<|sep|>'
@@ -107,6 +140,15 @@ CALLS = {
     "minimax-m2": '<minimax:tool_call>\n<invoke name="weather">\n'
     + _pairs('<parameter name="{key}">{value}</parameter>\n')
     + "</invoke>\n</minimax:tool_call>",
+    "ernie55": '<ernie:tool_call>\n<invoke name="weather">\n'
+    + _pairs('<parameter name="{key}">{value}</parameter>\n')
+    + "</invoke>\n</ernie:tool_call>",
+    "dots": '<dots_function_call>\n<invoke name="weather">\n'
+    + _pairs('<parameter name="{key}">{value}</parameter>\n')
+    + "</invoke>\n</dots_function_call>",
+    "step3": '<｜tool_calls_begin｜>\n<｜tool_call_begin｜>function<｜tool_sep｜><steptml:invoke name="weather">\n'
+    + _pairs('<steptml:parameter name="{key}">{value}</steptml:parameter>\n')
+    + "</steptml:invoke><｜tool_call_end｜>\n<｜tool_calls_end｜>",
     "minimax-m3": (
         '~<tool_call>\n~<invoke name="weather">' + _pairs("~<{key}>{value}~</{key}>") + "~</invoke>\n~</tool_call>"
     ).replace("~", "]<]minimax[>["),
@@ -115,6 +157,7 @@ CALLS = {
     "lfm2": "<|tool_call_start|>[weather(city='Oslo', days=2)]<|tool_call_end|>",
     "olmo3": '<function_calls>weather(city="Oslo", days=2)</function_calls>',
     "gemma4": '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>',
+    "functiongemma": "<start_function_call>call:weather{city:<escape>Oslo<escape>,days:2}<end_function_call>",
     "harmony": f" to=functions.weather<|channel|>commentary json<|message|>{_ARGS}",
     "muse": ' to=weather<|message|><atem:function_calls>\n<atem:invoke name="weather">\n'
     + _pairs('<atem:parameter name="{key}">{value}</atem:parameter>\n')

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from tests.support.parsing import read
-from tests.support.prompts import SHOW_TOOLS, learned_alone, profile_of, prompt_of, template
-from tests.support.samples import CALLS, OSLO, SHARED, WEATHER, needs_shared, some_of
+from tests.support.prompts import SHOW_TOOLS, learned_alone, past_call, profile_of, prompt_of, template
+from tests.support.samples import CALLS, HELLO, OSLO, SHARED, WEATHER, needs_shared, some_of
 from thinkgate.cli.check import as_yaml
 from thinkgate.core.errors import ApiError
 from thinkgate_parsers import Format
@@ -142,15 +142,90 @@ def without_days(sample):
     return sample.partition(value_end + "days")[0] + after_days
 
 
+def printing(sample):
+    """The part of a template that prints a call as the sample does."""
+    printed = json.dumps(without_days(sample), ensure_ascii=False)
+    fill = "{% set k, v = calls[0].arguments.items() | first or ('', '') %}"
+    fill += f"{{{{ {printed}.replace('weather', calls[0].name).replace('city', k).replace('Oslo', v | string) }}}}"
+    return fill
+
+
+def answering(opener, closer=""):
+    """The part of a template that prints a message's text, with these markers around an answer."""
+    wrapped = f"{opener}{{{{ m.content }}}}{closer}"
+    return f"{{% if m.role == 'assistant' and m.content %}}{wrapped}{{% else %}}{{{{ m.content }}}}{{% endif %}}"
+
+
+# What else a template shows, where a format shares its calls with an earlier one.
+TRAITS = {
+    "ernie45": {"turn": answering("<response>\n", "\n</response>")},
+    "kimi-vl": {"tail": "◁think▷"},
+    "hunyuan-a13b": {"tail": "<think>"},
+    "granite32": {"before": SHOW_TOOLS + "Think first, and then write 'Here is my response:'."},
+}
+
+
 @pytest.mark.parametrize("name", builtin_formats())
 def test_a_built_in_format_is_found_from_the_calls_that_a_template_prints(name):
     """The template is made from the format's sample, and so owes nothing to the format's description."""
-    printed = json.dumps(without_days(CALLS[name]), ensure_ascii=False)
-    fill = "{% set k, v = calls[0].arguments.items() | first or ('', '') %}"
-    fill += f"{{{{ {printed}.replace('weather', calls[0].name).replace('city', k).replace('Oslo', v | string) }}}}"
-    detection = profile_of(template(fill)).detection
+    detection = profile_of(template(printing(CALLS[name]), **TRAITS.get(name, {}))).detection
     assert (detection.name, detection.basis) == (name, "read back")
     assert read(CALLS[name], detection.format) == ("", "", [OSLO])
+
+
+def test_the_way_an_answer_is_printed_decides_between_formats_that_share_their_calls():
+    format = profile_of(template(printing(CALLS["apriel"]), turn=answering("助手\uff1a"))).format
+    assert read("<think>\nWhy.\n</think>\n<answer>\n助手\uff1aSo.\n</answer>", format) == ("Why.", "So.", [])
+
+
+@pytest.mark.parametrize(
+    ("parser", "name", "suffix"),
+    [("hy_v3", "hunyuan3", ""), ("hy_v4", "hunyuan4", ""), ("hy_v4", "hunyuan4", ":a1"), ("auto", "hunyuan3", ":a1")],
+)
+def test_the_template_gives_a_suffix_that_differs_by_checkpoint(parser, name, suffix):
+    call = CALLS[name].replace(":opensource", suffix)
+    profile = profile_of(template(printing(call)), parser=parser)
+    assert (profile.detection.name, profile.problems()) == (name, [])
+    assert read(f"<think{suffix}>Why.</think{suffix}>{call}", profile.format) == ("Why.", "", [OSLO])
+
+
+PAST_CALL = [*HELLO, {"role": "assistant", "tool_calls": [past_call("a", "weather", city="Oslo", days=2)]}]
+BARE_JSON = EACH + "{{ c | tojson }}" + END
+ASKS_FOR_A_MARKER = SHOW_TOOLS + "{% if tools %}Put functools before a JSON list of calls.{% endif %}"
+
+
+@pytest.mark.parametrize("parser", ["auto", "firefunction"])
+def test_a_marker_that_the_prompt_asks_for_outweighs_past_calls_that_have_none(parser):
+    profile = profile_of(template(BARE_JSON, before=ASKS_FOR_A_MARKER), parser=parser)
+    assert (profile.detection.name, profile.problems()) == ("firefunction", [])
+    assert CALLS["firefunction"] in prompt_of(profile, PAST_CALL, tools=[WEATHER])
+
+
+@pytest.mark.parametrize(
+    ("calls", "before", "name"),
+    [
+        (BARE_JSON, SHOW_TOOLS + "{# functools #}", "llama3-json"),
+        (BARE_JSON, SHOW_TOOLS + "Python's prompt is >>>.", "llama3-json"),
+        (printing(CALLS["hermes"]), ASKS_FOR_A_MARKER, "hermes"),
+    ],
+)
+def test_no_other_mention_outweighs_past_calls(calls, before, name):
+    assert profile_of(template(calls, before=before)).detection.name == name
+
+
+@pytest.mark.parametrize("parser", ["auto", "pythonic"])
+def test_a_template_that_forgets_quotes_is_known_and_its_past_calls_are_written_for_it(parser):
+    calls = "[" + EACH + "{{ c.name }}(" + PAIRS + "{{ k }}={{ v }}" + COMMA + END + ")" + END + "]"
+    profile = profile_of(template(calls), parser=parser)
+    assert (profile.detection.name, profile.problems()) == ("pythonic", [])
+    assert CALLS["pythonic"] in prompt_of(profile, PAST_CALL, tools=[WEATHER])
+
+
+def test_a_format_is_learned_from_a_template_that_quotes_every_value():
+    calls = EACH + "<go>{{ c.name }}(" + PAIRS + "{{ k }}:<q>{{ v }}<q>" + COMMA + END + ")</go>"
+    detection = profile_of(template(calls + END)).detection
+    assert detection.basis == "learned"
+    assert read("<go>weather(city:<q>Oslo<q>,days:2)</go>", detection.format) == ("", "", [OSLO])
 
 
 def test_a_template_that_prints_no_calls_is_known_by_the_markers_it_mentions():

@@ -83,10 +83,10 @@ class Prober:
                 return
         self.capabilities = replace(self.capabilities, calls="object")
 
-    def probe_rest(self, *, knows_calls: bool, thinks: bool) -> TemplateCapabilities:
-        self.capabilities = replace(
-            self.capabilities, calls=self.capabilities.calls if self._keeps(LOOP[:2], generate=False) else "written"
-        )
+    def probe_rest(self, *, knows_calls: bool, thinks: bool, misprints: bool) -> TemplateCapabilities:
+        """`misprints` says that the template does not print past calls in the model's format."""
+        if misprints or not self._keeps(LOOP[:2], generate=False):
+            self.capabilities = replace(self.capabilities, calls="written")
         self._choose("results", ("native", "user"), LOOP)
         self._choose("system", ("native", "user"), [SYSTEM, ASK], [SYSTEM, *LOOP])
         if "zq_tool" not in self.render([ASK], TOOLS):

@@ -16,7 +16,7 @@ from thinkgate_parsers.integration import (
     mentions_reasoning,
     reads_back,
     thinking_mode,
-    with_reasoning,
+    with_template_markers,
 )
 
 from ..config.schema import ModelConfig
@@ -90,12 +90,16 @@ def _build(
     # The vocabulary is no evidence: a model inherits tokens from its base that it never writes.
     evidence = template.text + prober.render([ASK])
     detection = _with_markers(_detect(prober, parser, evidence), reasoning)
-    reads_own_calls = detection.basis != "named" or reads_back(detection.format, prober.sample)
+    reads_own_calls = detection.basis in ("learned", "unknown") or reads_back(detection.format, prober.sample)
+    # If the template itself points to a format that cannot read its calls, then it is the template that is wrong.
+    misprints = not reads_own_calls and (parser == "auto" or detect(prober.sample, evidence).name == parser)
     prober.format = format = detection.format
     if "eos_token" not in source.tokens and format.end and detection.basis != "fallback":
         template.tokens["eos_token"] = format.end[0]
     shows_thought = mentions_reasoning(format.reasoning, evidence)
-    capabilities = prober.probe_rest(knows_calls=detection.basis != "fallback", thinks=shows_thought)
+    capabilities = prober.probe_rest(
+        knows_calls=detection.basis != "fallback", thinks=shows_thought, misprints=misprints
+    )
     expects_thought = bool(format.channels) or shows_thought or parser != "auto" or reasoning != "auto"
     markers = turn_markers(prober, format, source.special_tokens) if escapes else ()
     if (eos := template.tokens["eos_token"]).strip() and eos not in format.end:
@@ -119,8 +123,9 @@ def _detect(prober: Prober, parser: str | Format, evidence: str) -> Detection:
     if parser == "auto":
         return detect(prober.sample, evidence)
     if isinstance(parser, str):
-        return Detection(parser, with_reasoning(find_format(parser), prober.sample, evidence), "named")
-    return Detection("custom", parser if parser.reasoning else with_reasoning(parser, prober.sample, evidence), "named")
+        return Detection(parser, with_template_markers(find_format(parser), prober.sample, evidence), "named")
+    format = parser if parser.reasoning else with_template_markers(parser, prober.sample, evidence)
+    return Detection("custom", format, "named")
 
 
 def _with_markers(detection: Detection, reasoning: Literal["auto", "none"] | MarkerPair) -> Detection:

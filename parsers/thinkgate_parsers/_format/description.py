@@ -154,6 +154,7 @@ class Format(Description):
     ids: IdStyle = "openai"
     end: Spellings = ()  # end-of-turn tokens, dropped if an engine shows them
     hints: Spellings = ()  # text that gives the format away in a template that prints no calls
+    suffix: str = ""  # the part of its tags that differs by checkpoint, which the template then gives
 
     @model_validator(mode="after")
     def _can_be_read(self) -> Self:
@@ -177,7 +178,7 @@ class Format(Description):
 
     def markers(self) -> list[str]:
         """Every literal that a reader looks for, apart from the end tokens."""
-        parts = self.model_dump(exclude={"end", "hints", "ids", "envelope"}, exclude_defaults=True)
+        parts = self.model_dump(exclude={"end", "hints", "suffix", "ids", "envelope"}, exclude_defaults=True)
         return list(dict.fromkeys(stripped(*_strings(parts))))
 
 

@@ -1,5 +1,5 @@
 # The built-in formats. docs/adding-a-format.md explains each key.
-# Where two formats read a template's calls equally well, detection takes the earlier one.
+# Where two formats fit a template equally well, detection takes the earlier one.
 
 # ---- One JSON object holds the name and the arguments
 
@@ -8,9 +8,28 @@ hermes:
     [qwen, qwen25, qwen2d5, qwen3, qwen3_json, qwen3-thinking, qwen-qwq, granite4, ripple, trinity, holo2,
      qwen3-vl-instruct, qwen3-vl-thinking]
   reasoning: &think {open: "<think>", close: "</think>"}
-  call: {open: "<tool_call>\n", close: "\n</tool_call>", separator: "\n"}
+  call: &hermes-call {open: "<tool_call>\n", close: "\n</tool_call>", separator: "\n"}
   envelope: {}
   end: &chatml ["<|im_end|>", "<|endoftext|>", "<|end_of_text|>"]
+
+ernie45:
+  reasoning: *think
+  answer: {open: ["<response>\n", "<response>"], close: ["\n</response>\n", "\n</response>", "</response>"]}
+  call: *hermes-call
+  envelope: {}
+  end: "<|im_end|>"
+
+# The model has no calls of its own, so it is taught hermes.
+kimi-vl:
+  aliases: [kimi]
+  reasoning: {open: "◁think▷", close: "◁/think▷"}
+  call: *hermes-call
+  envelope: {}
+  end: "<|im_end|>"
+
+longcat:
+  call: {open: "<longcat_tool_call>\n", close: "\n</longcat_tool_call>", separator: "\n"}
+  envelope: {}
 
 internlm:
   aliases: [interns1, intern-s1]
@@ -61,6 +80,14 @@ apriel:
   envelope: {}
   end: "<|end|>"
 
+# With tools, the template asks the model to begin a plain answer with 助手： ("Assistant:").
+hunyuan-a13b:
+  reasoning: *think
+  answer: {open: ["<answer>\n", "<answer>\n助手：", "<answer>", "助手："], close: ["\n</answer>", "</answer>"]}
+  section: {open: "<tool_calls>", close: "</tool_calls>", listed: true}
+  envelope: {}
+  end: "<|eos|>"
+
 minimax-m1:
   aliases: [minimax]
   reasoning: *think
@@ -73,9 +100,22 @@ granite3:
   aliases: [granite]
   reasoning: *think
   answer: {open: "<response>"}
-  section: {open: "<|tool_call|>", listed: true}
+  section: &granite-section {open: ["<|tool_call|>", "<tool_call>"], listed: true}
   envelope: {}
   end: ["<|end_of_text|>", "</response>", "</response><|end_of_text|>"]
+
+granite32:
+  reasoning:
+    open: ["Here is my thought process:", "Here's my thought process:"]
+    close: ["Here is my response:", "Here's my response:"]
+  section: *granite-section
+  envelope: {}
+  end: "<|end_of_text|>"
+
+granite-20b-fc:
+  call: {open: "<function_call> ", separator: "\n"}
+  envelope: {}
+  end: "<|endoftext|>"
 
 gigachat3:
   call: {open: ["<|function_call|>", "<|message_sep|>\n\nfunction call<|role_sep|>\n"]}
@@ -94,6 +134,11 @@ firefunction:
   section: {open: " functools", listed: true}
   envelope: {}
   end: ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"]
+
+xlam:
+  section: {listed: true}
+  envelope: {}
+  unmarked: true
 
 # ---- A name, then a JSON object
 
@@ -134,7 +179,7 @@ mistral:
   aliases: [ministral]
   reasoning: {open: "[THINK]", close: "[/THINK]"}
   section: {open: "[TOOL_CALLS]", listed: maybe, per_call: true}
-  call: {head: [$name, ["[CALL_ID]", $id], "[ARGS]"]}
+  call: {head: [$name, ["[CALL_ID]", $id], ["[ARGS]"]]}
   envelope: {}
   trim: false
   ids: nine
@@ -150,6 +195,20 @@ functionary-v32:
   unmarked: true
   end: *llama
 
+plamo3:
+  reasoning: {open: "<|plamo:begin_think:plamo|>", close: "<|plamo:end_think:plamo|>"}
+  section: {open: "<|plamo:begin_tool_requests:plamo|>", close: "<|plamo:end_tool_requests:plamo|>"}
+  call:
+    open: "<|plamo:begin_tool_request:plamo|>"
+    head:
+      - "<|plamo:begin_tool_name:plamo|>"
+      - $name
+      - "<|plamo:end_tool_name:plamo|>"
+      - "<|plamo:begin_tool_arguments:plamo|><|plamo:constrain|>json<|plamo:msg|>"
+    close: "<|plamo:end_tool_arguments:plamo|><|plamo:end_tool_request:plamo|>"
+  trim: false
+  end: "<|plamo:tag|>"
+
 # ---- A name, then a pair of tags for each argument
 
 qwen-xml:
@@ -157,11 +216,27 @@ qwen-xml:
     [qwen3_coder, qwen3coder, qwen3_xml, qwen3_5, step3p5, interns2-preview, nemotron_v3, nemotron_3, qwen3.5,
      qwen4, step5, nanbeige, minicpmv, ornith, nemotron-3-nano, granite_toolcall_parser, granite_thinking_parser]
   reasoning: *think
-  section: {open: "<tool_call>\n", close: "\n</tool_call>", optional: true, per_call: true}
+  section: &qwen-section {open: "<tool_call>\n", close: "\n</tool_call>", optional: true, per_call: true}
   call: &function-tag {open: "<function=", head: [$name, ">\n"], close: "</function>", separator: "\n"}
   arguments:
-    tagged: {open: "<parameter=", key_end: ">", close: "</parameter>\n", padding: "\n", unclosed: line}
+    tagged: &qwen-tags {open: "<parameter=", key_end: ">", close: "</parameter>\n", padding: "\n", unclosed: line}
   end: *chatml
+
+mimo:
+  reasoning: *think
+  section: *qwen-section
+  call: *function-tag
+  arguments:
+    tagged: {<<: *qwen-tags, padding: ""}
+  end: *chatml
+
+zaya:
+  aliases: [zaya_xml, zyphra_xml]
+  reasoning: *think
+  section: {open: "<zyphra_tool_call>\n", close: "\n</zyphra_tool_call>", per_call: true}
+  call: *function-tag
+  arguments:
+    tagged: *qwen-tags
 
 seed-oss:
   reasoning: {open: "<seed:think>", close: "</seed:think>"}
@@ -179,13 +254,49 @@ glm:
     tagged: {open: "<arg_key>", key_end: "</arg_key>", value_open: "<arg_value>", close: "</arg_value>", unclosed: call}
   end: ["<|user|>", "<|observation|>", "<|endoftext|>", "</assistant>", "〈|EOS|〉", "<|role_end|>"]
 
+iquest-q1:
+  reasoning: *think
+  call: {open: "<iquest_tool_call>", head: [$name], close: "</iquest_tool_call>"}
+  arguments:
+    tagged: {open: "<arg_key>", key_end: "</arg_key>", value_open: "<arg_value>", close: "</arg_value>"}
+
+xing4:
+  aliases: [xing4_0]
+  reasoning: *think
+  call: {open: "<tool_call>", head: [$name], close: "</tool_call>"}
+  envelope: {}
+  arguments:
+    tagged: {open: "<param_key>", key_end: "</param_key>", value_open: "<param_value>", close: "</param_value>"}
+
+hunyuan4:
+  aliases: [hy_v4]
+  suffix: ":opensource"
+  reasoning: &hunyuan-think {open: "<think:opensource>", close: "</think:opensource>"}
+  section: {open: "<tool_calls:opensource>", close: "</tool_calls:opensource>"}
+  call: {open: "<tool_call:opensource>", head: [$name], close: "</tool_call:opensource>"}
+  arguments:
+    tagged:
+      open: "<arg_key:opensource>"
+      key_end: "</arg_key:opensource>"
+      value_open: "<arg_value:opensource>"
+      close: "</arg_value:opensource>"
+
+hunyuan3-preview:
+  reasoning: *think
+  section: {open: "<tool_calls>\n", close: "\n</tool_calls>"}
+  call: {open: "<tool_call>", head: [$name, "<tool_sep>\n"], close: "</tool_call>", separator: "\n"}
+  arguments:
+    tagged: {open: "<arg_key>", key_end: "</arg_key>", value_open: "\n<arg_value>", close: "</arg_value>\n"}
+
+# SGLang's `hunyuan` stands for Hy4 as well, so this one reads a call with no separator too.
 hunyuan3:
   aliases: [hy_v3, hunyuan]
-  reasoning: {open: "<think:opensource>", close: "</think:opensource>"}
+  suffix: ":opensource"
+  reasoning: *hunyuan-think
   section: {open: "<tool_calls:opensource>\n", close: "\n</tool_calls:opensource>"}
   call:
     open: "<tool_call:opensource>"
-    head: [$name, "<tool_sep:opensource>\n"]
+    head: [$name, ["<tool_sep:opensource>\n"]]
     close: "</tool_call:opensource>"
     separator: "\n"
   arguments:
@@ -244,6 +355,15 @@ deepseek-v41:
     tagged: {<<: *dsml-tags, open: '<｜DSML｜ parameter name="', close: "</｜DSML｜ parameter>\n"}
   end: *deepseek
 
+gigachat35:
+  aliases: [gigachat4]
+  reasoning: *think
+  section: {open: "<｜GCML｜tool_calls>\n", close: "\n</｜GCML｜tool_calls>"}
+  call: {open: '<｜GCML｜invoke name="', head: [$name, "\">\n"], close: "</｜GCML｜invoke>", separator: "\n"}
+  arguments:
+    tagged: {<<: *dsml-tags, open: '<｜GCML｜parameter name="', close: "</｜GCML｜parameter>\n"}
+  end: ["<|message_sep|>", "</s>"]
+
 kimi-k3:
   reasoning:
     open: "<|open|>think<|sep|>"
@@ -270,10 +390,36 @@ minimax-m2:
   aliases: [minimax_m2_append_think, minimax-append-think]
   reasoning: *think
   section: {open: "<minimax:tool_call>\n", close: "\n</minimax:tool_call>"}
-  call: {open: '<invoke name="', head: [$name, "\">\n"], close: "</invoke>", separator: "\n"}
+  call: &invoke-tag {open: '<invoke name="', head: [$name, "\">\n"], close: "</invoke>", separator: "\n"}
   arguments:
-    tagged: {open: '<parameter name="', key_end: '">', close: "</parameter>\n"}
+    tagged: &parameter-tags {open: '<parameter name="', key_end: '">', close: "</parameter>\n"}
   end: "[e~["
+
+ernie55:
+  reasoning: {open: "<ernie:think>", close: "</ernie:think>"}
+  section: {open: "<ernie:tool_call>\n", close: "\n</ernie:tool_call>"}
+  call: *invoke-tag
+  arguments:
+    tagged: *parameter-tags
+  end: "<|ernie:im_end|>"
+
+dots:
+  reasoning: *think
+  section: {open: "<dots_function_call>\n", close: "\n</dots_function_call>"}
+  call: *invoke-tag
+  arguments:
+    tagged: {<<: *parameter-tags, padding: "\n"}
+
+step3:
+  reasoning: *think
+  section: {open: "<｜tool_calls_begin｜>\n", close: "\n<｜tool_calls_end｜>"}
+  call:
+    open: "<｜tool_call_begin｜>"
+    head: ["function<｜tool_sep｜>", '<steptml:invoke name="', $name, "\">\n"]
+    close: ["</steptml:invoke><｜tool_call_end｜>", "</steptml:invoke>\n<｜tool_call_end｜>"]
+    separator: "\n"
+  arguments:
+    tagged: {open: '<steptml:parameter name="', key_end: '">', close: "</steptml:parameter>\n"}
 
 minimax-m3:
   reasoning: {open: "<mm:think>", close: "</mm:think>"}
@@ -321,12 +467,19 @@ olmo3:
 
 gemma4:
   aliases: [gemma4-no-thinking]
-  reasoning: {open: "<|channel>thought\n", close: "<channel|>"}
+  reasoning: {open: ["<|channel>thought\n", "<|channel>"], close: "<channel|>"}
   call: {open: "<|tool_call>", head: ["call:", $name], close: "<tool_call|>"}
   arguments:
     literal: {quotes: '<|"|>', escapes: none, bare_keys: true}
   trim: false
   end: ["<turn|>", "<|tool_response>", "<eos>"]
+
+functiongemma:
+  call: {open: "<start_function_call>", head: ["call:", $name], close: "<end_function_call>"}
+  arguments:
+    literal: {quotes: "<escape>", escapes: none, bare_keys: true}
+  trim: false
+  end: ["<end_of_turn>", "<start_function_response>", "<eos>"]
 
 # ---- Messages, each routed by its header
 
@@ -367,7 +520,12 @@ inkling:
   aliases: [inkling2]
   channels:
     start: "<|message_model|>"
-    body: ["<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"]
+    body:
+      - "<|content_thinking|>"
+      - "<|content_text|>"
+      - "<|content_invoke_tool_json|>"
+      - "<|content_invoke_tool_text|>"
+      - "<|content_tool_error|>"
     close: "<|end_message|>"
     reasoning: "<|content_thinking|>"
     calls: "<|content_invoke_tool_json|>"

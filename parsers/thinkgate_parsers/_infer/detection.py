@@ -1,16 +1,20 @@
 """Finds a template's format from what the template prints. A model's name plays no part."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
 from .._format.catalog import builtin_formats
 from .._format.description import Format, MarkerPair, stripped
+from .._message import Message
 from .learning import learn_format, learn_reasoning
-from .samples import Renderer, SampleCall, TemplateSamples, same_calls
+from .samples import ANSWER, Renderer, SampleCall, TemplateSamples, same_calls
 
 FALLBACK = "hermes"
 _SAMPLE: SampleCall = ("zq_first", {"zq_key": "zq value"})
+_UNQUOTED: SampleCall = ("zq_first", {"zq_key": 7193})  # for a template that forgets the quotes around text
+_WITH_NEWLINES: SampleCall = ("zq_first", {"zq_key": "\nzq value\n"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,46 +30,95 @@ def detect(render: Renderer, source: str) -> Detection:
     """Finds the format. `source` is the template's text, followed by a prompt that it rendered."""
     render = cache(render)
     variants = [TemplateSamples(render), TemplateSamples(render, indexed_ids=True)]
-    formats = {name: _with_known_reasoning(format, source) for name, format in builtin_formats().items()}
-    if "zq value" not in variants[0].turn(variants[0].message([_SAMPLE]))[1]:
-        evidence = {name: _mentions(format, source) for name, format in formats.items()}
-        name = max(evidence, key=evidence.__getitem__) if any(evidence.values()) else FALLBACK
+    printed = _printed_call(variants[0])
+    formats = {
+        name: _with_known_reasoning(_with_suffix(format, printed + source), source)
+        for name, format in builtin_formats().items()
+    }
+    if "zq value" not in printed:
+        mentioned = _most_mentioned(formats, source)
+        name = mentioned or FALLBACK
         return Detection(
-            name, with_reasoning(formats[name], render, source), "mentioned" if evidence[name] else "fallback"
+            name, with_template_markers(formats[name], render, source), "mentioned" if mentioned else "fallback"
         )
 
     learned_markers = learn_reasoning(variants[0], source)
-    fits: dict[str, int] = {}
-    for name, format in formats.items():
-        formats[name] = format = _with_learned_reasoning(format, learned_markers)
-        if (leftover := _leftover(format, variants[format.ids == "indexed"])) is not None:
-            fits[name] = leftover
-    best = min(fits, key=fits.__getitem__, default=None)
+    formats = {name: _with_learned_reasoning(format, learned_markers) for name, format in formats.items()}
+    best, leftover = _best_reader(formats, variants, _SAMPLE)
     # Text left over means markers that the built-in format does not know, and a learned one may.
-    if best is None or fits[best]:
+    if not best or leftover:
         for samples in variants:
             if learned := learn_format(samples, source):
                 return Detection("learned", learned, "learned")
-    if best is None:
-        return Detection("unknown", formats[FALLBACK], "unknown")
+    if not best:
+        best, leftover = _best_reader(formats, variants, _UNQUOTED)
+        if not best or leftover:
+            return Detection("unknown", formats[FALLBACK], "unknown")
+    # A call with no marker says little. If the prompt asks for one with a marker, the model will write that.
+    if formats[best].unmarked and not any(opener in printed for opener in formats[best].openers):
+        marked = {name: format for name, format in formats.items() if name == best or not format.unmarked}
+        if (asked_for := _most_mentioned(marked, render(None))) not in ("", best):
+            return Detection(asked_for, formats[asked_for], "mentioned")
     return Detection(best, formats[best], "read back")
 
 
 def reads_back(format: Format, render: Renderer) -> bool:
-    return _leftover(format, TemplateSamples(render, indexed_ids=format.ids == "indexed")) is not None
+    return _leftover(format, TemplateSamples(render, indexed_ids=format.ids == "indexed"), _SAMPLE) is not None
 
 
-def _leftover(format: Format, samples: TemplateSamples) -> int | None:
+def _printed_call(samples: TemplateSamples) -> str:
+    return samples.turn(samples.message([_SAMPLE]))[1]
+
+
+def _best_reader(formats: dict[str, Format], variants: list[TemplateSamples], call: SampleCall) -> tuple[str, int]:
+    """The format that reads the call back with the least text left over, and how much that is. It is "" if none does.
+
+    Formats may share their calls, so the rest of the turn decides between those that do equally well.
+    """
+    ranks: dict[str, tuple[int, int, bool]] = {}
+    for name, format in formats.items():
+        samples = variants[format.ids == "indexed"]
+        if (leftover := _leftover(format, samples, call)) is not None:
+            ranks[name] = leftover, _misreadings(format, samples), _lost_its_reasoning(name, format)
+    best = min(ranks, key=ranks.__getitem__, default="")
+    return best, ranks[best][0] if best else 0
+
+
+def _leftover(format: Format, samples: TemplateSamples, call: SampleCall) -> int | None:
     """How much text is left over when the format reads a sample call, or None if it does not read it."""
-    sample = samples.message([_SAMPLE])
+    sample = samples.message([call])
     read = samples.read_back(format, sample)
     return len(read.content.strip()) if same_calls(read, sample) else None
 
 
-def with_reasoning(format: Format, render: Renderer, source: str) -> Format:
-    """The format, with the template's reasoning markers where it has any."""
-    learned = learn_reasoning(TemplateSamples(render), source)
-    return _with_learned_reasoning(_with_known_reasoning(format, source), learned)
+def _misreadings(format: Format, samples: TemplateSamples) -> int:
+    """How many it gets wrong of a plain answer, and of a value with newlines at its ends."""
+    answer = samples.read_back(format, Message(content=ANSWER)).content.strip()
+    return (answer != ANSWER) + (_leftover(format, samples, _WITH_NEWLINES) is None)
+
+
+def _lost_its_reasoning(name: str, fitted: Format) -> bool:
+    """Whether the template marks reasoning otherwise than the built-in format does."""
+    own = builtin_formats()[name]
+    return own.reasoning is not None and own.reasoning != fitted.reasoning
+
+
+def with_template_markers(format: Format, render: Renderer, source: str) -> Format:
+    """The format, with the template's suffix and reasoning markers where it has any."""
+    samples = TemplateSamples(render)
+    if format.suffix:
+        format = _with_suffix(format, _printed_call(samples) + source)
+    return _with_learned_reasoning(_with_known_reasoning(format, source), learn_reasoning(samples, source))
+
+
+def _with_suffix(format: Format, text: str) -> Format:
+    """The format, with the suffix that its opener has in the text. That may be none at all."""
+    if not (format.suffix and format.openers):
+        return format
+    start, _, end = format.openers[0].partition(format.suffix)
+    if not (found := re.search(rf"{re.escape(start)}({re.escape(format.suffix[0])}[\w.-]+|){re.escape(end)}", text)):
+        return format
+    return Format.model_validate_json(format.model_dump_json().replace(format.suffix, found[1]))
 
 
 def mentions_reasoning(markers: MarkerPair | None, source: str) -> bool:
@@ -86,6 +139,13 @@ def _with_learned_reasoning(format: Format, learned: MarkerPair | None) -> Forma
     ):
         return format
     return format.model_copy(update={"reasoning": learned})
+
+
+def _most_mentioned(formats: dict[str, Format], text: str) -> str:
+    """The format of which the text spells out the most, or "" if it mentions none."""
+    ranks = {name: (_mentions(format, text), not _lost_its_reasoning(name, format)) for name, format in formats.items()}
+    best = max(ranks, key=ranks.__getitem__)
+    return best if ranks[best][0] else ""
 
 
 def _mentions(format: Format, source: str) -> int:
