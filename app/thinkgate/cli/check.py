@@ -26,7 +26,7 @@ _WHY = {
     "named": "it is named in the configuration",
     "read back": "it reads back the calls that the template prints",
     "learned": "no built-in format fits, and this one reads back fresh samples of the template's calls",
-    "mentioned": "the template prints no past calls, but it mentions this format's markers",
+    "mentioned": "the template prints past calls wrongly or not at all, but it mentions this format's markers",
     "unknown": "the template prints calls, but no format reads them back",
     "fallback": "the template shows no call syntax, so the gateway teaches the model this one",
 }

@@ -41,7 +41,10 @@ _REPAIRS: dict[tuple[str, object], str] = {
     ("tools", "explained"): "it lists tools but no call syntax, so the gateway explains that",
     ("tools", "described"): "it prints no tools, so the gateway describes them",
     ("calls", "string"): "past arguments are passed as a JSON string",
-    ("calls", "written"): "it prints no past calls, so the gateway writes them into the assistant's text",
+    (
+        "calls",
+        "written",
+    ): "it prints past calls wrongly or not at all, so the gateway writes them into the assistant's text",
     ("results", "user"): "tool results are sent as user text",
     ("parallel", "split"): "parallel calls become one call and its result at a time",
     ("alternates", True): "roles must alternate, so neighbours are joined and gaps are filled",
