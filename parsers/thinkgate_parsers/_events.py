@@ -41,6 +41,13 @@ class CallAbort(Struct, frozen=True):
     cut: bool
 
 
+class Recovery(Struct, frozen=True):
+    """A slip of the model's that had one possible reading, and was read so. It is reported apart from the others."""
+
+    kind: str
+    position: int  # in the text that the parser was fed
+
+
 Event = Reasoning | Text | CallStart | CallArguments | CallEnd | CallAbort
 
 

@@ -77,6 +77,8 @@ class ModelConfig(Settings):
     parser: Annotated[Annotated[FormatName, Tag(WORD)] | Annotated[Format, Tag(MAPPING)], _BY_SHAPE] = "auto"
     reasoning: Annotated[ReasoningWord | Annotated[MarkerPair, Tag(MAPPING)], _BY_SHAPE] = "auto"
     tool_calls: Literal["incremental", "whole"] = "incremental"
+    recover: bool = True
+    strict_tools: Literal["requested", "all", "none"] = "requested"
     escape_markers: bool = True
     context_size: Count | None = None
     max_tokens: Count | None = None

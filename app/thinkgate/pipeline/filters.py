@@ -5,7 +5,9 @@ from typing import Protocol
 from thinkgate_parsers import CallAbort, CallEnd, CallStart, Event, Text
 from thinkgate_parsers.integration import MarkerSet
 
+from ..core.prompt import Prompt
 from ..core.request import Request
+from ..templates.profile import TemplateProfile
 
 
 class Filter(Protocol):
@@ -18,7 +20,7 @@ class Filter(Protocol):
         ...
 
 
-def filters_for(request: Request) -> list[Filter]:
+def filters_for(request: Request, profile: TemplateProfile, prompt: Prompt) -> list[Filter]:
     filters: list[Filter] = [StopStrings(request.stop)] if request.stop else []
     return [*filters, OneCall()] if request.tools and not request.tool_choice.parallel else filters
 

@@ -21,6 +21,7 @@ from ..core.request import Request
 from ..models.chat_model import ChatModel
 from ..models.model import Model
 from ..templates.rendering import render
+from .filters import filters_for
 from .planner import Goal
 from .runner import ChoiceRunner
 from .validation import check_schema
@@ -54,7 +55,8 @@ class Generation:
             own = sampling if sampling.seed is None else structs.replace(sampling, seed=sampling.seed + index)
             base = EngineRequest(prompt, own, limit, logprobs=request.logprobs, markers=chat.markers)
             parser = _parser(chat, request, goal, prompt)
-            self._runners.append(ChoiceRunner(chat.engine, base, request, goal, parser, max_chars))
+            filters = filters_for(request, chat.profile, prompt)
+            self._runners.append(ChoiceRunner(chat.engine, base, request, goal, parser, filters, max_chars))
 
     def batches(self) -> AsyncGenerator[Batch, None]:
         """Runs the choices, and gives their events as they come."""
@@ -132,6 +134,7 @@ def _parser(chat: ChatModel, request: Request, goal: Goal, prompt: Prompt) -> St
         prompt=prompt.conversation,
         tools=[tool.definition for tool in goal.tools],
         whole_calls=chat.config.tool_calls == "whole" or not request.stream,
+        recover=chat.config.recover,
     )
     parser.number_calls_from(goal.first_call_index)
     if request.tool_choice.allowed is not None:

@@ -13,7 +13,7 @@ from ..core.completion import Delta
 from ..core.errors import bad_output
 from ..core.events import Event, Finish, Raw
 from ..core.request import Request
-from .filters import filters_for
+from .filters import Filter
 from .logprobs import LogprobMatcher
 from .planner import Phase, PhaseEnd
 from .transcript import Transcript
@@ -30,10 +30,15 @@ class ReplyReader:
     """
 
     def __init__(
-        self, parser: SteerableParser, request: Request, transcript: Transcript | None, max_chars: int
+        self,
+        parser: SteerableParser,
+        filters: list[Filter],
+        request: Request,
+        transcript: Transcript | None,
+        max_chars: int,
     ) -> None:
         self._parser, self._transcript, self._chars_left, self._traced = parser, transcript, max_chars, request.traced
-        self._filters = filters_for(request)
+        self._filters = filters
         self._logprobs = None if request.logprobs is None else LogprobMatcher(request.logprobs)
         self._budget: int | None = None
         self._has_call = False

@@ -12,6 +12,7 @@ from ..core.events import Batch, Event
 from ..core.request import Request
 from ..engines.base import Engine
 from .checks import ReplyChecker
+from .filters import Filter
 from .planner import Goal, Outcome, Phase, PhaseEnd, first_phase, next_phase
 from .reader import INTERRUPTIONS, ReplyReader
 from .transcript import Transcript
@@ -21,13 +22,20 @@ class ChoiceRunner:
     """One choice of one request. `base` is the engine request that each phase makes its own changes to."""
 
     def __init__(
-        self, engine: Engine, base: EngineRequest, request: Request, goal: Goal, parser: SteerableParser, max_chars: int
+        self,
+        engine: Engine,
+        base: EngineRequest,
+        request: Request,
+        goal: Goal,
+        parser: SteerableParser,
+        filters: list[Filter],
+        max_chars: int,
     ) -> None:
         self._engine, self._base, self._goal, self._parser = engine, base, goal, parser
         self._transcript = Transcript(base.prompt)
         self._checker = ReplyChecker(goal) if goal.must_call or goal.answer_schema is not None else None
         # A reply of one phase keeps none of its text, so that a long stream takes no more memory than a short one.
-        self.reader = ReplyReader(parser, request, self._transcript if goal.may_continue else None, max_chars)
+        self.reader = ReplyReader(parser, filters, request, self._transcript if goal.may_continue else None, max_chars)
 
     async def run(self, index: int) -> AsyncGenerator[Batch, None]:
         """Gives the choice's events. The first come with the engine's first frame, so a refusal can be a status."""

@@ -32,6 +32,8 @@ class CallBodyReader:
         """Reads the call. With no marker before it, only the name of an offered tool tells it from prose."""
         cursor, format = self._cursor, self._format
         yield from cursor.read_while(SPACE)
+        if marked and (self._state.opener_confirmed or (format.envelope and (yield from cursor.peek(("{",))))):
+            yield from self._state.reach(Point.CALL)
         if format.envelope and (NAME not in format.call.head or (yield from cursor.peek(("{",)))):
             name = yield from self._envelope(format.envelope, marked)
         else:

@@ -53,10 +53,12 @@ class CallReader:
 
     def _section(self, marked: bool, name: str = "") -> Step[None]:
         cursor, section = self._cursor, self._format.section
-        yield from cursor.take_spaced(stripped(*section.open))
+        opener = yield from cursor.take_spaced(stripped(*section.open))
         listed = bool(section.listed) and bool((yield from cursor.take_spaced(("[",))))
         if section.listed is True and not listed:
             raise Malformed
+        self._state.in_list = listed
+        self._state.opener_confirmed = bool((opener or self._format.channels) and (listed or self._call_openers))
         yield from self._calls(marked, listed, name)
 
     def _calls(self, marked: bool, listed: bool, name: str = "") -> Step[None]:

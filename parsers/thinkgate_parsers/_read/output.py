@@ -1,6 +1,6 @@
 """Turns what the readers find into events."""
 
-from .._events import CallAbort, Event
+from .._events import CallAbort, Event, Recovery
 from .._format.description import Format
 from .call_buffer import CallBuffer
 from .fences import CodeFences
@@ -10,10 +10,11 @@ from .whitespace import ReasoningTrimmer, TextTrimmer
 class Output:
     """One reply's list of events, and the three writers that add to it: for reasoning, text and calls."""
 
-    __slots__ = ("_reasoning", "_text", "calls", "events", "fences", "reasoning")
+    __slots__ = ("_reasoning", "_text", "calls", "events", "fences", "reasoning", "recoveries")
 
     def __init__(self, format: Format, *, expects_calls: bool, whole_calls: bool) -> None:
         self.events: list[Event] = []
+        self.recoveries: list[Recovery] = []
         self.fences = CodeFences() if expects_calls else None
         self.calls = CallBuffer(self.events, format, whole_calls=whole_calls)
         self._text = TextTrimmer(self.events, trims_before_calls=expects_calls and format.trim)

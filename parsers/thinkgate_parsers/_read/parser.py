@@ -31,6 +31,7 @@ class Parser:
         prompt: str = "",
         tools: Tools = None,
         whole_calls: bool = False,
+        recover: bool = True,
     ) -> None:
         format = find_format(format) if isinstance(format, str) else format
         functions = (tool.get("function", tool) for tool in tools or ())
@@ -42,6 +43,7 @@ class Parser:
         self._state = ReaderState(
             format, self._cursor, self._output, schemas, expects_calls, mode, prompt[-200:].rstrip()
         )
+        self._state.recover = recover
         if format.channels:
             self._reader = ChannelReader(self._state, format.channels).read()
             self.prefill(open_message(prompt, format.channels))

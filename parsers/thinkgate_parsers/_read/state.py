@@ -16,6 +16,7 @@ class Point(Enum):
     REASONING = auto()  # just inside reasoning that the model opens itself
     REPLY = auto()  # before whatever follows the reasoning
     ANSWER = auto()  # before the text that follows the reasoning, unless it is a call
+    CALL = auto()  # after a call's opener, once what follows shows that it is no mere mention
     ARGUMENTS = auto()  # after a call's name, before its arguments
 
 
@@ -41,6 +42,9 @@ class ReaderState:
     reasoning_end: int = 0  # the cursor's position after the last reasoning that was closed
     only_offered: bool = False  # a call to any other tool is text
     in_draft_call: bool = False  # inside what may be a call, in the middle of reasoning
+    recover: bool = True  # slips that have one possible reading are read
+    in_list: bool = False  # the calls being read stand in brackets
+    opener_confirmed: bool = False  # a second marker has followed the first, as it would not in prose
     has_reply: bool = False  # an answer or a call has begun
     pause_at: Collection[Point] = ()
     pause: Pause | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from .._events import Recovery
 from .._format.thinking import Thinking
 from .parser import Parser
 from .state import Pause, Point
@@ -16,6 +17,7 @@ class Progress:
     reasoning_opener: str = ""  # the marker that opened the reasoning, or text that ends with it
     calling: str = ""  # the name of the call being read
     has_reply: bool = False  # an answer or a call has begun, or may have
+    in_list: bool = False  # the call being read stands in brackets
 
 
 class SteerableParser(Parser):
@@ -49,8 +51,13 @@ class SteerableParser(Parser):
         fed = cursor.position + cursor.unread + (state.pause.discarded if state.pause else 0)
         return 0 if state.thinking is Thinking.OPEN else max(fed - state.reasoning_end, 0)
 
+    @property
+    def recoveries(self) -> list[Recovery]:
+        """The slips that have been read so far."""
+        return self._output.recoveries
+
     def progress(self) -> Progress:
         state = self._state
         in_marker = state.thinking is not Thinking.OPEN and self._cursor.unread > 0
         has_reply = state.has_reply or state.in_draft_call or in_marker
-        return Progress(state.thinking, state.reasoning_opener, self._output.calls.name, has_reply)
+        return Progress(state.thinking, state.reasoning_opener, self._output.calls.name, has_reply, state.in_list)
