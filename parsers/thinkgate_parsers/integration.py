@@ -10,15 +10,18 @@ from ._format.ids import native_id, next_index
 from ._format.json_schema import resolve_reference
 from ._format.prefills import (
     call_closers,
+    end_of_call,
     end_of_reasoning,
-    name_schema,
+    has_envelope,
     reasoning_closers,
     rule_out_reasoning,
     start_of_answer,
     start_of_call,
 )
 from ._format.thinking import Thinking, starting_mode, thinking_mode
-from ._format.writer import call_closing, write_calls
+from ._format.writer import write_calls
+from ._grammar.calls import Place, Signature, calls_grammar
+from ._grammar.envelopes import envelope_schema
 from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, reads_back, with_template_markers
 from ._infer.samples import MARKER, QUESTION, sample_id
 from ._read.cursor import MarkerSet
@@ -38,9 +41,9 @@ __all__ = [  # noqa: RUF022
     "thinking_mode",
     # Writing in one
     "call_closers",
-    "call_closing",
+    "end_of_call",
     "end_of_reasoning",
-    "name_schema",
+    "has_envelope",
     "native_id",
     "next_index",
     "reasoning_closers",
@@ -48,6 +51,11 @@ __all__ = [  # noqa: RUF022
     "start_of_answer",
     "start_of_call",
     "write_calls",
+    # Holding a model to one
+    "Place",
+    "Signature",
+    "calls_grammar",
+    "envelope_schema",
     # Reading a reply
     "MarkerSet",
     "Point",

@@ -7,10 +7,12 @@ import pytest
 
 from tests.support.client import ask, every_way
 from tests.support.engine import Script
+from tests.support.grammar import is_constrained
 from tests.support.habits import tokens
 from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, split, tool
 
 CALL, ARGUMENTS = CALLS["hermes"], json.dumps(OSLO[1])
+REST = ARGUMENTS + "}\n</tool_call>"  # of a call whose name has been written
 NAMED = {"type": "function", "function": {"name": "weather"}}
 SCHEMA = {"type": "object", "properties": {"legs": {"type": "integer"}}, "required": ["legs"]}
 LEGS = {"type": "json_schema", "json_schema": {"name": "legs", "schema": SCHEMA}}
@@ -34,13 +36,13 @@ def allowed(mode, *tools):
 @every_way
 async def test_a_named_call_follows_free_reasoning(client, engine, way):
     thought = engine.writes(["<think>", "Why.", "</think>", "\n\n", "No", " need"], hang=True)
-    engine.writes([ARGUMENTS])
+    engine.writes([REST])
     answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice=NAMED, max_tokens=50)
     assert answer.summary == ("Why.", "", [OSLO], "tool_calls")
     assert (
         engine.prompts[1] == engine.prompts[0] + '<think>Why.</think>\n\n<tool_call>\n{"name": "weather", "arguments":'
     )
-    assert constraints(engine) == [None, WEATHER["function"]["parameters"]]
+    assert [*map(is_constrained, engine.requests)] == [False, True]
     assert [body["max_tokens"] for body in engine.requests] == [50, 45]
     assert answer.usage[:3] == (len(tokens(engine.prompts[0])), 6, 3)
     await thought.hung_up.wait()
@@ -48,16 +50,9 @@ async def test_a_named_call_follows_free_reasoning(client, engine, way):
 
 @every_way
 async def test_required_lets_the_model_choose_and_then_call_again(client, engine, way):
-    engine.writes('{"name": "weather", "arguments": {"wrong": 1}}')
-    engine.writes(ARGUMENTS)
-    engine.writes("\n" + hermes("clock"))
+    engine.writes(f"{CALL}\n{hermes('clock')}".removeprefix("<tool_call>\n"))
     answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice="required", enable_thinking=False)
-    assert answer.summary == ("", "", [OSLO, ("clock", {})], "tool_calls")
-    names, arguments, free = constraints(engine)
-    assert (
-        names["properties"]["name"] == {"enum": ["clock", "weather"]} and "city" in arguments["properties"] and not free
-    )
-    assert engine.prompts[2].endswith("\n</tool_call>")
+    assert (answer.summary, len(engine.requests)) == (("", "", [OSLO, ("clock", {})], "tool_calls"), 1)
 
 
 @pytest.mark.parametrize("format", CALLS)
@@ -80,7 +75,7 @@ async def test_a_forced_call_is_begun_in_the_models_own_format(start, engine, fo
 
 async def test_reasoning_that_ends_the_turn_is_closed_for_a_forced_call(client, engine):
     engine.writes("Why.")
-    engine.writes(ARGUMENTS)
+    engine.writes(REST)
     answer = await ask(client, "chat", tools=[WEATHER], tool_choice=NAMED, enable_thinking=True)
     assert answer.summary == ("Why.", "", [OSLO], "tool_calls") and "Why.\n</think><tool_call>" in engine.prompts[1]
 
@@ -105,7 +100,7 @@ async def test_a_forced_call_that_never_comes_is_an_error(client, engine, way):
 
 async def test_a_strict_call_that_breaks_its_schema_is_never_completed(client, engine):
     engine.drops_constraints = True
-    engine.writes('{"city": 7}')
+    engine.writes('{"city": 7}}</tool_call>')
     options = {"tools": [tool("weather", strict=True, city="string")], "tool_choice": NAMED, "reasoning_effort": "none"}
     arguments = ""
     with pytest.raises(openai.APIError, match=r"does not fit its schema at \$.city"):
@@ -295,10 +290,11 @@ async def test_a_forced_call_made_inside_reasoning_is_not_asked_for_again(client
     assert (answer.summary, len(engine.requests)) == (("Why.", "", [OSLO], "tool_calls"), 1)
 
 
+@pytest.mark.parametrize("kind", ["lmdeploy"])
 async def test_a_call_that_the_model_closed_itself_is_not_closed_again(client, engine):
     """An engine may drop a constraint, and the model then writes on past the arguments."""
     engine.drops_constraints = True
-    engine.writes(ARGUMENTS + "}\n</tool_call>")
+    engine.writes(CALL.removeprefix("<tool_call>\n"))
     answer = await ask(client, "chat", tools=[WEATHER], tool_choice="required", enable_thinking=False)
     assert (answer.summary, len(engine.requests)) == (("", "", [OSLO], "tool_calls"), 1)
 
@@ -306,7 +302,7 @@ async def test_a_call_that_the_model_closed_itself_is_not_closed_again(client, e
 @every_way
 async def test_a_draft_call_to_another_tool_does_not_stand_in_for_the_named_one(client, engine, way):
     engine.writes(draft := f"Why.{hermes('clock')}")
-    engine.writes(ARGUMENTS)
+    engine.writes(REST)
     answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice=NAMED, enable_thinking=True)
     assert answer.summary == (draft, "", [OSLO], "tool_calls")
 

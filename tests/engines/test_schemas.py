@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.client import ask
-from tests.support.grammar import compiles, schema_in
-from tests.support.samples import tool
+from tests.support.grammar import compiles, is_constrained, schema_in
+from tests.support.samples import hermes, tool
 from thinkgate.engines.schemas import loosenings
 
 constraining_engines = pytest.mark.parametrize("kind", ["vllm", "sglang", "trtllm", "llamacpp", "lmdeploy"])
@@ -63,16 +63,17 @@ def test_a_loosened_schema_compiles_and_allows_every_value_that_the_clients_does
 
 
 @constraining_engines
-async def test_a_call_and_an_answer_with_an_ordinary_schema_are_constrained_and_arrive(client, engine):
+async def test_a_call_and_an_answer_with_an_ordinary_schema_are_constrained_and_arrive(client, engine, kind):
     value = {name: value for name, (_, _, value) in ORDINARY.items()}
     function = tool("f", strict=True, **{name: schema for name, (schema, _, _) in ORDINARY.items()})
-    for _ in range(2):
-        engine.writes(json.dumps(value))
+    is_named = kind != "lmdeploy"  # which is given the whole envelope's schema
+    engine.writes(hermes("f", **value).partition('"arguments":' if is_named else "\n")[2])
+    engine.writes(json.dumps(value))
     options = {"enable_thinking": False, "parallel_tool_calls": False}
     call = await ask(client, "chat", tools=[function], tool_choice="required", **options)
     answer = await ask(client, "chat", response_format=answer_format(function["function"]["parameters"]), **options)
     assert (call.calls, json.loads(answer.content)) == ([("f", value)], value)
-    assert [schema_in(body)["properties"]["a set"]["maxItems"] for body in engine.requests] == [3, 3]
+    assert is_constrained(engine.requests[0]) and schema_in(engine.requests[1])["properties"]["a set"]["maxItems"] == 3
 
 
 async def test_what_the_engine_was_not_given_is_still_checked(client, engine):

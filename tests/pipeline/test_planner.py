@@ -4,35 +4,41 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.gbnf import Gbnf
 from tests.support.samples import CLOCK, WEATHER
-from thinkgate.core.constraints import JsonSchema
+from thinkgate.core.constraints import Grammar, JsonSchema
 from thinkgate.core.prompt import Generated, Prompt, Rendered
 from thinkgate.core.request import Tool
-from thinkgate.pipeline.planner import Goal, Outcome, Phase, PhaseEnd, Purpose, first_phase, next_phase
+from thinkgate.pipeline.phases import Goal, Outcome, Phase, PhaseEnd, Purpose
+from thinkgate.pipeline.planner import first_phase, next_phase
 from thinkgate_parsers.integration import Point, Progress, Thinking, find_format
 
 TOOLS = (Tool(WEATHER["function"]), Tool(CLOCK["function"]))
+STRICT_TOOLS = (Tool(WEATHER["function"] | {"strict": True}), TOOLS[1])
 PARAMETERS, SCHEMA = JsonSchema(WEATHER["function"]["parameters"]), {"type": "object"}
 OPEN, CLOSED, UNDECIDED = Progress(Thinking.OPEN), Progress(Thinking.CLOSED), Progress(Thinking.UNDECIDED)
 CALLING = Progress(Thinking.CLOSED, calling="weather", has_reply=True)
-THINK = Phase(Purpose.THINK)
-PLAIN = Goal(find_format("hermes"), can_constrain=True)
+THINK, FREE = Phase(Purpose.THINK), Phase(Purpose.FREE)
+PLAIN = Goal(find_format("hermes"), constraints=(JsonSchema, Grammar))
 JSON = replace(PLAIN, answer_schema=SCHEMA)
 NAMED = replace(PLAIN, tools=TOOLS[:1], must_call=True, parallel_calls=False)
 REQUIRED = replace(PLAIN, tools=TOOLS, must_call=True)
-HARMONY = find_format("harmony")
+STRICT = replace(PLAIN, tools=STRICT_TOOLS)
+HARMONY, NAME_THEN_JSON = find_format("harmony"), find_format("functionary-v31")
 
 
 def first(goal, progress):
     return first_phase(goal, progress, Prompt((Rendered("assistant\n"),)))
 
 
-def after(goal, phase, end, progress, written=""):
+def after(goal, phase, end, progress, written="", discarded=""):
+    """`end` may be the point of a pause."""
     prompt = Prompt((Rendered("assistant\n"),)).extended(Generated(written))
-    return next_phase(goal, phase, Outcome(end, progress, prompt))
+    end, point = (PhaseEnd.PAUSED, end) if isinstance(end, Point) else (end, None)
+    return next_phase(goal, phase, Outcome(end, progress, prompt, point, discarded))
 
 
-@pytest.mark.parametrize("goal", [PLAIN, replace(PLAIN, tools=TOOLS), replace(JSON, can_constrain=False)])
+@pytest.mark.parametrize("goal", [PLAIN, replace(PLAIN, tools=TOOLS), replace(JSON, constraints=())])
 def test_most_replies_are_one_free_phase(goal):
     assert first(goal, OPEN) == Phase(Purpose.FREE) and not goal.may_continue
     assert after(goal, Phase(Purpose.FREE), PhaseEnd.FINISHED, CLOSED) is None
@@ -53,10 +59,12 @@ def test_a_limit_or_a_stop_ends_the_reply_in_any_phase(purpose, end):
         (replace(JSON, expects_thought=False), UNDECIDED, Purpose.ANSWER),
         (replace(JSON, tools=TOOLS), CLOSED, Purpose.THINK),
         (NAMED, OPEN, Purpose.THINK),
-        (NAMED, CLOSED, Purpose.ARGUMENTS),
-        (REQUIRED, CLOSED, Purpose.NAME),
-        (replace(REQUIRED, can_constrain=False), CLOSED, Purpose.FREE),
-        (replace(REQUIRED, format=find_format("glm")), CLOSED, Purpose.FREE),
+        (NAMED, CLOSED, Purpose.CALLS),
+        (REQUIRED, CLOSED, Purpose.CALLS),
+        (replace(REQUIRED, constraints=()), CLOSED, Purpose.FREE),
+        (replace(REQUIRED, format=find_format("glm")), CLOSED, Purpose.CALLS),
+        (replace(REQUIRED, constraints=(JsonSchema,)), CLOSED, Purpose.CALL_JSON),
+        (replace(REQUIRED, constraints=(JsonSchema,), format=find_format("glm")), CLOSED, Purpose.FREE),
     ],
 )
 def test_a_constraint_waits_for_whatever_the_model_may_write_first(goal, progress, purpose):
@@ -67,7 +75,7 @@ def test_a_constraint_waits_for_whatever_the_model_may_write_first(goal, progres
 @pytest.mark.parametrize(
     ("format", "end", "progress", "written", "prefill"),
     [
-        ("hermes", PhaseEnd.PAUSED, CLOSED, "Why.</think>", ""),
+        ("hermes", Point.ANSWER, CLOSED, "Why.</think>", ""),
         ("hermes", PhaseEnd.FINISHED, CLOSED, "Why.</think>", ""),
         ("hermes", PhaseEnd.FINISHED, OPEN, "Why.", "\n</think>"),
         ("cohere", PhaseEnd.FINISHED, OPEN, "Why.\n", "<|END_THINKING|><|START_RESPONSE|>"),
@@ -85,26 +93,65 @@ def test_nothing_follows_a_call_that_the_model_made_by_itself(goal):
     assert after(goal, THINK, PhaseEnd.FINISHED, CALLING) is None
 
 
-def test_a_named_call_is_opened_constrained_and_closed():
-    arguments = after(NAMED, THINK, PhaseEnd.FINISHED, OPEN, "Why.")
-    assert arguments == Phase(Purpose.ARGUMENTS, '\n</think><tool_call>\n{"name": "weather", "arguments": ', PARAMETERS)
-    closing = after(NAMED, arguments, PhaseEnd.FINISHED, CALLING, '{"city": "Oslo"}')
-    assert closing == Phase(Purpose.FREE, "}\n</tool_call>", generates=False)
+def test_a_named_call_is_opened_and_its_grammar_covers_the_closer():
+    calls = after(NAMED, THINK, PhaseEnd.FINISHED, OPEN, "Why.")
+    assert (calls.purpose, calls.prefill) == (Purpose.CALLS, '\n</think><tool_call>\n{"name": "weather", "arguments": ')
+    assert Gbnf(calls.constraint.gbnf).accepts(' {"city": "Oslo", "days": 2}}\n</tool_call>')
+    assert after(NAMED, calls, PhaseEnd.FINISHED, CLOSED) is None
 
 
-def test_a_required_call_lets_the_model_choose_the_name_and_go_on_afterwards():
-    name = after(REQUIRED, THINK, PhaseEnd.PAUSED, CLOSED)
-    assert (name.prefill, name.until) == ("<tool_call>\n", (Point.ARGUMENTS,))
-    assert name.constraint.schema["properties"]["name"] == {"enum": ["weather", "clock"]}
-    assert after(REQUIRED, name, PhaseEnd.FINISHED, CLOSED, "No.") is None
-    arguments = after(REQUIRED, name, PhaseEnd.PAUSED, CALLING)
-    assert arguments == Phase(Purpose.ARGUMENTS, "", PARAMETERS)
-    assert after(REQUIRED, arguments, PhaseEnd.FINISHED, CALLING, "{}").generates
+@pytest.mark.parametrize(
+    ("goal", "is_watched"),
+    [
+        (STRICT, True),
+        (replace(PLAIN, tools=TOOLS, strict_tools="all"), True),
+        (replace(STRICT, strict_tools="none"), False),
+        (replace(STRICT, constraints=()), False),
+        (replace(STRICT, constraints=(JsonSchema,), format=find_format("glm")), False),
+    ],
+)
+def test_a_free_reply_pauses_at_a_call_only_if_that_can_and_should_be_constrained(goal, is_watched):
+    assert bool(first(goal, OPEN).until) == is_watched == goal.may_continue
 
 
-@pytest.mark.parametrize("written", ["", '{"city": ', "{}}\n</tool_call>"])
-def test_a_call_is_closed_only_right_after_whole_arguments(written):
-    assert after(NAMED, Phase(Purpose.ARGUMENTS), PhaseEnd.FINISHED, CALLING, written) is None
+def test_beside_a_strict_tool_the_others_keep_free_arguments():
+    accepts = Gbnf(after(STRICT, FREE, Point.CALL, CLOSED).constraint.gbnf).accepts
+    verdicts = [accepts(f'{{"name": "{name}", "arguments": {{"x": 1}}}}</tool_call>') for name in ("weather", "clock")]
+    assert verdicts == [False, True]
+
+
+def test_a_call_to_a_tool_that_was_not_offered_goes_on_freely():
+    assert after(STRICT, FREE, Point.ARGUMENTS, replace(CALLING, calling="other")).constraint is None
+
+
+def test_with_only_schemas_the_model_names_the_tool_and_the_gateway_closes_the_call():
+    goal = replace(REQUIRED, constraints=(JsonSchema,), format=NAME_THEN_JSON)
+    name = after(goal, THINK, Point.REPLY, CLOSED)
+    assert name == Phase(Purpose.FREE, "<function=", until=(Point.ARGUMENTS,))
+    assert after(goal, name, PhaseEnd.FINISHED, CLOSED, "No.") is None
+    arguments = after(goal, name, Point.ARGUMENTS, CALLING)
+    assert arguments == Phase(Purpose.CALL_JSON, "", PARAMETERS)
+    assert after(goal, arguments, PhaseEnd.FINISHED, CALLING, "{}") == Phase(Purpose.FREE, "</function>")
+    assert not after(replace(goal, parallel_calls=False), arguments, PhaseEnd.FINISHED, CALLING, "{}").generates
+
+
+@pytest.mark.parametrize("written", ["", '{"city": ', "{}\n</tool_call>"])
+def test_a_call_is_closed_only_right_after_whole_json(written):
+    assert after(NAMED, Phase(Purpose.CALL_JSON), PhaseEnd.FINISHED, CALLING, written) is None
+
+
+@pytest.mark.parametrize("end", [PhaseEnd.FINISHED, PhaseEnd.RAMBLED])
+def test_prose_is_given_its_chance_to_lead_to_a_call_and_is_otherwise_replaced(end):
+    goal = replace(JSON, tools=TOOLS)
+    assert after(goal, THINK, Point.ANSWER, CLOSED, discarded='{"').purpose is Purpose.ANSWER
+    preamble = after(goal, THINK, Point.ANSWER, CLOSED, discarded="Let")
+    assert after(goal, preamble, Point.CALL, CLOSED) == FREE
+    assert after(goal, preamble, end, CLOSED) == Phase(Purpose.ANSWER, "", JsonSchema(SCHEMA), rewinds=True)
+
+
+def test_a_phase_that_the_engine_broke_off_is_resumed_with_no_breaks():
+    phase = first(replace(PLAIN, stop=("END",)), OPEN)
+    assert phase.breaks == ("END",) and after(PLAIN, phase, PhaseEnd.BROKEN_OFF, OPEN) == FREE
 
 
 def test_a_spent_budget_repeats_the_phase_with_the_reasoning_closed():

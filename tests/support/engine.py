@@ -6,7 +6,7 @@ import re
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from .grammar import constrained, schema_in
+from .grammar import constrained, is_constrained
 from .habits import CHAT, CONTEXT, CONTROL, GENERATE, Habits, tokens
 
 
@@ -124,7 +124,7 @@ class StandIn(Habits):
 
     def _script_for(self, body):
         prompt = self.prompt(body)
-        if prompt in self._interrupted and not schema_in(body):
+        if prompt in self._interrupted and not is_constrained(body):
             return self._interrupted.pop(prompt)
         if body.get("max_tokens") == 1 and self.kind in ("generic", "transformers"):  # their only way to count
             return Script("x")
@@ -135,8 +135,8 @@ class StandIn(Habits):
     def _output(self, body, script):
         """The tokens that the engine sends, and the last frame's choice."""
         pieces, ending = tokens(script.text) if isinstance(script.text, str) else script.text, script.finish
-        schema = None if self.drops_constraints or ending != "stop" else schema_in(body)
-        if schema and (text := constrained("".join(pieces), schema)) != "".join(pieces):
+        is_held = is_constrained(body) and ending == "stop" and not self.drops_constraints
+        if is_held and (text := constrained("".join(pieces), body)) != "".join(pieces):
             pieces = tokens(text)
         default = None if self.kind in ("llamacpp", "lmdeploy", "trtllm") else 16
         limit = min(body.get("max_tokens") or default or CONTEXT, CONTEXT - len(tokens(self.prompt(body))))

@@ -5,6 +5,10 @@ import re
 
 import jsonschema
 
+from thinkgate_parsers.integration import resolve_reference
+
+from .gbnf import Gbnf
+
 _UNCOMPILABLE = re.compile(
     r'"(uniqueItems|multipleOf|contains|propertyNames|patternProperties)": |\(\?[!=]|"format": "path"'
 )
@@ -18,24 +22,42 @@ def schema_in(body):
     return json.loads(schema) if isinstance(schema, str) else schema
 
 
+def grammar_in(body):
+    """The grammar in a request, however its engine spells it."""
+    nested = body.get("structured_outputs", {}).get("grammar") or body.get("response_format", {}).get("ebnf")
+    return body.get("grammar") or body.get("ebnf") or nested
+
+
+def is_constrained(body):
+    return bool(schema_in(body) or grammar_in(body))
+
+
 def compiles(schema):
     return not _UNCOMPILABLE.search(json.dumps(schema))
 
 
-def constrained(text, schema):
-    """The JSON value that the text begins with, if it fits. Otherwise the grammar has its way."""
+def constrained(text, body):
+    """As much of the text as completes the request's constraint. If none does, the constraint has its way."""
+    if gbnf := grammar_in(body):
+        end = Gbnf(gbnf).longest_match(text)
+        return Gbnf(gbnf).draw(None) if end is None else text[:end]
+    schema = schema_in(body)
     start = len(text) - len(text.lstrip())
     try:
         value, end = json.JSONDecoder().raw_decode(text, start)
         jsonschema.validate(value, schema)
     except (ValueError, jsonschema.ValidationError):
-        return json.dumps(_simplest(schema))
+        return json.dumps(_simplest(schema, schema))
     return text[:end]
 
 
-def _simplest(schema):
-    if "enum" in schema:
-        return schema["enum"][0]
+def _simplest(schema, root):
+    if "$ref" in schema:
+        return _simplest(resolve_reference(root, schema["$ref"]), root)
+    if "anyOf" in schema:
+        return _simplest(schema["anyOf"][0], root)
+    if "enum" in schema or "const" in schema:
+        return schema["enum"][0] if "enum" in schema else schema["const"]
     if schema.get("type", "object") == "object":
-        return {key: _simplest(schema["properties"][key]) for key in schema.get("required", ())}
+        return {key: _simplest(schema["properties"][key], root) for key in schema.get("required", ())}
     return _SIMPLEST[schema["type"]]

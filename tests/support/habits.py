@@ -18,14 +18,15 @@ _COMMON = "model prompt stream stream_options max_tokens temperature top_p seed"
 _PENALTIES = "presence_penalty frequency_penalty logit_bias"
 _SPECIAL = "skip_special_tokens spaces_between_special_tokens"
 _EXTRA = "top_k min_p repetition_penalty"
+_LLAMACPP = "repeat_penalty preserved_tokens timings_per_token"
 FIELDS = {
     kind: set(f"{_COMMON} {fields}".split())
     for kind, fields in {
-        "vllm": f"{_PENALTIES} {_EXTRA} {_SPECIAL} add_special_tokens logprobs response_format stop",
+        "vllm": f"{_PENALTIES} {_EXTRA} {_SPECIAL} add_special_tokens logprobs response_format structured_outputs stop",
         "trtllm": f"{_PENALTIES} {_EXTRA} {_SPECIAL} add_special_tokens logprobs response_format",
-        "sglang": f"{_PENALTIES} {_EXTRA} skip_special_tokens logprobs json_schema stop",
+        "sglang": f"{_PENALTIES} {_EXTRA} skip_special_tokens logprobs json_schema ebnf stop",
         "lmdeploy": f"{_EXTRA} {_SPECIAL}",
-        "llamacpp": f"{_PENALTIES} top_k min_p repeat_penalty logprobs json_schema preserved_tokens timings_per_token",
+        "llamacpp": f"{_PENALTIES} {_LLAMACPP} top_k min_p logprobs json_schema grammar",
         "transformers": "generation_config",
         "generic": _PENALTIES,
     }.items()

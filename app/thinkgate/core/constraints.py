@@ -1,7 +1,6 @@
 """What an engine can be told to hold its output to. Each engine lists the kinds that it takes, and spells them."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from .json import Json
 
@@ -13,4 +12,11 @@ class JsonSchema:
     schema: Json
 
 
-Constraint: TypeAlias = JsonSchema
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """The output is a text that the grammar accepts."""
+
+    gbnf: str
+
+
+Constraint = JsonSchema | Grammar

@@ -3,7 +3,7 @@ from functools import lru_cache
 from urllib.parse import urlencode
 
 from ..core.completion import EngineRequest
-from ..core.constraints import JsonSchema
+from ..core.constraints import Grammar, JsonSchema
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.template_source import TemplateSource
@@ -19,7 +19,7 @@ class LlamaCpp(Engine):
     capabilities = EngineCapabilities(
         ALL_SAMPLING,
         renamed={"repetition_penalty": "repeat_penalty"},
-        constraints=(JsonSchema,),
+        constraints=(JsonSchema, Grammar),
         merges_all_of=True,
         logprobs=True,
         awaits_close=True,  # or the continuation is given another slot
@@ -45,6 +45,8 @@ class LlamaCpp(Engine):
         if request.running_counts:
             body["timings_per_token"] = True
         match request.constraint:
+            case Grammar(gbnf):
+                body["grammar"] = gbnf
             case JsonSchema(schema):
                 body["json_schema"] = schema
         return body

@@ -1,7 +1,7 @@
 """Decides what to send after an engine has refused a request. The choice rests on counts, not on the error's words.
 
 Two things that the gateway chose itself can be the cause: a token limit that does not fit beside the prompt, which
-some releases refuse where others lower it, and a schema that the engine's grammar cannot compile.
+some releases refuse where others lower it, and a constraint that the engine cannot compile.
 """
 
 from dataclasses import replace
@@ -21,7 +21,7 @@ class Attempts:
     def __init__(self, request: EngineRequest, *, merges_all_of: bool) -> None:
         self.request = request
         self.lowered_limit = False  # that was the last change
-        self._constraints: list[JsonSchema | None] = []
+        self._constraints: list[JsonSchema | None] = [None] if request.constraint else []
         if isinstance(request.constraint, JsonSchema):
             schemas = loosenings(request.constraint.schema, merges_all_of=merges_all_of)
             self._constraints = [*map(JsonSchema, schemas), None]

@@ -1,7 +1,7 @@
 import json
 
 from ..core.completion import EngineRequest
-from ..core.constraints import JsonSchema
+from ..core.constraints import Grammar, JsonSchema
 from ..core.json import Json
 from ..core.prompt import Prompt
 from .base import ALL_SAMPLING, Engine, EngineCapabilities, running_usage
@@ -17,7 +17,7 @@ class Sglang(Engine):
     capabilities = EngineCapabilities(
         ALL_SAMPLING,
         top_k_off=-1,
-        constraints=(JsonSchema,),
+        constraints=(JsonSchema, Grammar),
         logprobs=True,
         hidden_reserve=64,  # for speculative decoding
         max_breaks=4,
@@ -54,6 +54,8 @@ class Sglang(Engine):
         body = self.common_fields(request) | running_usage(request) | {"skip_special_tokens": False}
         body |= {"prompt": ids or await self.with_one_bos(request.prompt), "max_tokens": limit}
         match request.constraint:
+            case Grammar(gbnf):
+                body["ebnf"] = gbnf
             case JsonSchema(schema):
                 body["json_schema"] = json.dumps(schema)
         return body

@@ -1,5 +1,5 @@
 from ..core.completion import EngineRequest
-from ..core.constraints import JsonSchema
+from ..core.constraints import Grammar, JsonSchema
 from ..core.json import Json
 from ..core.prompt import Prompt
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities, running_usage
@@ -10,7 +10,9 @@ class Trtllm(Engine):
     """TensorRT-LLM's server. It refuses any field that it does not know, and null in most that it does."""
 
     kind = "trtllm"
-    capabilities = EngineCapabilities(ALL_SAMPLING, constraints=(JsonSchema,), logprobs=True, reduces_limit=True)
+    capabilities = EngineCapabilities(
+        ALL_SAMPLING, constraints=(JsonSchema, Grammar), logprobs=True, reduces_limit=True
+    )
 
     @classmethod
     def recognises(cls, listed: ListedModel) -> bool:
@@ -20,6 +22,8 @@ class Trtllm(Engine):
         body = self.common_fields(request) | KEEP_SPECIAL_TOKENS | running_usage(request)
         body["add_special_tokens"] = request.prompt.lacks_bos
         match request.constraint:
+            case Grammar(gbnf):
+                body["response_format"] = {"type": "ebnf", "ebnf": gbnf}
             case JsonSchema(schema):
                 body["response_format"] = {"type": "json", "schema": schema}  # type json_schema may lose its schema
         return body

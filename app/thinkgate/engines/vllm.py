@@ -1,5 +1,5 @@
 from ..core.completion import EngineRequest
-from ..core.constraints import JsonSchema
+from ..core.constraints import Grammar, JsonSchema
 from ..core.json import Json
 from ..core.prompt import Prompt
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities, running_usage
@@ -12,7 +12,7 @@ class Vllm(Engine):
     capabilities = EngineCapabilities(
         ALL_SAMPLING,
         top_k_off=-1,  # every release takes this; only later ones take 0
-        constraints=(JsonSchema,),
+        constraints=(JsonSchema, Grammar),
         logprobs=True,
         max_breaks=4,
     )
@@ -37,6 +37,8 @@ class Vllm(Engine):
         body = self.common_fields(request) | KEEP_SPECIAL_TOKENS | running_usage(request)
         body |= {"add_special_tokens": request.prompt.lacks_bos, "max_tokens": await self._limit(request)}
         match request.constraint:
+            case Grammar(gbnf):
+                body["structured_outputs"] = {"grammar": gbnf}
             case JsonSchema(schema):
                 body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         return body

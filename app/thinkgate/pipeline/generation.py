@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Self
 
 from msgspec import structs
@@ -12,7 +13,6 @@ from thinkgate_parsers.integration import SteerableParser, next_index, starting_
 
 from ..config.schema import MB, Limits
 from ..core.completion import EngineRequest
-from ..core.constraints import JsonSchema
 from ..core.errors import ApiError, SetupError, bad_request, unsupported
 from ..core.events import Batch, Preparation, Usage
 from ..core.offload import off_loop_if_large
@@ -22,8 +22,10 @@ from ..models.chat_model import ChatModel
 from ..models.model import Model
 from ..templates.rendering import render
 from .filters import filters_for
-from .planner import Goal
+from .phases import Goal
+from .reader import ReplyReader
 from .runner import ChoiceRunner
+from .unfence import Unfence
 from .validation import check_schema
 
 
@@ -40,7 +42,7 @@ class Generation:
             raise ApiError(503, f"The model cannot be served: {error}.", code="model_unavailable") from None
         _check_support(chat, request)
         goal = _goal(chat, request)
-        if request.answer_schema or goal.constrains_calls:
+        if request.answer_schema or _forces_schemas(goal):
             await asyncio.to_thread(_check_schemas, request, goal)
         prompt = await off_loop_if_large(request.size, lambda: render(chat.profile, request))
         return cls(chat, request, goal, prompt, int(limits.reply_mb * MB))
@@ -54,9 +56,9 @@ class Generation:
             # With one seed, every choice would be the same.
             own = sampling if sampling.seed is None else structs.replace(sampling, seed=sampling.seed + index)
             base = EngineRequest(prompt, own, limit, logprobs=request.logprobs, markers=chat.markers)
-            parser = _parser(chat, request, goal, prompt)
-            filters = filters_for(request, chat.profile, prompt)
-            self._runners.append(ChoiceRunner(chat.engine, base, request, goal, parser, filters, max_chars))
+            filters = [*filters_for(request, chat.profile, prompt), *([Unfence()] if request.answer_schema else [])]
+            reader = ReplyReader(request, goal, prompt, partial(_parser, chat, request, goal), filters, max_chars)
+            self._runners.append(ChoiceRunner(chat.engine, base, goal, reader))
 
     def batches(self) -> AsyncGenerator[Batch, None]:
         """Runs the choices, and gives their events as they come."""
@@ -71,6 +73,10 @@ class Generation:
     @property
     def failed_calls(self) -> Counter[str]:
         return sum((runner.reader.failed_calls for runner in self._runners), Counter[str]())
+
+    @property
+    def recoveries(self) -> Counter[str]:
+        return sum((runner.reader.recoveries for runner in self._runners), Counter[str]())
 
     async def _interleaved(self) -> AsyncGenerator[Batch, None]:
         queue = asyncio.Queue[Batch | Exception | None](maxsize=1)  # so that a slow client holds back every choice
@@ -106,10 +112,15 @@ def _check_support(chat: ChatModel, request: Request) -> None:
         raise unsupported("continue_final_message", "a continued message cannot also be a forced call or JSON")
 
 
+def _forces_schemas(goal: Goal) -> bool:
+    """Whether every reply rests on the tools' schemas. Elsewhere, one that is not valid only guides the model."""
+    return goal.must_call and goal.can_constrain_calls and goal.format.writes_json
+
+
 def _check_schemas(request: Request, goal: Goal) -> None:
     if request.answer_schema:
         check_schema(request.answer_schema.schema, request.answer_schema.param)
-    for tool in goal.tools if goal.constrains_calls else ():
+    for tool in goal.tools if _forces_schemas(goal) else ():
         check_schema(tool.parameters, "tools")
 
 
@@ -123,7 +134,9 @@ def _goal(chat: ChatModel, request: Request) -> Goal:
         stop=request.stop,
         thinking_budget=chat.config.thinking_budget if request.thinking.budget is None else request.thinking.budget,
         first_call_index=next_index(call.id for turn in request.turns for call in turn.calls),
-        can_constrain=JsonSchema in chat.engine.capabilities.constraints,
+        strict_tools=chat.config.strict_tools,
+        constraints=chat.engine.capabilities.constraints,
+        escape=chat.profile.escaper.value,
         expects_thought=chat.profile.expects_thought,
     )
 

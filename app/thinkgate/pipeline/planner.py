@@ -3,7 +3,7 @@
 Theory of operation
 -------------------
 A constraint binds from an engine request's first token, so it would bind the reasoning too. The gateway therefore lets
-the model think freely, and takes over afterwards. A phase names the points at which the parser is to pause. At a
+the model write freely, and takes over where it has to. A phase names the points at which the parser is to pause. At a
 pause, the engine's stream is closed and the text beyond the point is thrown away. The next phase's prompt is all the
 text so far, plus a prefill that the gateway writes for the model, and it may carry a constraint. One parser reads the
 text of every phase, prefills included, so the client sees one reply. The engine's prefix cache makes it cheap.
@@ -11,137 +11,65 @@ text of every phase, prefills included, so the client sees one reply. The engine
 The planner is two pure functions: `first_phase`, and `next_phase`, which is told how the last phase ended.
 
     most requests      FREE
+    strict tools       FREE -> CALLS                  if the model begins a call
+    a required call    THINK -> CALLS                 after a prefill that opens the call
     a JSON answer      THINK -> ANSWER
-    a required call    THINK -> NAME -> ARGUMENTS -> FREE       where the engine can constrain the format
-                       THINK -> FREE                            elsewhere, after a prefill that opens the call
+    both tools and it  THINK -> PREAMBLE -> ANSWER    if the model begins with prose, and no call follows
 
-THINK is left out when the prompt has closed the reasoning, and NAME when only one tool is allowed. A phase whose
-thinking budget runs out is repeated, with a prefill that closes the reasoning. A token limit or a stop string ends the
-reply in any phase. The first phase also names breaks: strings at which an engine may end the stream itself, and so
-give its full counts. If the phase was not over there, it is simply resumed.
+THINK is left out when the prompt has closed the reasoning. An engine with no grammars gets CALL_JSON and then FREE in
+place of CALLS, and one with no constraints gets FREE. A phase whose thinking budget runs out is repeated, with a
+prefill that closes the reasoning. A token limit or a stop string ends the reply in any phase. The first phase also
+names breaks: strings at which an engine may end the stream itself, and so give its full counts. If the phase was not
+over there, it is simply resumed.
 
 Example
 -------
 `tool_choice` names `weather`, and the format is hermes.
 
-    phase       prefill                                         the model writes            end
-    THINK                                                       <think>Hm.</think>No need   PAUSED before "No"
-    ARGUMENTS   <tool_call>{"name": "weather", "arguments":     {"city": "Oslo"}            FINISHED
-    FREE        }</tool_call>                                   (it is not asked)           FINISHED
+    phase   prefill                                       the model writes                end
+    THINK                                                 <think>Hm.</think>No need       PAUSED before "No"
+    CALLS   <tool_call>{"name": "weather", "arguments":   {"city": "Oslo"}}</tool_call>   STOPPED after the one call
 """
 
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
 
-from thinkgate_parsers import Format
 from thinkgate_parsers.integration import (
+    Place,
     Point,
     Progress,
+    Signature,
     Thinking,
     call_closers,
-    call_closing,
+    calls_grammar,
+    end_of_call,
     end_of_reasoning,
+    envelope_schema,
+    has_envelope,
     is_json,
-    name_schema,
     reasoning_closers,
     rule_out_reasoning,
     start_of_answer,
     start_of_call,
 )
 
-from ..core.constraints import Constraint, JsonSchema
-from ..core.json import Json
+from ..core.constraints import Grammar, JsonSchema
 from ..core.prompt import Generated, Prompt
-from ..core.request import Tool
+from .phases import Goal, Outcome, Phase, PhaseEnd, Purpose
 
-
-@dataclass(frozen=True, slots=True)
-class Goal:
-    """What one request demands of its reply, and what the model and the engine offer for reaching that."""
-
-    format: Format
-    tools: tuple[Tool, ...] = ()  # those that may be called
-    must_call: bool = False
-    parallel_calls: bool = True
-    answer_schema: Json | None = None
-    stop: tuple[str, ...] = ()
-    thinking_budget: int | None = None
-    first_call_index: int = 0
-    can_constrain: bool = False  # the engine takes a JSON Schema
-    expects_thought: bool = True  # the model may open reasoning that the prompt has not
-
-    @property
-    def constrains_calls(self) -> bool:
-        return self.must_call and self.can_constrain and self.format.writes_json
-
-    @property
-    def constrains_answer(self) -> bool:
-        return self.answer_schema is not None and self.can_constrain
-
-    @property
-    def may_continue(self) -> bool:
-        """Whether the reply can take more than one phase."""
-        return self.must_call or self.constrains_answer or self.thinking_budget is not None or self.may_stop
-
-    @property
-    def may_stop(self) -> bool:
-        """Whether the gateway may end the reply before the model does."""
-        return bool(self.stop or (self.tools and not self.parallel_calls))
-
-
-class Purpose(Enum):
-    """What a phase is for."""
-
-    FREE = auto()  # the rest of the reply, as the model likes
-    THINK = auto()  # the reasoning, and no further
-    ANSWER = auto()  # the answer, held to its schema
-    NAME = auto()  # the name of a call that the gateway has opened
-    ARGUMENTS = auto()  # that call's arguments, held to their schema
-
-
-@dataclass(frozen=True, slots=True)
-class Phase:
-    """One step of a reply: a prefill, and then an engine request."""
-
-    purpose: Purpose
-    prefill: str = ""
-    constraint: Constraint | None = None
-    until: tuple[Point, ...] = ()
-    generates: bool = True  # otherwise the prefill is all there is
-    budget: int | None = None  # for all of the reply's reasoning, not only this phase's
-    breaks: tuple[str, ...] = ()  # strings near which it is likely to be interrupted
-    follows_budget: bool = False  # its prefill closes reasoning that had spent the budget
-
-
-class PhaseEnd(Enum):
-    """Why a phase ended."""
-
-    FINISHED = auto()  # the model ended its turn, or completed its constraint
-    TRUNCATED = auto()  # the token limit or the context ran out
-    PAUSED = auto()  # the parser reached one of the phase's points
-    BUDGET_SPENT = auto()
-    STOPPED = auto()  # a stop string came, or the one call that is allowed is over
-    BROKEN_OFF = auto()  # the engine ended the stream at a break, and none of the above applied there
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """How a phase ended, and where that leaves the reply."""
-
-    end: PhaseEnd
-    progress: Progress
-    prompt: Prompt  # with all of the reply so far
+_CALL_POINTS = (Point.CALL, Point.ARGUMENTS)
+_STARTS_OF_JSON = ("{", "[", "`")  # the last opens a code fence
 
 
 def first_phase(goal: Goal, progress: Progress, prompt: Prompt) -> Phase:
     is_open = progress.thinking is Thinking.OPEN
     may_think = is_open or (progress.thinking is Thinking.UNDECIDED and goal.expects_thought)
     if goal.must_call:
-        phase = Phase(Purpose.THINK, until=(Point.REPLY,)) if may_think else _open_call(goal, progress, prompt.text)
+        phase = Phase(Purpose.THINK, until=(Point.REPLY,)) if may_think else _force_call(goal, progress, prompt.text)
     elif goal.constrains_answer:
-        phase = Phase(Purpose.THINK, until=(Point.ANSWER,)) if may_think or goal.tools else _answer(goal, "")
+        thinking = Phase(Purpose.THINK, until=(Point.ANSWER, *goal.call_points))
+        phase = thinking if may_think or goal.tools else _answer(goal)
     else:
-        phase = Phase(Purpose.FREE)
+        phase = _free(goal)
     phase = _with_breaks(goal, _with_budget(goal, phase))
     return _close_reasoning(goal, phase, progress, prompt.text) if is_open and goal.thinking_budget == 0 else phase
 
@@ -159,48 +87,73 @@ def next_phase(goal: Goal, last: Phase, outcome: Outcome) -> Phase | None:
 
 
 def _successor(goal: Goal, done: Purpose, outcome: Outcome) -> Phase | None:
-    progress, paused = outcome.progress, outcome.end is PhaseEnd.PAUSED
+    progress = outcome.progress
+    if outcome.point in _CALL_POINTS:
+        return _take_over_call(goal, outcome)
     match done:
         case Purpose.THINK if goal.must_call:
             # A model may end its turn with a call inside its reasoning. That is the call.
-            return None if progress.calling else _open_call(goal, progress, outcome.prompt.text)
-        case Purpose.THINK if paused:
-            return _answer(goal, "")
+            return None if progress.calling else _force_call(goal, progress, outcome.prompt.text)
+        case Purpose.THINK if outcome.point is Point.ANSWER:
+            # With channels the pause comes right after a header, and so shows nothing of the text.
+            is_prose = goal.tools and not outcome.discarded.lstrip().startswith(_STARTS_OF_JSON)
+            return Phase(Purpose.PREAMBLE, until=_CALL_POINTS) if is_prose else _answer(goal)
         case Purpose.THINK if not progress.has_reply:  # it ended its turn with nothing but reasoning
             text = outcome.prompt.text
             closer = _closer(goal, progress, text)
             return _answer(goal, closer + start_of_answer(goal.format, text + closer))
-        case Purpose.NAME if paused:
-            return _arguments(goal, progress.calling, "")
-        case Purpose.ARGUMENTS:
-            # The constraint ends the text with the arguments. If the engine dropped it, the model has closed the call.
+        case Purpose.PREAMBLE:
+            return replace(_answer(goal), rewinds=True)
+        case Purpose.CALL_JSON:
+            # The constraint ends the text with the JSON. If the engine dropped it, the model has closed the call.
             written = outcome.prompt.segments[-1]
             if isinstance(written, Generated) and is_json(written.text):
-                return Phase(Purpose.FREE, call_closing(goal.format, progress.calling), generates=goal.parallel_calls)
+                return replace(_free(goal, end_of_call(goal.format, progress.calling)), generates=goal.parallel_calls)
     return None
 
 
-def _answer(goal: Goal, prefill: str) -> Phase:
+def _free(goal: Goal, prefill: str = "") -> Phase:
+    return Phase(Purpose.FREE, prefill, until=goal.call_points)
+
+
+def _answer(goal: Goal, prefill: str = "") -> Phase:
     assert goal.answer_schema is not None
-    return Phase(Purpose.ANSWER, prefill, JsonSchema(goal.answer_schema))
+    return Phase(Purpose.ANSWER, prefill, JsonSchema(goal.escape(goal.answer_schema)))
 
 
-def _open_call(goal: Goal, progress: Progress, text: str) -> Phase:
-    names = [tool.name for tool in goal.tools]
-    only_name = names[0] if len(names) == 1 else None
+def _force_call(goal: Goal, progress: Progress, text: str) -> Phase:
+    """Opens a call for the model. Its name is written too if there is only one, unless a schema has to hold that."""
+    holds_name = goal.can_constrain_calls and Grammar not in goal.constraints and has_envelope(goal.format)
+    name = goal.tools[0].name if len(goal.tools) == 1 and not holds_name else ""
     prefill = _closer(goal, progress, text)
-    prefill += start_of_call(goal.format, text + prefill, only_name, goal.first_call_index)
-    if not goal.constrains_calls:
+    prefill += start_of_call(goal.format, text + prefill, name or None, goal.first_call_index)
+    if not goal.can_constrain_calls:
         return Phase(Purpose.FREE, prefill)
-    if only_name:
-        return _arguments(goal, only_name, prefill)
-    schema = name_schema(goal.format, names)
-    return Phase(Purpose.NAME, prefill, JsonSchema(schema) if schema else None, until=(Point.ARGUMENTS,))
+    return _constrain_call(goal, Place.NAMED if name else Place.BEFORE_NAME, name, prefill)
 
 
-def _arguments(goal: Goal, name: str, prefill: str) -> Phase:
-    tool = next(tool for tool in goal.tools if tool.name == name)
-    return Phase(Purpose.ARGUMENTS, prefill, JsonSchema(tool.parameters))
+def _take_over_call(goal: Goal, outcome: Outcome) -> Phase:
+    """Goes on with a call that the model has begun: under a constraint, if one applies to it."""
+    name = outcome.progress.calling if outcome.point is Point.ARGUMENTS else ""
+    is_wanted = goal.must_call or outcome.point in goal.call_points
+    if not is_wanted or (name and name not in (tool.name for tool in goal.tools)):
+        return _free(goal)
+    return _constrain_call(goal, Place.NAMED if name else Place.OPENED, name, "", in_list=outcome.progress.in_list)
+
+
+def _constrain_call(goal: Goal, place: Place, name: str, prefill: str, *, in_list: bool = False) -> Phase:
+    # A grammar limits what a tag's value may hold, so a forced call is held to its schema only if that is JSON.
+    is_held = goal.must_call and goal.format.writes_json
+    tools = [Signature(tool.name, goal.escape(tool.parameters), is_held or goal.is_strict(tool)) for tool in goal.tools]
+    if Grammar in goal.constraints:
+        grammar = calls_grammar(goal.format, tools, place, name=name, parallel=goal.parallel_calls, in_list=in_list)
+        return Phase(Purpose.CALLS, prefill, Grammar(grammar))
+    if schema := envelope_schema(goal.format, tools):
+        return Phase(Purpose.CALL_JSON, prefill, JsonSchema(schema))
+    if not name:  # only the model can write it
+        return Phase(Purpose.FREE, prefill, until=(Point.ARGUMENTS,))
+    tool = next(tool for tool in tools if tool.name == name)
+    return Phase(Purpose.CALL_JSON, prefill, JsonSchema(dict(tool.parameters))) if tool.strict else _free(goal)
 
 
 def _closer(goal: Goal, progress: Progress, text: str) -> str:
@@ -221,7 +174,8 @@ def _with_breaks(goal: Goal, phase: Phase) -> Phase:
     if phase.purpose is Purpose.THINK:
         return replace(phase, breaks=reasoning_closers(goal.format))
     one_call = call_closers(goal.format) if goal.tools and not goal.parallel_calls else ()
-    return replace(phase, breaks=goal.stop + one_call) if phase.purpose is Purpose.FREE else phase
+    at_call = goal.format.openers[:1] if goal.call_points else one_call
+    return replace(phase, breaks=goal.stop + at_call) if phase.purpose is Purpose.FREE else phase
 
 
 def _close_reasoning(goal: Goal, phase: Phase, progress: Progress, text: str) -> Phase:

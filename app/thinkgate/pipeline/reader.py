@@ -1,25 +1,28 @@
 """Turns the deltas of one choice into events, and notices when a phase has to end. It does no I/O."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import structs
 
-from thinkgate_parsers import CallAbort, CallStart, Reasoning
+from thinkgate_parsers import CallAbort, CallStart, Reasoning, Text
 from thinkgate_parsers import Event as ParserEvent
 from thinkgate_parsers.integration import Point, SteerableParser, Thinking
 
 from ..core.completion import Delta
 from ..core.errors import bad_output
 from ..core.events import Event, Finish, Raw
+from ..core.prompt import Prompt
 from ..core.request import Request
 from .filters import Filter
 from .logprobs import LogprobMatcher
-from .planner import Phase, PhaseEnd
+from .phases import Goal, Outcome, Phase, PhaseEnd, Purpose
 from .transcript import Transcript
 from .usage import UsageCounter
 
-INTERRUPTIONS = (PhaseEnd.PAUSED, PhaseEnd.BUDGET_SPENT, PhaseEnd.STOPPED)  # the ends that the gateway brings about
+# The ends that the gateway brings about.
+INTERRUPTIONS = (PhaseEnd.PAUSED, PhaseEnd.BUDGET_SPENT, PhaseEnd.STOPPED, PhaseEnd.RAMBLED)
+_LONGEST_PREAMBLE = 1000  # characters
 _ENDS = {"stop": PhaseEnd.FINISHED, "length": PhaseEnd.TRUNCATED, "break": PhaseEnd.BROKEN_OFF}
 
 
@@ -31,38 +34,60 @@ class ReplyReader:
 
     def __init__(
         self,
-        parser: SteerableParser,
-        filters: list[Filter],
         request: Request,
-        transcript: Transcript | None,
+        goal: Goal,
+        prompt: Prompt,
+        new_parser: Callable[[Prompt], SteerableParser],
+        filters: list[Filter],
         max_chars: int,
     ) -> None:
-        self._parser, self._transcript, self._chars_left, self._traced = parser, transcript, max_chars, request.traced
-        self._filters = filters
+        self._new_parser, self._parser, self._filters = new_parser, new_parser(prompt), filters
+        self._chars_left, self._traced, self._may_stop = max_chars, request.traced, goal.may_stop
+        # A reply of one phase keeps none of its text, so that a long stream takes no more memory than a short one.
+        self.transcript, self._keeps_text = Transcript(prompt), goal.may_continue
         self._logprobs = None if request.logprobs is None else LogprobMatcher(request.logprobs)
         self._budget: int | None = None
-        self._has_call = False
-        self.may_interrupt = self.engine_has_finished = False
+        self._preamble: list[ParserEvent] | None = None  # held until a call follows it
+        self._discarded = ""  # by the last pause
+        self._has_call = self._may_interrupt = self.engine_has_finished = False
         self.end = PhaseEnd.FINISHED
         self.counter = UsageCounter()
         self.failed_calls = Counter[str]()
 
+    @property
+    def needs_running_counts(self) -> bool:
+        """Whether this phase's tokens have to be counted before its end."""
+        return self._may_interrupt or self._parser.thinking is not Thinking.CLOSED
+
+    @property
+    def recoveries(self) -> Counter[str]:
+        return Counter(str(recovery.kind) for recovery in self._parser.recoveries)
+
+    def outcome(self) -> Outcome:
+        point = pause.point if (pause := self._parser.pause) else None
+        return Outcome(self.end, self._parser.progress(), self.transcript.prompt, point, self._discarded)
+
     def begin(self, phase: Phase) -> list[Event]:
         """Starts a phase, and reads its prefill."""
+        if phase.rewinds:
+            self.transcript.rewind()
+            self._parser = self._new_parser(self.transcript.prompt)
+            if self._logprobs:
+                self._logprobs.discard_waiting()
         self.end, self._budget, self.engine_has_finished = PhaseEnd.FINISHED, phase.budget, False
-        self.may_interrupt = bool(self._filters or phase.until) or phase.budget is not None
+        self._may_interrupt = self._may_stop or bool(phase.until) or phase.budget is not None
+        self._preamble = [] if phase.purpose is Purpose.PREAMBLE else None
         self._parser.pause_at(phase.until)
-        if self._transcript:
-            self._transcript.begin_phase(phase.prefill)
+        self.transcript.begin_phase(phase.prefill)
         return self._feed(phase.prefill, by_model=False)
 
     def read(self, deltas: list[Delta]) -> list[Event]:
         """Reads deltas until they run out or one interrupts the phase. After the last text, only counts are read."""
         events: list[Event] = []
         texts: list[str] = []
-        may_join = not (self.may_interrupt or self._logprobs)
+        may_join = not (self._may_interrupt or self._logprobs)
         for delta in deltas if self._budget is None else self._divided_at_budget(deltas):
-            if self.may_interrupt and self.end in INTERRUPTIONS and not self.engine_has_finished:
+            if self._may_interrupt and self.end in INTERRUPTIONS and not self.engine_has_finished:
                 break
             counted = self.counter.generated
             self.counter.add(delta)
@@ -79,7 +104,8 @@ class ReplyReader:
 
     def finish(self) -> list[Event]:
         """Ends the reply. The last of the events is its Finish."""
-        events = self._filtered(self._parser.finish(cut=self.end is PhaseEnd.TRUNCATED), final=True)
+        parsed = [*(self._preamble or ()), *self._parser.finish(cut=self.end is PhaseEnd.TRUNCATED)]
+        events = self._filtered(parsed, final=True)
         if self._logprobs:
             events = self._logprobs.attach(None, events)
         if self.end is PhaseEnd.TRUNCATED:
@@ -119,15 +145,25 @@ class ReplyReader:
         if self._chars_left < 0:
             raise bad_output("The model's reply is longer than the gateway will hold (limits.reply_mb).")
         parsed = self._parser.feed(text)
-        if self._transcript:
+        if self._keeps_text:
             if by_model:
-                self._transcript.add(text)
+                self.transcript.add(text)
             if pause := self._parser.pause:
                 self.end = PhaseEnd.BUDGET_SPENT if pause.point is Point.REASONING else PhaseEnd.PAUSED
-                self._transcript.drop_tail(pause.discarded)
+                self._discarded = self.transcript.drop_tail(pause.discarded)
                 text = text[: max(len(text) - pause.discarded, 0)]
-        events = self._filtered(parsed)
+        events = self._filtered(parsed if self._preamble is None else self._after_preamble(self._preamble, parsed))
         return [Raw(text, by_model), *events] if self._traced and text else events
+
+    def _after_preamble(self, preamble: list[ParserEvent], events: list[ParserEvent]) -> list[ParserEvent]:
+        """Adds the events to the preamble, and gives all of it once a call has begun."""
+        preamble += events
+        if self.end is PhaseEnd.PAUSED:
+            self._preamble = None
+            return preamble
+        if sum(len(event.text) for event in preamble if isinstance(event, Text)) > _LONGEST_PREAMBLE:
+            self.end = PhaseEnd.RAMBLED
+        return []
 
     def _filtered(self, events: list[ParserEvent], *, final: bool = False) -> list[Event]:
         for stage in self._filters:

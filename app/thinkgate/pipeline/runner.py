@@ -4,44 +4,29 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from thinkgate_parsers.integration import SteerableParser, Thinking
-
 from ..core.completion import EngineRequest
 from ..core.errors import OVERFLOW, ApiError
 from ..core.events import Batch, Event
-from ..core.request import Request
 from ..engines.base import Engine
 from .checks import ReplyChecker
-from .filters import Filter
-from .planner import Goal, Outcome, Phase, PhaseEnd, first_phase, next_phase
+from .phases import Goal, Phase, PhaseEnd
+from .planner import first_phase, next_phase
 from .reader import INTERRUPTIONS, ReplyReader
-from .transcript import Transcript
 
 
 class ChoiceRunner:
     """One choice of one request. `base` is the engine request that each phase makes its own changes to."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        base: EngineRequest,
-        request: Request,
-        goal: Goal,
-        parser: SteerableParser,
-        filters: list[Filter],
-        max_chars: int,
-    ) -> None:
-        self._engine, self._base, self._goal, self._parser = engine, base, goal, parser
-        self._transcript = Transcript(base.prompt)
-        self._checker = ReplyChecker(goal) if goal.must_call or goal.answer_schema is not None else None
-        # A reply of one phase keeps none of its text, so that a long stream takes no more memory than a short one.
-        self.reader = ReplyReader(parser, filters, request, self._transcript if goal.may_continue else None, max_chars)
+    def __init__(self, engine: Engine, base: EngineRequest, goal: Goal, reader: ReplyReader) -> None:
+        self._engine, self._base, self._goal, self.reader = engine, base, goal, reader
+        checker = ReplyChecker(goal, reader.failed_calls)
+        self._checker = checker if checker.has_work else None
 
     async def run(self, index: int) -> AsyncGenerator[Batch, None]:
         """Gives the choice's events. The first come with the engine's first frame, so a refusal can be a status."""
         reader, usage = self.reader, self.reader.counter.usage
         events: list[Event] = []
-        phase: Phase | None = first_phase(self._goal, self._parser.progress(), self._base.prompt)
+        phase: Phase | None = first_phase(self._goal, reader.outcome().progress, self._base.prompt)
         while phase:
             events += reader.begin(phase)
             generates = phase.generates and reader.end is PhaseEnd.FINISHED
@@ -67,7 +52,7 @@ class ChoiceRunner:
                     reader.counter.end_phase()
                 if reader.end in INTERRUPTIONS and not usage.prompt:  # the stream was closed before the engine said
                     usage.prompt = await self._count_prompt()
-            phase = next_phase(self._goal, phase, Outcome(reader.end, self._parser.progress(), self._transcript.prompt))
+            phase = next_phase(self._goal, phase, reader.outcome())
         events += reader.finish()
         if self._checker:
             await self._checker.check(events)
@@ -78,7 +63,7 @@ class ChoiceRunner:
         return None if limit is None else max(limit - self.reader.counter.usage.completion, 0)
 
     def _engine_request(self, phase: Phase) -> EngineRequest:
-        prompt = self._transcript.prompt
+        prompt = self.reader.transcript.prompt
         if phase.constraint:  # tokenizers join a space to the word after it, so one at the end misleads the model
             prompt = prompt.without_tail(len(text := prompt.text) - len(text.rstrip(" ")))
         return replace(
@@ -86,7 +71,7 @@ class ChoiceRunner:
             prompt=prompt,
             max_tokens=self._tokens_left(),
             constraint=phase.constraint,
-            running_counts=self.reader.may_interrupt or self._parser.thinking is not Thinking.CLOSED,
+            running_counts=self.reader.needs_running_counts,
             may_continue=bool(phase.until) or phase.budget is not None,
             # An engine holds back the start of a stop string, which would part the text from its log probabilities.
             breaks=phase.breaks if self._base.logprobs is None else (),

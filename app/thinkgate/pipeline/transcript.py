@@ -21,5 +21,12 @@ class Transcript:
     def add(self, text: str) -> None:
         self._generated.append(text)
 
-    def drop_tail(self, length: int) -> None:
-        self._prompt, self._generated = self.prompt.without_tail(length), []
+    def drop_tail(self, length: int) -> str:
+        """Removes the last characters, and gives them."""
+        prompt = self.prompt
+        self._prompt, self._generated = prompt.without_tail(length), []
+        return prompt.reply[-length:] if length else ""
+
+    def rewind(self) -> None:
+        """Removes what the last engine request wrote."""
+        self._generated = []

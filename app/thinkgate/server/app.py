@@ -49,7 +49,7 @@ def create_app(config: Config) -> FastAPI:
             allow_origins=config.cors_origins,
             allow_methods=everything,
             allow_headers=everything,
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "retry-after", "x-should-retry"],
         )
     return app
 

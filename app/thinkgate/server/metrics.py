@@ -27,8 +27,12 @@ class Metrics:
         )
         self.tokens = Counter("thinkgate_tokens", "Tokens by kind", ["model", "kind"], registry=own)
         self.failed_calls = Counter(
-            "thinkgate_failed_tool_calls", "Calls that were cut or malformed", ["model", "reason"], registry=own
+            "thinkgate_failed_tool_calls",
+            "Calls that went wrong",
+            ["model", "reason"],
+            registry=own,
         )
+        self.recoveries = Counter("thinkgate_recoveries", "Slips that were read", ["model", "kind"], registry=own)
 
     def report(self) -> bytes:
         if SHARED_FOLDER not in os.environ:

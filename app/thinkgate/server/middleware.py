@@ -58,6 +58,8 @@ class RequestMiddleware:
         except Exception as error:
             failure = entry.record_failure(error)
             response = JSONResponse(dialect.error_body(failure), failure.status, _ERROR_HEADERS.get(failure.status))
+            if failure.code == "invalid_model_output":  # the SDKs would ask again, and pay for each reply
+                response.headers["x-should-retry"] = "false"
             await response(scope, receive, send_with_id)
         finally:
             self._running -= counted

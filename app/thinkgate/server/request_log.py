@@ -59,6 +59,9 @@ class RequestLog:
             for reason, count in failed_calls.items():
                 metrics.failed_calls.labels(model, reason).inc(count)
                 line[f"{reason}_calls"] = count
+            for kind, count in self.generation.recoveries.items() if self.generation else ():
+                metrics.recoveries.labels(model, kind).inc(count)
+                line.setdefault("recoveries", {})[kind] = count
         if self.first_token is not None:
             metrics.first_token.labels(model).observe(self.first_token)
             line["first_token_ms"] = round(self.first_token * 1000, 1)

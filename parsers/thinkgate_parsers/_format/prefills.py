@@ -3,8 +3,6 @@
 Each function is given `text`, the end of the prompt and of the reply so far, and leaves out what is already there.
 """
 
-from typing import Any
-
 from .description import NAME, Format, canonical, stripped
 from .writer import call_opening, envelope_of
 
@@ -41,12 +39,13 @@ def start_of_call(format: Format, text: str, name: str | None, index: int) -> st
     return opening.lstrip() if text[-1:].isspace() else opening
 
 
-def name_schema(format: Format, names: list[str]) -> dict[str, Any] | None:
-    """A JSON Schema that allows only these names after `start_of_call`, for a format whose name stands in JSON."""
-    if not (envelope := envelope_of(format)) or envelope.keyed:
-        return None
-    properties = {envelope.name[0]: {"enum": names}, envelope.arguments[0]: {"type": "object"}}
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+def end_of_call(format: Format, name: str) -> str:
+    """What follows a call's JSON: its envelope, if it has one, and otherwise its arguments."""
+    return canonical(format.call.close).replace(NAME, name)
+
+
+def has_envelope(format: Format) -> bool:
+    return envelope_of(format) is not None
 
 
 def reasoning_closers(format: Format) -> tuple[str, ...]:

@@ -76,17 +76,17 @@ def _arguments(format: Format, arguments: Mapping[str, Any]) -> str:
 
 def _members(notation: Notation, members: Mapping[str, Any], assign: str, bare: bool) -> str:
     return ", ".join(
-        (key if bare else _literal(notation, key)) + assign + _literal(notation, value)
+        (key if bare else write_literal(notation, key)) + assign + write_literal(notation, value)
         for key, value in members.items()
     )
 
 
-def _literal(notation: Notation, value: object) -> str:
+def write_literal(notation: Notation, value: object) -> str:
     is_python = notation.escapes == "python"
     if isinstance(value, dict):
         return "{" + _members(notation, value, ":", notation.bare_keys and not is_python) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(_literal(notation, item) for item in value) + "]"
+        return "[" + ", ".join(write_literal(notation, item) for item in value) + "]"
     if isinstance(value, str):
         quote = notation.quotes[0]
         if notation.escapes != "none":
@@ -109,9 +109,12 @@ def _tag(tags: Tags, key: str, value: object) -> str:
     if tags.type:
         kind = json_type(value).replace("integer", "number")
         label = (tags.type.string if kind == "string" else tags.type.other or kind) + tags.type.end
-    shown_key = key.replace("&", "&amp;").replace('"', "&quot;") if tags.escaped_keys else key
-    opening = tags.open + shown_key + tags.key_end + label + tags.value_open
+    opening = tags.open + write_key(tags, key) + tags.key_end + label + tags.value_open
     return opening + tags.padding + text + tags.padding + tags.close.replace(KEY, key)
+
+
+def write_key(tags: Tags, key: str) -> str:
+    return key.replace("&", "&amp;").replace('"', "&quot;") if tags.escaped_keys else key
 
 
 def _json(value: object) -> str:

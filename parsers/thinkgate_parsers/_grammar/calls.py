@@ -1,0 +1,136 @@
+"""The grammar for the rest of a run of calls, from a place inside the first one to the end of the turn.
+
+For hermes, one tool `weather(city)` and the place after the opener, it says in effect:
+
+    root ::= call ("<tool_call>" call)*
+    call ::= '{"name": "weather", "arguments": {"city": ' string '}}' "</tool_call>"
+
+It covers each closer, since a model may end a value and its call with one token. It holds no end token, which an
+engine would never match, and it bounds all whitespace.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from .._format.description import ID, INDEX, NAME, NUMBER, Envelope, Format, Head, canonical
+from .._format.writer import envelope_of
+from .gbnf import GAP, Rules, choice, literal, marker, optional, repeat, sequence
+from .literals import LiteralGrammar, json_space
+from .shapes import ANY, Shape, Shapes
+from .tags import TagGrammar
+
+_COUNT = repeat("[0-9]", 1, 6)
+_PLACEHOLDERS = {ID: repeat("[a-zA-Z0-9_]", 1, 40), INDEX: _COUNT, NUMBER: _COUNT}
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """A tool that may be called. If it is not strict, only the markup around its arguments is held to the format."""
+
+    name: str
+    parameters: Mapping[str, Any]
+    strict: bool = True
+
+
+class Place(Enum):
+    """How much of a call has been written."""
+
+    OPENED = auto()  # through its opener
+    BEFORE_NAME = auto()  # as far as `start_of_call` goes when it is given no name
+    NAMED = auto()  # all that comes before its arguments
+
+
+def calls_grammar(
+    format: Format, tools: Sequence[Signature], place: Place, *, name: str = "", parallel: bool, in_list: bool = False
+) -> str:
+    """The grammar, in GBNF. `name` is that of the first call, where it is written already."""
+    rules = Rules()
+    listed = in_list or format.section.listed is True
+    writer = _CallWriter(rules, format, listed=listed)
+    calls = {tool.name: writer.parts(tool) for tool in tools}
+
+    def rest(start: Place | None, names: Sequence[str]) -> str:
+        return choice(*(_joined(calls[name], start) for name in names))
+
+    section_close = writer.section_close()
+    if channels := format.channels:
+        another = sequence(section_close, marker(channels.close[0]), marker(channels.start), rest(None, [*calls]))
+    elif format.section.per_call and not listed:
+        another = sequence(section_close, GAP, marker(format.call.separator), rest(None, [*calls]))
+    else:
+        separator = marker(", " if listed else format.call.separator)
+        another = sequence(GAP, separator, marker(canonical(format.call.open)), rest(Place.OPENED, [*calls]))
+    first = rest(place, [name] if name else [*calls])
+    return rules.grammar(sequence(first, repeat(another) if parallel else "", section_close))
+
+
+def _joined(parts: list[str | Place], start: Place | None) -> str:
+    return sequence(*(part for part in parts[parts.index(start) if start else 0 :] if isinstance(part, str)))
+
+
+class _CallWriter:
+    """Writes one whole call as a list of expressions, with each Place marked in it."""
+
+    def __init__(self, rules: Rules, format: Format, *, listed: bool) -> None:
+        self._rules, self._format, self._listed = rules, format, listed
+        self._envelope = format.envelope if listed else envelope_of(format)
+
+    def parts(self, tool: Signature) -> list[str | Place]:
+        format, named = self._format, [Place.BEFORE_NAME, literal(tool.name)]
+        before, has_name, after = (format.channels.call_header if format.channels else "").partition(NAME)
+        parts: list[str | Place] = [literal(before), *(named if has_name else ()), literal(after)]
+        parts += ["" if format.unmarked else marker(canonical(format.section.open)), '"["' * self._listed]
+        parts += [marker(canonical(format.call.open)), Place.OPENED]
+        if self._envelope:
+            space = json_space(self._rules)
+            parts += [Place.BEFORE_NAME, self._envelope_opening(self._envelope, tool.name), Place.NAMED]
+            parts += [space, self._arguments(tool), space, '"}"']
+        else:
+            parts += [*self._head(format.call.head, named), Place.NAMED, GAP, self._arguments(tool)]
+        closer, tags = canonical(format.call.close).replace(NAME, tool.name).strip(), format.arguments.tagged
+        # Whitespace after a value that has no closer of its own would be a part of it.
+        return [*parts, GAP if closer and not (tags and not tags.close.strip()) else "", literal(closer)]
+
+    def section_close(self) -> str:
+        closer = canonical(self._format.section.close).strip()
+        ending = sequence(GAP, literal(closer)) if closer else ""
+        return sequence(sequence(GAP, '"]"') * self._listed, optional(ending) if self._format.unmarked else ending)
+
+    def _head(self, head: Head, named: list[Any]) -> list[str | Place]:
+        parts: list[str | Place] = []
+        for part in head:
+            if isinstance(part, tuple):
+                parts.append(optional(sequence(*(_PLACEHOLDERS.get(inner) or marker(inner) for inner in part))))
+            else:
+                parts += named if part == NAME else [_PLACEHOLDERS.get(part) or marker(part)]
+        return parts
+
+    def _envelope_opening(self, envelope: Envelope, name: str) -> str:
+        space = json_space(self._rules)
+
+        def key(*spellings: str) -> str:
+            return sequence(space, choice(*map(_json_text, spellings)), '":"')
+
+        if envelope.keyed:
+            return sequence('"{"', key(name))
+        index = sequence(key(envelope.index), space, literal('"'), _COUNT, literal('",')) if envelope.index else ""
+        return sequence('"{"', index, key(envelope.name[0]), space, _json_text(name), '","', key(*envelope.arguments))
+
+    def _arguments(self, tool: Signature) -> str:
+        shapes, format = Shapes(tool.parameters), self._format
+        objects: list[Shape] = [shape for shape in shapes.of(tool.parameters) if shape["type"] == "object"]
+        objects = [shape for shape in objects if "const" not in shape] or [ANY]
+        if tags := format.arguments.tagged:
+            grammar = TagGrammar(self._rules, format, tags, shapes)
+            written = map(grammar.arguments if tool.strict else grammar.free_arguments, objects)
+        else:
+            literals = LiteralGrammar(self._rules, format.arguments.literal, shapes)
+            written = map(literals.arguments, objects if tool.strict else [ANY])
+        return self._rules.shared(choice(*written))
+
+
+def _json_text(text: str) -> str:
+    return literal(json.dumps(text, ensure_ascii=False))
