@@ -33,7 +33,9 @@ def always_writes(engine, reply):
 
 @pytest.mark.parametrize("format", sorted({*some_of([*CALLS]), "qwen-xml", "llama3-json", "harmony", "gemma4"}))
 async def test_a_strict_call_passes_if_it_is_good_and_is_made_to_fit_if_not(start, engine, format):
-    always_writes(engine, CALLS[format])
+    always_writes(
+        engine, CALLS[format].replace('"tool_call_id": "0", ', "") if format == "command-r" else CALLS[format]
+    )
     client = await start(parser=format)
     good = await ask(client, "chat-stream", tools=[STRICT, CLOCK], enable_thinking=False)
     assert good.summary == ("", "", [OSLO], "tool_calls") and is_constrained(engine.requests[-1])

@@ -87,7 +87,9 @@ class _CallWriter:
         if self._envelope:
             space = json_space(self._rules)
             parts += [Place.BEFORE_NAME, self._envelope_opening(self._envelope, tool.name), Place.NAMED]
-            parts += [space, self._arguments(tool), space, '"}"']
+            # A model that needs ids of its own form may write one after the arguments. The reader skips it.
+            own_id = sequence(literal(', "id": "'), _PLACEHOLDERS[ID], literal('"')) if format.ids == "nine" else ""
+            parts += [space, self._arguments(tool), optional(own_id), space, '"}"']
         else:
             parts += [*self._head(format.call.head, named), Place.NAMED, GAP, self._arguments(tool)]
         closer, tags = canonical(format.call.close).replace(NAME, tool.name).strip(), format.arguments.tagged
