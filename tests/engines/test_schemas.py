@@ -73,7 +73,7 @@ async def test_a_call_and_an_answer_with_an_ordinary_schema_are_constrained_and_
     call = await ask(client, "chat", tools=[function], tool_choice="required", **options)
     answer = await ask(client, "chat", response_format=answer_format(function["function"]["parameters"]), **options)
     assert (call.calls, json.loads(answer.content)) == ([("f", value)], value)
-    assert is_constrained(engine.requests[0]) and schema_in(engine.requests[1])["properties"]["a set"]["maxItems"] == 3
+    assert [*map(is_constrained, engine.requests)] == [True, True]
 
 
 async def test_what_the_engine_was_not_given_is_still_checked(client, engine):

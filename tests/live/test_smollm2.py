@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -124,3 +125,20 @@ async def test_serve_local(engine_for):
 async def test_a_template_from_hugging_face():
     result = await run("check", "--template", "HuggingFaceTB/SmolLM3-3B")
     assert result.returncode == 0 and "format        hermes" in result.stdout, result.stderr
+
+
+async def test_an_answer_fits_a_pattern_with_escapes(client):
+    schema = tool("f", code={"type": "string", "pattern": r"^\d{3}-\w$"})["function"]["parameters"]
+    wanted = {"type": "json_schema", "json_schema": {"name": "code", "schema": schema}}
+    answer = await ask(client, "chat", QUESTION, response_format=wanted, max_tokens=100)
+    assert re.fullmatch(r"\d{3}-\w", json.loads(answer.content)["code"])
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen-xml", "gemma4", "pythonic", "deepseek-v32", "minimax-m3"])
+async def test_the_engine_holds_the_model_to_a_grammar_in_a_format_that_it_never_saw(llama, format):
+    model = {"upstream": llama, "parser": format, "reasoning": "none"}
+    tools = [tool("forecast", strict=True, city=CITY, days={"type": "integer", "minimum": 1, "maximum": 9})]
+    async with gateway({"models": {"m": model}, "store": "none"}) as client:
+        options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200, "temperature": 0}
+        ((_, arguments),) = (await ask(client, "chat", QUESTION, tools=tools, **options)).calls
+    jsonschema.validate(arguments, tools[0]["function"]["parameters"])

@@ -1,6 +1,9 @@
+import json
 import re
 from functools import lru_cache
 from urllib.parse import urlencode
+
+from thinkgate_parsers.integration import json_grammar
 
 from ..core.completion import EngineRequest
 from ..core.constraints import Grammar, JsonSchema
@@ -47,6 +50,9 @@ class LlamaCpp(Engine):
         match request.constraint:
             case Grammar(gbnf):
                 body["grammar"] = gbnf
+            case JsonSchema(schema) if '"pattern"' in json.dumps(schema):
+                # Its own converter fails on escapes such as \d, and some builds then drop the whole schema in silence.
+                body["grammar"] = json_grammar(schema)
             case JsonSchema(schema):
                 body["json_schema"] = schema
         return body

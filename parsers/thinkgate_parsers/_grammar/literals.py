@@ -3,7 +3,7 @@
 import json
 import re
 
-from .._format.description import Notation
+from .._format.description import JSON, Notation
 from .._format.writer import write_literal
 from .gbnf import Rules, choice, in_order, literal, optional, repeat, sequence
 from .numbers import decimals, integers
@@ -23,6 +23,12 @@ BARE_KEY = sequence("[a-zA-Z_]", repeat("[a-zA-Z0-9_]", 0, 63))
 def json_space(rules: Rules) -> str:
     """The whitespace between two of JSON's tokens. It is bounded, or a model that is lost would write it for ever."""
     return rules.shared(optional('" " | "\\n" [ \\t]{0,16}'))
+
+
+def json_grammar(schema: object) -> str:
+    """The grammar of one JSON value that fits the schema, in GBNF."""
+    rules = Rules()
+    return rules.grammar(sequence(json_space(rules), LiteralGrammar(rules, JSON, Shapes(schema)).value(schema)))
 
 
 class LiteralGrammar:
