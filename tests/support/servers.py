@@ -15,6 +15,7 @@ import uvicorn
 
 from thinkgate.config.schema import Config
 from thinkgate.server.app import create_app
+from thinkgate.server.gateway import Gateway
 
 from .command import ForkedCommand
 
@@ -42,7 +43,7 @@ async def call(client, method, path, **options):
 
 @asynccontextmanager
 async def gateway(settings):
-    app = create_app(Config.model_validate(settings))
+    app = create_app(Gateway(Config.model_validate(settings)))
     server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, access_log=False, ws="none"))
     server.config.load()
     server.lifespan = server.config.lifespan_class(server.config)

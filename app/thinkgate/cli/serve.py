@@ -12,6 +12,7 @@ import socket
 import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -41,10 +42,7 @@ class AppFactory:
 
     def __call__(self) -> FastAPI:
         _start_logging(self.log_level)
-        sys.setswitchinterval(0.0005)  # or a thread that renders a long prompt keeps the loop waiting 5 ms at a time
-        app = create_app(self.config)
-        gc.freeze()  # what exists now lives for good, and need not be scanned by every collection
-        return app
+        return _tuned_app(Gateway(self.config))
 
 
 def run(arguments: Namespace) -> int:
@@ -59,31 +57,65 @@ def run(arguments: Namespace) -> int:
         listener = stack.enter_context(_bind(arguments.host, arguments.port))
         local = stack.enter_context(local_engine(arguments.local, arguments.template)) if arguments.local else None
         config = configure(arguments, local)
-        names = asyncio.run(_verify(config))
-        listener.listen()  # a request that is pasted at once then waits its turn
-        host, port = listener.getsockname()[:2]
-        greet(host, port, config, names)
-        server = uvicorn.Config(
-            AppFactory(config, arguments.log_level),
-            factory=True,
-            workers=arguments.workers,
-            loop="asyncio",  # uvloop accepts one connection per turn, which starves new clients under load
-            http=HttpProtocol,
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=4096,
-            timeout_keep_alive=75,  # longer than a load balancer's, so that it is the one to close
-            timeout_graceful_shutdown=config.shutdown_grace,  # type: ignore[arg-type]
-        )
         if arguments.workers == 1:
-            uvicorn.Server(server).run([listener])
+            asyncio.run(_serve_here(config, listener))
         else:
+            asyncio.run(_verify_for_workers(config, listener))
             os.environ[SHARED_FOLDER] = stack.enter_context(tempfile.TemporaryDirectory(prefix="thinkgate-metrics-"))
-            Multiprocess(server, sockets=[listener]).run()
+            factory = AppFactory(config, arguments.log_level)
+            Multiprocess(_server_config(factory, config, arguments.workers), sockets=[listener]).run()
     return 0
+
+
+async def _serve_here(config: Config, listener: socket.socket) -> None:
+    """Serves with the gateway that was verified, so that its first request finds the engines already known."""
+    gateway = Gateway(config)
+    try:
+        await _open(gateway, listener)
+    except BaseException:
+        await gateway.close()
+        raise
+    await uvicorn.Server(_server_config(lambda: _tuned_app(gateway), config, 1)).serve([listener])
+
+
+async def _verify_for_workers(config: Config, listener: socket.socket) -> None:
+    gateway = Gateway(config)
+    try:
+        await _open(gateway, listener)
+    finally:
+        await gateway.close()
+
+
+async def _open(gateway: Gateway, listener: socket.socket) -> None:
+    await gateway.verify()
+    listener.listen()  # a request that is pasted at once then waits its turn
+    host, port = listener.getsockname()[:2]
+    greet(host, port, gateway.config, list(gateway.models.known()))
+
+
+def _tuned_app(gateway: Gateway) -> FastAPI:
+    sys.setswitchinterval(0.0005)  # or a thread that renders a long prompt keeps the loop waiting 5 ms at a time
+    app = create_app(gateway)
+    gc.freeze()  # what exists now lives for good, and need not be scanned by every collection
+    return app
+
+
+def _server_config(factory: Callable[[], FastAPI], config: Config, workers: int) -> uvicorn.Config:
+    return uvicorn.Config(
+        factory,
+        factory=True,
+        workers=workers,
+        loop="asyncio",  # uvloop accepts one connection per turn, which starves new clients under load
+        http=HttpProtocol,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=75,  # longer than a load balancer's, so that it is the one to close
+        timeout_graceful_shutdown=config.shutdown_grace,  # type: ignore[arg-type]
+    )
 
 
 def _start_logging(level: str) -> None:
@@ -114,15 +146,6 @@ def _bind(host: str, port: int) -> socket.socket:
         listener.close()
         raise SetupError(f"cannot listen on {host}:{port}: {error}; choose another with --host or --port") from None
     return listener
-
-
-async def _verify(config: Config) -> list[str]:
-    gateway = Gateway(config)
-    try:
-        await gateway.verify()
-        return list(gateway.models.known())
-    finally:
-        await gateway.close()
 
 
 def greet(host: str, port: int, config: Config, names: list[str]) -> None:

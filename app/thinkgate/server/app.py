@@ -8,7 +8,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
-from ..config.schema import Config
 from ..core.errors import ApiError
 from ..dialects.base import Dialect
 from ..dialects.chat.dialect import ChatDialect
@@ -20,8 +19,9 @@ from .routing import dialect_routes
 from .status import status_routes
 
 
-def create_app(config: Config) -> FastAPI:
-    gateway = Gateway(config)
+def create_app(gateway: Gateway) -> FastAPI:
+    """The app, which closes the gateway when it shuts down."""
+    config = gateway.config
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
