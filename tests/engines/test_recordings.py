@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.client import ask
 from tests.support.samples import HELLO, tool
+from thinkgate.engines.logprobs import LogprobReader
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
 TOOLS = [tool("get_weather", city="string", days="integer"), tool("get_time", zone="string")]
@@ -67,3 +68,40 @@ async def test_an_overflow_on_a_gpu(client, engine, name):
         engine.writes(status=400, error=error)
     with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
         await ask(client, "chat", HELLO)
+
+
+SPLIT_CHARACTERS = "Hi 𓀀 é龘."  # 11 tokens
+
+
+@pytest.mark.parametrize("name", ["vllm-0.35.0_logprobs", "sglang-1.0.1_logprobs"])
+async def test_each_token_of_a_split_character_has_an_entry_and_their_bytes_spell_the_text(client, engine, name):
+    replay(engine, f"scripted/{name}")
+    reply = await client.chat.completions.create(model="m", messages=HELLO, logprobs=True, top_logprobs=2)
+    entries = reply.choices[0].logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == SPLIT_CHARACTERS
+    assert len(entries) == 11
+
+
+@pytest.mark.parametrize("route", ["chat", "generate"])
+async def test_lmdeploys_other_routes(client, engine, route):
+    engine.has_reasoning_parser = route == "generate"
+    replay(engine, f"scripted/lmdeploy-0.18.0_{route}")
+    answer = await ask(client, "chat-stream")
+    assert answer.summary == ("Let me see.", SPLIT_CHARACTERS, [], "stop") and answer.usage[1:3] == (21, 8)
+
+
+@pytest.mark.parametrize(
+    ("frames", "expected"),
+    [
+        ([(["a"], "a"), (["\ufffd"], ""), (["\ufffd"], "é"), (["b"], "b")], [b"a", b"\xc3", b"\xa9", b"b"]),
+        ([(["\ufffd", "\ufffd", "b"], "龘b")], [b"", "龘".encode(), b"b"]),
+        ([(["\ufffd"], "\ufffd"), (["<eos>"], "")], ["\ufffd".encode(), b"<eos>"]),
+        ([(["<hidden>"], ""), (["a"], "a"), (["b"], "b")], [b"<hidden>", b"a", b"b"]),
+    ],
+    ids=["as U+FFFD", "in one frame", "a real U+FFFD", "a hidden token"],
+)
+def test_tokens_as_earlier_releases_give_them(frames, expected):
+    reader, tokens = LogprobReader(), []
+    for at, (texts, text) in enumerate(frames, 1):
+        tokens += reader.read({"tokens": texts, "token_logprobs": [-1] * len(texts)}, text, final=at == len(frames))
+    assert [token.utf8 for token in tokens] == expected
