@@ -8,9 +8,18 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from thinkgate.templates import sources
+
 _API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 TOKEN, OTHER_TOKEN = "hf_with_access", "hf_without_access"
+ADDED = [{"content": "<|vision_start|>", "special": True}, {"content": "<|fim|>", "special": False}]
+MODEL = {
+    "chat_template.jinja": "own",
+    "tokenizer_config.json": {"bos_token": "<s>"},
+    "tokenizer.json": {"added_tokens": ADDED, "model": {"vocab": {"a": 0}}},
+    "model.safetensors": b"\xff weights",
+}
 
 
 def as_bytes(content):
@@ -99,3 +108,9 @@ def running_hub():
         finally:
             hub.stopping.set()
             hub.shutdown()
+
+
+def fetched(reference):
+    """What a gateway that has just started would load."""
+    sources._from_hub.cache_clear()
+    return sources.load_source(reference)
