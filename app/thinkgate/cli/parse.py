@@ -4,13 +4,15 @@ import json
 import sys
 from argparse import Namespace
 
-from thinkgate_parsers import CallAbort, Format, Parser, fold
+from thinkgate_parsers import CallAbort, Parser, fold
 from thinkgate_parsers.integration import find_format
 
 from ..core.errors import SetupError
 from ..core.prompt import Prompt
 from ..core.request import Request, TextPart, Turn
 from ..dialects.chat.encode import assistant_message
+from ..pipeline.restoring import Unescape
+from ..templates.profile import TemplateProfile
 from ..templates.rendering import render
 from .offline import choose_model, load_profile, read_request
 from .settings import NO_ENGINE, configure
@@ -20,7 +22,9 @@ def run(arguments: Namespace) -> int:
     request = (
         read_request(arguments.request) if arguments.request else Request("", [Turn("user", (TextPart("Hello"),))])
     )
-    format, prompt = _format_and_prompt(arguments, request)
+    profile = _profile(arguments, request)
+    format = profile.format if profile else find_format(arguments.parser)
+    prompt = render(profile, request) if profile else Prompt(())
     ending = prompt.conversation
     if arguments.thinking and format.reasoning:
         ending = getattr(format.reasoning, "open" if arguments.thinking == "open" else "close")[0]
@@ -32,6 +36,9 @@ def run(arguments: Namespace) -> int:
     parser = Parser(format, prompt=ending, tools=tools, whole_calls=True)
     parser.prefill(prompt.reply)
     events = parser.feed(text) + parser.finish(cut=arguments.cut)
+    if profile and prompt.escaped:
+        unescape = Unescape(profile.escaper.tree, answers_in_json=request.answer_schema is not None)
+        events = unescape.apply(events, final=True)
     for event in events:
         if isinstance(event, CallAbort):
             print(
@@ -43,10 +50,10 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _format_and_prompt(arguments: Namespace, request: Request) -> tuple[Format, Prompt]:
+def _profile(arguments: Namespace, request: Request) -> TemplateProfile | None:
+    """None if a format is named, and there is no template to go with it."""
     config, name = configure(arguments, needs_engine=False), arguments.model or request.model
     settings = choose_model(config, name)[1]
     if settings.upstream == NO_ENGINE and not settings.template and arguments.parser not in (None, "auto"):
-        return find_format(arguments.parser), Prompt(())
-    profile = load_profile(config, name)
-    return profile.format, render(profile, request)
+        return None
+    return load_profile(config, name)

@@ -30,6 +30,7 @@ class Prompt(Struct, frozen=True):
     segments: tuple[Segment, ...]
     bos: str = ""  # how the template spells its BOS token, where that is known
     lacks_bos: bool = False  # the template prints a BOS but could not spell it, so the engine has to add it
+    escaped: bool = False  # it holds a marker that the gateway has escaped, which the model may copy
 
     @property
     def text(self) -> str:

@@ -1,4 +1,4 @@
-"""Filters that end a reply before the model does. Each passes events on until it has stopped, and none after that."""
+"""Filters between the parser and the client. Each passes events on until it has stopped, and none after that."""
 
 from typing import Protocol
 
@@ -8,6 +8,7 @@ from thinkgate_parsers.integration import MarkerSet
 from ..core.prompt import Prompt
 from ..core.request import Request
 from ..templates.profile import TemplateProfile
+from .restoring import Unescape
 
 
 class Filter(Protocol):
@@ -21,8 +22,15 @@ class Filter(Protocol):
 
 
 def filters_for(request: Request, profile: TemplateProfile, prompt: Prompt) -> list[Filter]:
-    filters: list[Filter] = [StopStrings(request.stop)] if request.stop else []
-    return [*filters, OneCall()] if request.tools and not request.tool_choice.parallel else filters
+    """One choice's filters, in order. Escapes go first, so that a stop string is found as the client spelt it."""
+    filters: list[Filter] = []
+    if prompt.escaped:
+        filters.append(Unescape(profile.escaper.tree, answers_in_json=request.answer_schema is not None))
+    if request.stop:
+        filters.append(StopStrings(request.stop))
+    if request.tools and not request.tool_choice.parallel:
+        filters.append(OneCall())
+    return filters
 
 
 class StopStrings:

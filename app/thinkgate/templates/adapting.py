@@ -24,6 +24,8 @@ def adapt_messages(
     turns: list[TextTurn], capabilities: TemplateCapabilities, format: Format, notes: list[str]
 ) -> list[Json]:
     """The messages to give the template. `notes` are the gateway's own additions to the system text."""
+    if capabilities.empty_reply == "dropped":
+        turns = [turn for turn in turns if not _is_empty_reply(turn, capabilities)]
     turns = _place_system_text(turns, capabilities, notes)
     turns = list(_pair_results(turns, capabilities, format))
     if capabilities.reasoning == "written":
@@ -49,6 +51,22 @@ def parsed_arguments(call: ToolCall) -> Json:
     if isinstance(arguments, dict) and not is_too_deep(arguments):
         return arguments
     return {"invalid_arguments": call.arguments}
+
+
+def completed_definition(definition: Json) -> Json:
+    """A tool's definition, with the optional fields that templates take for granted."""
+    parameters = {"type": "object", "properties": {}, "required": []} | (definition.get("parameters") or {})
+    if isinstance(parameters["properties"], dict):
+        parameters["properties"] = {
+            key: {"description": ""} | schema if isinstance(schema, dict) else schema
+            for key, schema in parameters["properties"].items()
+        }
+    return definition | {"description": definition.get("description", ""), "parameters": parameters}
+
+
+def _is_empty_reply(turn: TextTurn, capabilities: TemplateCapabilities) -> bool:
+    has_thought_part = turn.reasoning and capabilities.reasoning == "part"
+    return turn.role == "assistant" and not (turn.content.strip() or turn.calls or has_thought_part)
 
 
 def _place_system_text(turns: list[TextTurn], capabilities: TemplateCapabilities, notes: list[str]) -> list[TextTurn]:

@@ -15,6 +15,7 @@ class TemplateCapabilities:
     needs_reasoning_key: bool = False
     system: Literal["native", "user"] = "native"
     tools: Literal["native", "explained", "described"] = "native"
+    schemas: Literal["whole", "repeated"] = "whole"
     calls: Literal["object", "string", "written"] = "object"
     results: Literal["native", "user"] = "native"
     parallel: Literal["native", "split"] = "native"
@@ -23,6 +24,7 @@ class TemplateCapabilities:
     needs_user: bool = False
     late_system: Literal["native", "user"] = "native"
     call_text: Literal["beside", "before"] = "beside"
+    empty_reply: Literal["native", "dropped"] = "native"
     reasoning: Literal["field", "part", "written", "dropped"] = "field"
 
     def without_tools(self) -> list[Json] | None:
@@ -40,6 +42,7 @@ _REPAIRS: dict[tuple[str, object], str] = {
     ("system", "user"): "system text goes at the start of the first user message",
     ("tools", "explained"): "it lists tools but no call syntax, so the gateway explains that",
     ("tools", "described"): "it prints no tools, so the gateway describes them",
+    ("schemas", "repeated"): "it drops parts of some schemas, so such a tool's description repeats its schema in full",
     ("calls", "string"): "past arguments are passed as a JSON string",
     (
         "calls",
@@ -52,6 +55,7 @@ _REPAIRS: dict[tuple[str, object], str] = {
     ("needs_user", True): "a conversation with no user message gets one",
     ("late_system", "user"): "a system message in mid-conversation is sent in place, as user text",
     ("call_text", "before"): "text beside a call becomes a message of its own",
+    ("empty_reply", "dropped"): "it refuses an empty past reply or leaves it open, so that is left out",
     ("reasoning", "part"): "past reasoning is passed as a content part",
     ("reasoning", "written"): "the open tool loop's reasoning is written into the assistant's text",
     ("reasoning", "dropped"): "it has no place for past reasoning, so the model does not see it",

@@ -1,71 +1,220 @@
-"""Keeps users' text as text. An engine reads a turn marker anywhere in a prompt as the real thing."""
+"""Keeps clients' text as text. An engine reads a marker anywhere in a prompt as the real thing.
+
+Theory of operation
+-------------------
+To escape a word is to put a zero-width space after its first character. Words are found with any such spaces in them
+ignored, and one that has a space there already always gets another. Taking one away therefore gives back the client's
+own text, which `pipeline/restoring.py` does to whatever the model writes.
+
+A marker can also come together while the template renders: from the end of one text and the start of the next, or
+around a word that the template removes. Whether it will is not known beforehand, so a seam is put at each such place.
+A seam is a random number, which passes through a template unchanged. Afterwards the seams are taken out, and a word
+that lies across one is escaped.
+
+Example
+-------
+`~` stands for the space and `#` for a seam. The template removes `/think`.
+
+    the client sends     the template gets     the model sees     the client gets back
+    <|end|>              <~|end|>              <~|end|>           <|end|>
+    <~|end|>             <~~|end|>             <~~|end|>          <~|end|>
+    <|end/think|>        <|end#/think|>        <~|end|>           <|end|>
+    a <                  a <#                  a <                a <
+"""
 
 import json
 import re
-from collections.abc import Iterable
+import secrets
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
-from thinkgate_parsers import Format, ToolCall
-from thinkgate_parsers.integration import MARKER, stripped
+from thinkgate_parsers import ToolCall
+from thinkgate_parsers.integration import stripped
 
 from .adapting import parsed_arguments
 from .parts import TextTurn
-from .probing import AGAIN, ASK, LAST, LOOP, REPLY, SENTINEL, SYSTEM, TOOLS, Prober
+from .words import TemplateWords
 
 ZERO_WIDTH_SPACE = "\u200b"
-_PUNCTUATED = r"[\[\]][~\w]{2,4}[\[\]]"  # markers such as ]~b]
-_CANDIDATE = re.compile(f"{MARKER}|{_PUNCTUATED}")
-_PLAINLY_CONTROL = re.compile(r"[|｜~]|^\[/?[A-Z]+_[A-Z_]+\]")
+WordTree = dict[str, "WordTree"]  # by each next character; an empty one is the end of a word
 
-
-def turn_markers(prober: Prober, format: Format, special_tokens: Iterable[str]) -> frozenset[str]:
-    """What the template puts between messages, and every other token that cannot be ordinary text."""
-    plain = prober.render([SYSTEM, ASK, REPLY, AGAIN, REPLY, LAST])
-    gaps = SENTINEL.split(plain)
-    found = {
-        marker
-        for gap in gaps[1:]
-        for line in gap.splitlines()
-        if len(line) < 200
-        for marker in _CANDIDATE.findall(line)
-    }
-    found |= set(_CANDIDATE.findall(gaps[0])[:2])
-    everything = prober.template.text + prober.render([*LOOP, REPLY, AGAIN], TOOLS)
-    found |= {m for m in _CANDIDATE.findall(everything) if _PLAINLY_CONTROL.search(m) and not re.search(r"[\s'{]", m)}
-    found |= {*special_tokens, *prober.template.tokens.values(), *format.end}
-    if format.reasoning:  # these start no turn, and people do write about them
-        found -= {m for m in stripped(*format.reasoning.open, *format.reasoning.close) if m not in special_tokens}
-    return frozenset(marker for marker in found if len(marker) > 2 and not marker[0].isalnum() and marker.strip())
+_SEAM = "9" + "".join(secrets.choice("012345678") for _ in range(23))  # with one 9, it cannot overlap itself
+_WORD_GOES_ON = re.compile(r"[\w/>-]|\.\w", re.ASCII)
+_Rule = Callable[[re.Match[str]], str]
 
 
 class Escaper:
-    """Puts a zero-width space after a marker's first character, so that it no longer reads as one token."""
+    """Escapes one template's words. It keeps no state, so that requests and threads can share it."""
 
-    def __init__(self, markers: Iterable[str]) -> None:
-        rests: dict[str, list[str]] = {}
-        for marker in sorted(markers):
-            rests.setdefault(marker[0], []).append(re.escape(marker[1:]))
-        branches = (f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items())
-        self._pattern = re.compile("|".join(branches) or "(?!)")
-
-    def text(self, text: str) -> str:
-        return self._pattern.sub(lambda match: match[0] + ZERO_WIDTH_SPACE, text)
+    def __init__(self, words: TemplateWords) -> None:
+        every = words.markers | words.thought | words.switches
+        self.tree = _tree(every)
+        self._patterns = [
+            (first, re.compile(f"{re.escape(first)}(?=({_pattern(rests)}))")) for first, rests in self.tree.items()
+        ]
+        self._beginnings = frozenset(word[:size] for word in every for size in range(1, len(word)))
+        self._longest = max(map(len, every), default=0)
+        self._words = words
+        self._removed = re.compile(f"({'|'.join(map(re.escape, words.removed))})")
+        self._in_data = partial(self._escaped_start, words.thought - words.switches)
+        self._in_reply = partial(self._escaped_start, words.switches - words.thought)
+        self._markers_only = partial(self._escaped_start, words.thought | words.switches)
 
     def value(self, value: Any) -> Any:
-        """An escaped copy of any JSON value."""
-        if isinstance(value, str):
-            return self.text(value)
-        if isinstance(value, dict):
-            return {self.text(key): self.value(member) for key, member in value.items()}
-        return [self.value(item) for item in value] if isinstance(value, list) else value
+        """An escaped copy of any JSON value, spelt as the model sees it in a tool's definition."""
+        return _each_string(value, lambda text: self._escape(text, self._in_data))
+
+    def reasoning(self, text: str) -> str:
+        """Escaped reasoning, for a prompt that ends with it."""
+        return self._escape(text, self._in_reply)
+
+    def for_template(self, value: Any) -> Any:
+        """As `value`, with seams. What the template makes of it must go through `close_seams`."""
+        return _each_string(value, self._data)
 
     def turn(self, turn: TextTurn) -> TextTurn:
-        texts = {name: self.text(getattr(turn, name)) for name in ("content", "reasoning", "call_id", "name")}
-        return TextTurn(turn.role, calls=tuple(map(self._call, turn.calls)), **texts)
+        """An escaped turn, with seams."""
+        if turn.role == "assistant":
+            content = self._reply(turn.content) if turn.reasoning else self._reply_with_thought(turn.content)
+        else:
+            content = self._seamed(turn.content, self._in_data if turn.role == "tool" else self._in_instructions)
+        calls = tuple(map(self._call, turn.calls))
+        reasoning, call_id, name = self._reply(turn.reasoning), self._data(turn.call_id), self._data(turn.name)
+        return TextTurn(turn.role, content, reasoning, calls, call_id, name)
+
+    def close_seams(self, rendered: str) -> str:
+        """Takes the seams out of a template's output, and escapes each word that lies across one."""
+        if _SEAM not in rendered:
+            return rendered
+        pieces = rendered.split(_SEAM)
+        text, seams = "".join(pieces), accumulate(map(len, pieces[:-1]))
+        cuts = sorted({start + 1 for seam in seams for start in self._words_across(text, seam)})
+        return ZERO_WIDTH_SPACE.join(text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+
+    def forges_marker(self, name: str, write: Callable[[str], str]) -> bool:
+        """Whether a name, as `write` sets it among other text, holds a marker or a part of one."""
+        escaped = self._seamed(name, self._markers_only)
+        return escaped != name and self.close_seams(write(escaped)) != write(name)
+
+    def has_escaped(self, prompt: str) -> bool:
+        """Whether a prompt holds an escaped word. A template that prints JSON as ASCII spells the space out."""
+        text = prompt.replace("\\u200b", ZERO_WIDTH_SPACE)
+        return ZERO_WIDTH_SPACE in text and any(first + ZERO_WIDTH_SPACE in text for first in self.tree)
+
+    def _data(self, text: str) -> str:
+        return self._seamed(text, self._in_data)
+
+    def _reply(self, text: str) -> str:
+        return self._seamed(text, self._in_reply)
+
+    def _reply_with_thought(self, text: str) -> str:
+        """Some clients keep reasoning at the start of the answer. That block's markers are meant, and no others."""
+        if markers := self._words.reasoning:
+            for opener in stripped(*markers.open):
+                if not text.lstrip().startswith(opener):
+                    continue
+                space, _, rest = text.partition(opener)
+                for closer in stripped(*markers.close):
+                    thought, found, answer = rest.partition(closer)
+                    if found:
+                        opening, closing = (
+                            self._escape(opener, self._markers_only),
+                            self._escape(closer, self._markers_only),
+                        )
+                        return space + opening + self._reply(thought) + closing + self._reply(answer)
+        return self._reply(text)
 
     def _call(self, call: ToolCall) -> ToolCall:
-        """An escaped call. Its arguments are searched as values, since JSON escapes can spell a marker too."""
-        values = parsed_arguments(call)
-        escaped = self.value(values)
-        arguments = call.arguments if escaped == values else json.dumps(escaped, ensure_ascii=False)
-        return ToolCall(self.text(call.id), self.text(call.name), arguments)
+        """An escaped call. Its arguments are searched as values too, since JSON escapes can spell a marker."""
+        arguments = call.arguments
+        if "\\u" in arguments or self._words.removed or any(first in arguments for first in self.tree):
+            values = parsed_arguments(call)
+            escaped = _each_string(values, self._reply)
+            # The text may hold more than the values do: of two members with one key, only the last is kept.
+            if escaped != values or self.reasoning(arguments) != arguments:
+                arguments = json.dumps(escaped, ensure_ascii=False)
+        return ToolCall(self._data(call.id), self._reply(call.name), arguments)
+
+    def _escape(self, text: str, rule: _Rule) -> str:
+        for _, pattern in self._patterns:
+            text = pattern.sub(rule, text)
+        return text
+
+    def _seamed(self, text: str, rule: _Rule) -> str:
+        if not text:
+            return text
+        may_end_open = False
+        for first, pattern in self._patterns:
+            if first in text:  # far quicker than a pattern
+                text, may_end_open = pattern.sub(rule, text), True
+        for word in self._words.removed:
+            if word in text:
+                return self._with_seams_at_removed(text)
+        return self._with_seam_at_end(text) if may_end_open else text
+
+    def _with_seams_at_removed(self, text: str) -> str:
+        """A seam never follows whitespace or stands first, where it would keep a template from trimming the text."""
+        *pieces, last = self._removed.split(text)
+        pieces[::2] = [p + _SEAM if p[-1:].strip() else self._with_seam_at_end(p) for p in pieces[::2]]
+        return "".join(pieces) + self._with_seam_at_end(last)
+
+    def _with_seam_at_end(self, text: str) -> str:
+        """Adds one only if the text ends in the beginning of a word, apart from whitespace."""
+        body = text.rstrip()
+        for first in self.tree:
+            start = body.find(first, -self._longest)
+            while start >= 0:
+                if body[start:] in self._beginnings:
+                    return body + _SEAM + text[len(body) :]
+                start = body.find(first, start + 1)
+        return text
+
+    def _words_across(self, text: str, seam: int) -> Iterable[int]:
+        for first, pattern in self._patterns:
+            start = text.find(first, max(seam - self._longest, 0), seam)
+            while start >= 0:
+                found = pattern.match(text, start, seam + self._longest)
+                if found and found.end(1) > seam and not found[1].startswith(ZERO_WIDTH_SPACE):
+                    yield start
+                start = text.find(first, start + 1, seam)
+
+    def _in_instructions(self, found: re.Match[str]) -> str:
+        """The system and the user may use a switch. As a part of something longer, such as a path, it is text."""
+        is_part = _WORD_GOES_ON.match(found.string, found.end(1))
+        return self._in_data(found) if is_part else self._markers_only(found)
+
+    @staticmethod
+    def _escaped_start(harmless: frozenset[str], found: re.Match[str]) -> str:
+        """The first character of a word that was found, and the space unless the word does no harm where it is."""
+        return found[0] if found[0] + found[1] in harmless else found[0] + ZERO_WIDTH_SPACE
+
+
+def _each_string(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {change(key): _each_string(member, change) for key, member in value.items()}
+    return [_each_string(item, change) for item in value] if isinstance(value, list) else value
+
+
+def _tree(words: Iterable[str]) -> WordTree:
+    """The words as a tree. One that begins with another is left out, since the shorter one's space breaks both."""
+    root: WordTree = {}
+    for word in sorted(words, key=len, reverse=True):
+        node = root
+        for character in word:
+            node = node.setdefault(character, {})
+        node.clear()
+    return root
+
+
+def _pattern(tree: WordTree) -> str:
+    """A regular expression for the tree's words, with any number of spaces before each character."""
+    pattern = ""
+    while len(tree) == 1:
+        ((character, tree),) = tree.items()
+        pattern += f"{ZERO_WIDTH_SPACE}*{re.escape(character)}"
+    branches = "|".join(re.escape(character) + _pattern(rest) for character, rest in tree.items())
+    return f"{pattern}{ZERO_WIDTH_SPACE}*(?:{branches})" if tree else pattern

@@ -15,6 +15,10 @@ def describe_tools(definitions: list[Json]) -> str:
     return f"You can use the tools below. Each line gives one, with a JSON Schema for its arguments.\n\n{listing}"
 
 
+def with_schema(description: str, schema: Json) -> str:
+    return f"{description} The full JSON Schema of its arguments: {json.dumps(schema, ensure_ascii=False)}".lstrip()
+
+
 def explain_calls(format: Format) -> str:
     example = write_calls(format, [("tool_name", {"argument_name": "value"})]).strip()
     return (

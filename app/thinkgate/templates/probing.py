@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from thinkgate_parsers import Format, Message, ToolCall
-from thinkgate_parsers.integration import QUESTION, sample_id
+from thinkgate_parsers.integration import MARKER, QUESTION, sample_id
 
 from ..core.errors import SetupError
 from ..core.json import Json
-from .adapting import adapt_messages, parsed_arguments
+from .adapting import adapt_messages, completed_definition, parsed_arguments
 from .capabilities import TemplateCapabilities
+from .listing import ToolListing
 from .parts import TextTurn
 from .template import Template, TemplateRefusal
 
@@ -23,20 +24,20 @@ def sample_tool(name: str, arguments: Json) -> Json:
     return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
 
 
-def _calling(*numbers: int, content: str = "", reasoning: str = "") -> TextTurn:
+def calling(*numbers: int, content: str = "", reasoning: str = "") -> TextTurn:
     calls = (ToolCall(sample_id(n), "zq_tool", json.dumps({"key": f"ZQ{n}value"})) for n in numbers)
     return TextTurn("assistant", content, reasoning, tuple(calls))
 
 
-def _result(number: int) -> TextTurn:
-    return TextTurn("tool", f"ZQ{number}result", call_id=sample_id(number))
+def result(number: int, content: str = "") -> TextTurn:
+    return TextTurn("tool", content or f"ZQ{number}result", call_id=sample_id(number))
 
 
 TOOLS = [sample_tool("zq_tool", {"key": ""})]
 SYSTEM, LATE = TextTurn("system", "ZQsystem"), TextTurn("system", "ZQlate")
 ASK, AGAIN, LAST = TextTurn("user", "ZQask"), TextTurn("user", "ZQagain"), TextTurn("user", "ZQlast")
 REPLY, MORE = TextTurn("assistant", "ZQreply"), TextTurn("assistant", "ZQmore")
-LOOP = [ASK, _calling(0), _result(0)]
+LOOP = [ASK, calling(0), result(0)]
 SENTINEL = re.compile(r"ZQ\w+")
 
 
@@ -66,6 +67,11 @@ class Prober:
             [*turns, TextTurn("assistant", reply.content, reply.reasoning, reply.calls)], tools, generate=False
         )
 
+    def show_schema(self, parameters: Json) -> str:
+        """The prompt that offers one tool with these parameters."""
+        definition = completed_definition({"name": "zq_tool", "description": "A tool.", "parameters": parameters})
+        return self.render([ASK], [{"type": "function", "function": definition}])
+
     def probe_basics(self) -> None:
         """Finds what it takes to print a sample call, which needs no format."""
         for content in ("text", "parts"):
@@ -89,20 +95,40 @@ class Prober:
             self.capabilities = replace(self.capabilities, calls="written")
         self._choose("results", ("native", "user"), LOOP)
         self._choose("system", ("native", "user"), [SYSTEM, ASK], [SYSTEM, *LOOP])
-        if "zq_tool" not in self.render([ASK], TOOLS):
-            self.capabilities = replace(self.capabilities, tools="described")
-        elif not knows_calls:
-            self.capabilities = replace(self.capabilities, tools="explained")
+        self._probe_tools(knows_calls)
         self._choose("alternates", (False, True), [ASK, AGAIN], [REPLY, ASK], [ASK, REPLY, MORE, AGAIN])
         self._choose("bridges_results", (False, True), [*LOOP, AGAIN])
-        self._choose("parallel", ("native", "split"), [ASK, _calling(0, 1), _result(0), _result(1)])
+        self._choose("parallel", ("native", "split"), [ASK, calling(0, 1), result(0), result(1)])
         self._choose("needs_user", (False, True), [SYSTEM])
         late = ([SYSTEM, ASK, REPLY, LATE, AGAIN], [SYSTEM, ASK, LATE], [SYSTEM, *LOOP, LATE])
         self._choose("late_system", ("native", "user"), *late)
         self.capabilities = replace(self.capabilities, reasoning=self._reasoning_style(thinks))
-        spoken = [ASK, _calling(0, content="ZQtext", reasoning="why"), _result(0)]
-        self._choose("call_text", ("beside", "before"), spoken, [*spoken, REPLY, AGAIN])
+        self._probe_call_text()
+        if self._markers_around("") != self._markers_around(REPLY.content):
+            self.capabilities = replace(self.capabilities, empty_reply="dropped")
         return self.capabilities
+
+    def _probe_tools(self, knows_calls: bool) -> None:
+        listing = self.render([ASK], TOOLS)
+        if "zq_tool" not in listing or "A tool." not in listing:
+            self.capabilities = replace(self.capabilities, tools="described")
+            return
+        if not knows_calls:
+            self.capabilities = replace(self.capabilities, tools="explained")
+        if not ToolListing(self.show_schema).prints_every_schema():
+            self.capabilities = replace(self.capabilities, schemas="repeated")
+
+    def _probe_call_text(self) -> None:
+        """Text beside a call has to be printed, with reasoning or without, and not in the reasoning's place."""
+        loops = [[ASK, calling(0, content="ZQtext", reasoning=why), result(0)] for why in ("", "why")]
+        self._choose("call_text", ("beside", "before"), *loops, *([*loop, REPLY, AGAIN] for loop in loops))
+        if self.render(loops[0], TOOLS) == self.render([ASK, calling(0, reasoning="ZQtext"), result(0)], TOOLS):
+            self.capabilities = replace(self.capabilities, call_text="before")
+
+    def _markers_around(self, reply: str) -> list[str]:
+        """The two markers that follow a past reply's place, which close it and open the next turn."""
+        printed = self.render([ASK, TextTurn("assistant", reply), AGAIN])
+        return re.findall(MARKER, printed.partition(ASK.content)[2].partition(AGAIN.content)[0])[-2:]
 
     def _reasoning_style(self, thinks: bool) -> Any:
         before, markers = self.capabilities, self.format.reasoning
@@ -111,7 +137,7 @@ class Prober:
         may_write = thinks and markers and self._keeps([ASK, past, AGAIN])
         for style in ("field", "part", "written") if may_write else ("field", "part"):
             self.capabilities = replace(before, reasoning=style)
-            printed = self.render([ASK, _calling(0, reasoning="ZQwhy"), _result(0)], TOOLS)
+            printed = self.render([ASK, calling(0, reasoning="ZQwhy"), result(0)], TOOLS)
             if "ZQwhy" in printed and "ZQ0value" in printed and not re.search(r"['\"]ZQwhy", printed):
                 return style
         return "dropped"

@@ -23,11 +23,13 @@ from ..config.schema import ModelConfig
 from ..core.errors import SetupError
 from ..core.template_source import TemplateSource
 from .capabilities import TemplateCapabilities
-from .escaping import Escaper, turn_markers
+from .escaping import Escaper
+from .listing import ToolListing
 from .parts import TextTurn
 from .probing import ASK, Prober
 from .template import Template
 from .thinking import ThinkingKwargs, probe_thinking_kwargs
+from .words import TemplateWords, find_words
 
 UNKNOWN_FORMAT = (
     "no built-in format reads this template's tool calls, and none could be learned from it. "
@@ -47,6 +49,7 @@ class TemplateProfile:
     thinking_kwargs: ThinkingKwargs
     off_word: str  # system text that turns thinking off, for a template with no kwarg to do it
     escaper: Escaper
+    listing: ToolListing
     expects_thought: bool
     misreads: bool  # the format that the configuration names does not read the template's own calls
 
@@ -101,7 +104,7 @@ def _build(
         knows_calls=detection.basis != "fallback", thinks=shows_thought, misprints=misprints
     )
     expects_thought = bool(format.channels) or shows_thought or parser != "auto" or reasoning != "auto"
-    markers = turn_markers(prober, format, source.special_tokens) if escapes else ()
+    words = find_words(prober, source.special_tokens) if escapes else TemplateWords()
     if (eos := template.tokens["eos_token"]).strip() and eos not in format.end:
         detection = replace(detection, format=format.model_copy(update={"end": (*format.end, eos)}))
     misreads = capabilities.calls != "written" and not reads_own_calls
@@ -113,7 +116,8 @@ def _build(
         capabilities,
         thinking_kwargs,
         off_word,
-        Escaper(markers),
+        Escaper(words),
+        ToolListing(prober.show_schema),
         expects_thought,
         misreads,
     )

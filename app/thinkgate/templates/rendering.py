@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from thinkgate_parsers.integration import Thinking, stripped, thinking_mode
+from thinkgate_parsers.integration import Thinking, stripped, thinking_mode, write_calls
 
 from ..core.errors import bad_request, unsupported
 from ..core.json import Json
 from ..core.prompt import Prefilled, Prompt, Rendered
 from ..core.request import Request, Tool
 from . import instructions
-from .adapting import adapt_messages
+from .adapting import adapt_messages, completed_definition
 from .parts import TextTurn, as_text
 from .profile import UNKNOWN_FORMAT, TemplateProfile
 from .template import TemplateRefusal
@@ -21,6 +21,7 @@ _CONTINUE_HERE = "zqcontinuehere"
 def render(profile: TemplateProfile, request: Request) -> Prompt:
     if request.tools and profile.detection.basis == "unknown":
         raise unsupported("tools", UNKNOWN_FORMAT)
+    _check_names(profile, request.tools)
     turns = [*map(as_text, request.turns)]
     if request.continue_final:
         conversation, prefill = _continue(profile, request, turns)
@@ -29,8 +30,16 @@ def render(profile: TemplateProfile, request: Request) -> Prompt:
         if len(turns) > 1 and last.role == "assistant" and not (last.content or last.calls):
             turns.pop()  # what is left of a reply that failed, which the client is now retrying
         conversation, prefill = _render(profile, request, turns, request.add_generation_prompt), ""
-    prompt = Prompt((Rendered(conversation),), profile.template.tokens["bos_token"], profile.lacks_bos)
+    escaped = profile.escaper.has_escaped(conversation + prefill)
+    prompt = Prompt((Rendered(conversation),), profile.template.tokens["bos_token"], profile.lacks_bos, escaped)
     return prompt.extended(Prefilled(prefill))
+
+
+def _check_names(profile: TemplateProfile, tools: tuple[Tool, ...]) -> None:
+    """A tool's name cannot be escaped: the gateway writes it into forced calls, and the parser has to know it again."""
+    for tool in tools:
+        if profile.escaper.forges_marker(tool.name, lambda name: write_calls(profile.format, [(name, {})])):
+            raise bad_request(f"The tool name {tool.name[:200]!r} spells one of this model's control tokens.", "tools")
 
 
 def _continue(profile: TemplateProfile, request: Request, turns: list[TextTurn]) -> tuple[str, str]:
@@ -40,16 +49,16 @@ def _continue(profile: TemplateProfile, request: Request, turns: list[TextTurn])
         conversation = _render(profile, request, past, generate=True)
         if thinking_mode(conversation, profile.format.reasoning) is not Thinking.OPEN:
             conversation += profile.format.reasoning.open[0]
-        return conversation, thought
+        return conversation, profile.escaper.reasoning(thought)
     marked = replace(last, content=last.content + _CONTINUE_HERE)
     text, found, _ = _render(profile, request, [*past, marked], generate=False).rpartition(_CONTINUE_HERE)
     if not found:
         raise unsupported("continue_final_message", "this model's template does not print the final message")
-    endings = [last.content]
+    content = profile.escaper.close_seams(profile.escaper.turn(marked).content).removesuffix(_CONTINUE_HERE)
+    endings = [content]
     for closer in stripped(*profile.format.reasoning.close) if profile.format.reasoning else ():
-        endings.append(last.content.rpartition(closer)[2])  # the template may have laid the reasoning out anew
-    candidates = (profile.escaper.text(ending).lstrip() for ending in endings)
-    prefill = next((ending for ending in candidates if text.endswith(ending)), "")
+        endings.append(content.rpartition(closer)[2])  # the template may have laid the reasoning out anew
+    prefill = next((ending for ending in map(str.lstrip, endings) if text.endswith(ending)), "")
     return text.removesuffix(prefill), prefill
 
 
@@ -64,23 +73,34 @@ def _open_thought(profile: TemplateProfile, turn: TextTurn) -> str | None:
 
 
 def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], generate: bool) -> str:
-    given = {key: value for key, value in request.template_kwargs.items() if value is not None}
+    escaper, given = profile.escaper, _given_kwargs(profile, request)
     kwargs = profile.thinking_kwargs.kwargs(request.thinking.enabled, request.thinking.effort, given)
     notes = []
     if request.answer_schema is not None:
-        notes.append(instructions.ask_for_json(profile.escaper.value(request.answer_schema.schema)))
+        notes.append(instructions.ask_for_json(escaper.for_template(request.answer_schema.schema)))
     is_off = request.thinking.effort == "none" or False in (request.thinking.enabled, given.get("enable_thinking"))
     if profile.off_word and is_off:
         notes.append(profile.off_word)
-    turns = [profile.escaper.turn(turn) for turn in turns]
+    turns = [*map(escaper.turn, turns)]
     refusals = []
     for tools, tool_notes in _tool_offers(profile, request.tools):
         messages = adapt_messages(turns, profile.capabilities, profile.format, tool_notes + notes)
         try:
-            return profile.template.render(messages, tools or profile.capabilities.without_tools(), generate, kwargs)
+            text = profile.template.render(messages, tools or profile.capabilities.without_tools(), generate, kwargs)
         except TemplateRefusal as refusal:
-            refusals.append(refusal)
+            refusals.append(escaper.close_seams(str(refusal)))
+        else:
+            return escaper.close_seams(text)
     raise bad_request(f"The model's chat template refused this request: {refusals[0]}", "messages")
+
+
+def _given_kwargs(profile: TemplateProfile, request: Request) -> Json:
+    """The client's kwargs, escaped. One that only repeats a token of the template's own, such as its BOS, is not."""
+    return {
+        key: value if value == profile.template.tokens.get(key) else profile.escaper.for_template(value)
+        for key, value in request.template_kwargs.items()
+        if value is not None
+    }
 
 
 def _tool_offers(profile: TemplateProfile, tools: tuple[Tool, ...]) -> Iterator[tuple[list[Json], list[str]]]:
@@ -91,22 +111,20 @@ def _tool_offers(profile: TemplateProfile, tools: tuple[Tool, ...]) -> Iterator[
 
     def definitions() -> list[Json]:
         """Fresh copies, since a template may change what it is given."""
-        return [profile.escaper.value(tool.definition) for tool in tools]
+        return [profile.escaper.for_template(tool.definition) for tool in tools]
 
     style = profile.capabilities.tools
     if style != "described":
         notes = [instructions.explain_calls(profile.format)] if style == "explained" else []
-        yield [{"type": "function", "function": definition} for definition in definitions()], notes
-        yield [{"type": "function", "function": _completed(definition)} for definition in definitions()], notes
+        yield [{"type": "function", "function": _whole(profile, definition)} for definition in definitions()], notes
+        completed = (completed_definition(_whole(profile, definition)) for definition in definitions())
+        yield [{"type": "function", "function": definition} for definition in completed], notes
     yield [], [instructions.describe_tools(definitions()), instructions.explain_calls(profile.format)]
 
 
-def _completed(definition: Json) -> Json:
-    """Fills in the optional fields that templates take for granted."""
-    parameters = {"type": "object", "properties": {}, "required": []} | (definition.get("parameters") or {})
-    if isinstance(parameters["properties"], dict):
-        parameters["properties"] = {
-            key: {"description": ""} | schema if isinstance(schema, dict) else schema
-            for key, schema in parameters["properties"].items()
-        }
-    return definition | {"description": definition.get("description", ""), "parameters": parameters}
+def _whole(profile: TemplateProfile, definition: Json) -> Json:
+    """The definition, with its schema in its description too if the template would drop a part of that."""
+    schema = definition.get("parameters")
+    if profile.capabilities.schemas == "whole" or not schema or not profile.listing.drops_part_of(schema):
+        return definition
+    return definition | {"description": instructions.with_schema(definition.get("description", ""), schema)}

@@ -1,7 +1,7 @@
 """A chat template, compiled in the environment that transformers gives it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -53,6 +53,24 @@ _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals.update(raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
 
+_SEARCHES = ("replace", "split", "rsplit", "partition", "rpartition", "find", "rfind", "startswith", "endswith")
+
+
+def _searched_words(tree: nodes.Template) -> Iterator[str]:
+    """The strings that a template looks for in others, whether it spells them out there or has named them."""
+    sought: list[nodes.Node] = [test.expr for test in tree.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")]
+    sought += [use.args[0] for use in tree.find_all(nodes.Filter) if use.name in _SEARCHES and use.args]
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHES:
+            sought += call.args[:1]
+    names = {node.name for node in sought if isinstance(node, nodes.Name)}
+    sought += [node.node for node in tree.find_all(nodes.Assign) if getattr(node.target, "name", "") in names]
+    for loop in tree.find_all(nodes.For):
+        if getattr(loop.target, "name", "") in names:
+            sought += loop.iter.find_all(nodes.Const)
+    return (node.value for node in sought if isinstance(node, nodes.Const) and isinstance(node.value, str))
+
+
 class Template:
     """A compiled chat template, with its special tokens and its default kwargs."""
 
@@ -61,6 +79,7 @@ class Template:
         try:
             trees = [_ENVIRONMENT.parse(text) for text in (source.text, source.tool_text) if text]
             self.variables = frozenset[str]().union(*map(meta.find_undeclared_variables, trees))
+            self.searched_words = frozenset(word for tree in trees for word in _searched_words(tree) if word)
             self._compiled = [_ENVIRONMENT.from_string(tree) for tree in trees]
         except TemplateSyntaxError as error:
             raise SetupError(f"the template from {source.origin}, line {error.lineno}: {error.message}") from None

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import dataclass
 
 from ...core.errors import bad_request
@@ -11,6 +12,7 @@ from ..openai import function_tool
 
 log = logging.getLogger("thinkgate")
 INPUT = "input"  # the one parameter of a custom tool
+_NAMESPACE = re.compile(r'[^\s<>"]{0,256}')  # it becomes a part of its functions' names, so it has their rule
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +51,7 @@ class Toolbox:
         for at, tool in enumerate(tools):
             kind = tool.get("type", "function")
             if kind == "namespace":
-                self.add(tool.get("tools"), f"{place}[{at}].tools", str(tool.get("name") or ""))
+                self.add(tool.get("tools"), f"{place}[{at}].tools", _namespace(tool, f"{place}[{at}].name"))
             elif kind in ("function", "custom"):
                 self._add_one(tool if kind == "function" else _as_function(tool), f"{place}[{at}]", namespace, kind)
             else:
@@ -80,6 +82,13 @@ class Toolbox:
             self.functions.append(Tool(tool.definition | {"name": name}))
         elif self._targets[name] != target:
             raise bad_request(f"Two tools would both be called {name!r} in the model's prompt.", place)
+
+
+def _namespace(tool: Json, place: str) -> str:
+    name = str(tool.get("name") or "")
+    if not _NAMESPACE.fullmatch(name):
+        raise bad_request(f"'{place}' may have at most 256 characters, and no whitespace, <, > or \".", place)
+    return name
 
 
 def _as_function(tool: Json) -> Json:
