@@ -58,6 +58,7 @@ class Escaper:
         self._longest = max(map(len, every), default=0)
         self._words = words
         self._removed = re.compile(f"({'|'.join(map(re.escape, words.removed))})")
+        self._removes_others = not every.issuperset(words.removed)  # such as "\r", which the patterns do not find
         self._in_data = partial(self._escaped_start, words.thought - words.switches)
         self._in_reply = partial(self._escaped_start, words.switches - words.thought)
         self._markers_only = partial(self._escaped_start, words.thought | words.switches)
@@ -129,7 +130,7 @@ class Escaper:
     def _call(self, call: ToolCall) -> ToolCall:
         """An escaped call. Its arguments are searched as values too, since JSON escapes can spell a marker."""
         arguments = call.arguments
-        if "\\u" in arguments or self._words.removed or any(first in arguments for first in self.tree):
+        if "\\u" in arguments or self._removes_others or any(first in arguments for first in self.tree):
             values = parsed_arguments(call)
             escaped = _each_string(values, self._reply)
             # The text may hold more than the values do: of two members with one key, only the last is kept.
@@ -145,13 +146,13 @@ class Escaper:
     def _seamed(self, text: str, rule: _Rule) -> str:
         if not text:
             return text
-        may_end_open = False
+        may_end_open, may_lose_word = False, self._removes_others
         for first, pattern in self._patterns:
             if first in text:  # far quicker than a pattern
-                text, may_end_open = pattern.sub(rule, text), True
-        for word in self._words.removed:
-            if word in text:
-                return self._with_seams_at_removed(text)
+                text, found = pattern.subn(rule, text)
+                may_end_open, may_lose_word = True, may_lose_word or found > 0
+        if may_lose_word and any(word in text for word in self._words.removed):
+            return self._with_seams_at_removed(text)
         return self._with_seam_at_end(text) if may_end_open else text
 
     def _with_seams_at_removed(self, text: str) -> str:
