@@ -1,6 +1,7 @@
 """What a parser reports. An event is final: nothing later corrects or withdraws it."""
 
 from collections.abc import Iterable
+from enum import StrEnum, auto
 from itertools import groupby
 
 from msgspec import Struct
@@ -41,10 +42,33 @@ class CallAbort(Struct, frozen=True):
     cut: bool
 
 
+class Slip(StrEnum):
+    """The kinds of mistake that can be recovered. docs/recovery.md gives an example of each."""
+
+    MISSING_WRAPPER = auto()
+    MISSING_OPENER = auto()
+    MISSING_CLOSER = auto()
+    MISSPELT_MARKER = auto()
+    STRAY_MARKER = auto()
+    CONTROL_CHARACTER = auto()
+    UNKNOWN_ESCAPE = auto()
+    BRACKET = auto()
+    COMMA = auto()
+    QUOTING = auto()
+    OTHER_NOTATION = auto()
+    QUALIFIED_NAME = auto()
+    LOOSE_TYPE = auto()
+    HEADER = auto()
+    OPEN_FENCE = auto()
+    CALL_IN_REASONING = auto()
+    EXTRA_REASONING = auto()
+    TEXT_AFTER_END = auto()
+
+
 class Recovery(Struct, frozen=True):
     """A slip of the model's that had one possible reading, and was read so. It is reported apart from the others."""
 
-    kind: str
+    kind: Slip
     position: int  # in the text that the parser was fed
 
 

@@ -11,7 +11,7 @@ from thinkgate_parsers import CallAbort, CallArguments, CallEnd, Parser, Text
 CALL = CALLS["hermes"]
 MALFORMED_LATER = {
     "hermes": '<tool_call>\n{"name": "weather", "arguments": {"city": Oslo}}\n</tool_call>',
-    "deepseek-v31": CALLS["deepseek-v31"].replace("2}", "2,}"),
+    "deepseek-v31": CALLS["deepseek-v31"].replace("2}", "two}"),
     "gemma4": CALLS["gemma4"].replace("days:2", "days"),
     "glm": "<tool_call>weather<arg_key>city</arg_key>Oslo</tool_call>",
     "lfm2": "<|tool_call_start|>[weather(city=__import__('os'))]<|tool_call_end|>",
@@ -151,5 +151,5 @@ def test_endless_nesting_is_malformed_and_no_crash():
 
 
 def test_a_fence_inside_a_broken_call_hides_no_later_call():
-    broken = '<tool_call>{"name": "weather", "arguments": {"city": "\n```py\n"}}</tool_call>'
+    broken = '<tool_call>{"name": "weather", "arguments": {"city": "\n```py\n" 2}}</tool_call>'
     assert read(f"{broken}\n{CALL}", "hermes") == ("", broken, [OSLO])

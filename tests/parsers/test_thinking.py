@@ -19,7 +19,7 @@ CALL = CALLS["qwen-xml"]
         (OPEN, "Why.</think>\n\n    indented\n", "Why.", "    indented\n"),
         (OPEN, "a </thin", "a </thin", ""),
         (CLOSED, "\nSo.", "", "So."),
-        (CLOSED, "<think>x</think>", "", "<think>x</think>"),
+        (CLOSED, "So <think>x</think>", "", "So <think>x</think>"),
         (UNDECIDED, "\n\n<think>\nWhy.\n</think>\n\nSo.", "Why.", "So."),
         (UNDECIDED, "So <think> is a tag.", "", "So <think> is a tag."),
         (UNDECIDED, "</think>\nSo.", "", "So."),

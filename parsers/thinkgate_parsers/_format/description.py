@@ -72,6 +72,7 @@ class Call(Description):
     head: Head = ()  # literals and placeholders before the arguments; an inner list is optional
     close: Spellings = ()
     separator: str = ""
+    wildcard: bool = False  # the prompt lists a tool as `name.*`, and the model may fill the star
 
 
 class Envelope(Description):
@@ -108,6 +109,7 @@ class Tags(Description):
     open: Marker
     key_end: Annotated[str, StringConstraints(min_length=1)]
     type: TypeLabel | None = None
+    annotation: MarkerPair | None = None  # a remark that may stand between the key and the value
     value_open: str = ""
     close: str = ""  # may hold $key; with none, a value runs to the next opener
     padding: str = ""  # whitespace that stands once on each side of a value, and is no part of it
@@ -153,6 +155,7 @@ class Format(Description):
     trim: bool = True  # whitespace between text and a call is dropped
     ids: IdStyle = "openai"
     end: Spellings = ()  # end-of-turn tokens, dropped if an engine shows them
+    misspellings: tuple[tuple[Marker, Marker], ...] = ()  # a marker, and what the model may write in its place
     hints: Spellings = ()  # text that gives the format away in a template that prints no calls
     suffix: str = ""  # the part of its tags that differs by checkpoint, which the template then gives
 
@@ -178,7 +181,8 @@ class Format(Description):
 
     def markers(self) -> list[str]:
         """Every literal that a reader looks for, apart from the end tokens."""
-        parts = self.model_dump(exclude={"end", "hints", "suffix", "ids", "envelope"}, exclude_defaults=True)
+        others = {"end", "misspellings", "hints", "suffix", "ids", "envelope"}
+        parts = self.model_dump(exclude=others, exclude_defaults=True)
         return list(dict.fromkeys(stripped(*_strings(parts))))
 
 

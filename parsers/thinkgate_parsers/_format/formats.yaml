@@ -151,6 +151,7 @@ deepseek-v3:
     head: ["function<｜tool▁sep｜>", $name, "\n```json\n"]
     close: ["\n```<｜tool▁call▁end｜>", "```\n<｜tool▁call▁end｜>"]
     separator: "\n"
+  misspellings: [["```json", "```"], ["```<｜tool▁call▁end｜>", "<｜tool▁call▁end｜>"]]
   trim: false
   end: &deepseek "<｜end▁of▁sentence｜>"
 
@@ -317,6 +318,7 @@ k2-horizon:
     tagged:
       open: "<ifm|arg_key>"
       key_end: "</ifm|arg_key>"
+      annotation: {open: "<ifm|arg_type>", close: "</ifm|arg_type>"}
       value_open: "\n<ifm|arg_value>"
       close: "</ifm|arg_value>\n"
   end: "<|ifm|im_end|>"
@@ -336,6 +338,7 @@ deepseek-v32:
       key_end: '" string="'
       type: {string: "true", other: "false", end: '">'}
       close: "</｜DSML｜parameter>\n"
+  misspellings: [["<｜DSML｜function_calls>", "<｜DSML｜tool_calls>"]]
   end: *deepseek
 
 deepseek-v4:
@@ -344,6 +347,7 @@ deepseek-v4:
   section: {open: "\n\n<｜DSML｜tool_calls>\n", close: "\n</｜DSML｜tool_calls>"}
   call: *dsml-call
   arguments: *dsml-arguments
+  misspellings: [["<｜DSML｜tool_calls>", "<｜DSML｜function_calls>"]]
   end: *deepseek
 
 deepseek-v41:
@@ -353,6 +357,7 @@ deepseek-v41:
   call: {<<: *dsml-call, open: '<｜DSML｜ invoke name="', close: ["</｜DSML｜ invoke>", "/>"]}
   arguments:
     tagged: {<<: *dsml-tags, open: '<｜DSML｜ parameter name="', close: "</｜DSML｜ parameter>\n"}
+  misspellings: [["<｜DSML｜ calls>", "<｜DSML｜tool_calls>"], ["<｜DSML｜ calls>", "<｜DSML｜ tool_calls>"]]
   end: *deepseek
 
 gigachat35:
@@ -510,7 +515,7 @@ muse:
     answer_header: " to=user<|message|>"
     call_header: " to=$name<|message|>"
   section: {open: "<atem:function_calls>\n", close: "\n</atem:function_calls>"}
-  call: {open: '<atem:invoke name="', head: [$name, "\">\n"], close: "</atem:invoke>"}
+  call: {open: '<atem:invoke name="', head: [$name, "\">\n"], close: "</atem:invoke>", wildcard: true}
   arguments:
     tagged: {open: '<atem:parameter name="', key_end: '">', close: "</atem:parameter>\n"}
   trim: false

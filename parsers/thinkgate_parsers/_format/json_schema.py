@@ -1,15 +1,34 @@
 """What a tool's JSON Schema says about one value: the types it may have, and the schemas of its parts."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 _BRANCHES = ("anyOf", "oneOf", "allOf")
+_LOOSE_NAMES = {
+    "string": "str text char varchar",
+    "integer": "int uint long short bigint",
+    "number": "float double decimal real numeric",
+    "boolean": "bool",
+    "array": "list tuple set arraylist",
+    "object": "dict map hashmap",
+    "null": "none nonetype",
+}
+_MEANT_TYPES = {name: meant for meant, names in _LOOSE_NAMES.items() for name in (meant, *names.split())}
+_TYPE_STEM = re.compile(r"[a-z]*")  # `list` in `List[int]`, and `int` in `int64`
 
 
 def json_type(value: object) -> str:
     names = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
     return names.get(type(value), "null")
+
+
+def meant_types(names: frozenset[str]) -> frozenset[str]:
+    """JSON's names for types that a schema names as a programming language would, such as `float`."""
+    stems = {name: _TYPE_STEM.findall(name.lower())[0] for name in names}
+    found = {"array" if name.endswith("[]") else _MEANT_TYPES.get(stem, name) for name, stem in stems.items()}
+    return frozenset(found | {"integer"} if "number" in found else found)
 
 
 def resolve_reference(root: object, reference: str) -> object:
@@ -49,6 +68,12 @@ class ValueSchema:
             if option.get("nullable") is True:
                 found.add("null")
         return frozenset(found | {"integer"} if "number" in found else found)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The members that the schema names."""
+        declared = (option.get("properties") for option in self._options)
+        return tuple(str(key) for members in declared if isinstance(members, Mapping) for key in members if key)
 
     def member(self, key: str) -> "ValueSchema":
         declared = [o["properties"].get(key) for o in self._options if isinstance(o.get("properties"), Mapping)]

@@ -9,7 +9,7 @@ from .._format.catalog import builtin_formats
 from .._format.description import Format, MarkerPair, stripped
 from .._message import Message
 from .learning import learn_format, learn_reasoning
-from .samples import ANSWER, Renderer, SampleCall, TemplateSamples, same_calls
+from .samples import ANSWER, MARKER, Renderer, SampleCall, TemplateSamples, same_calls
 
 FALLBACK = "hermes"
 _SAMPLE: SampleCall = ("zq_first", {"zq_key": "zq value"})
@@ -38,9 +38,8 @@ def detect(render: Renderer, source: str) -> Detection:
     if "zq value" not in printed:
         mentioned = _most_mentioned(formats, source)
         name = mentioned or FALLBACK
-        return Detection(
-            name, with_template_markers(formats[name], render, source), "mentioned" if mentioned else "fallback"
-        )
+        format = _with_end_of_turn(with_template_markers(formats[name], render, source), variants[0])
+        return Detection(name, format, "mentioned" if mentioned else "fallback")
 
     learned_markers = learn_reasoning(variants[0], source)
     formats = {name: _with_learned_reasoning(format, learned_markers) for name, format in formats.items()}
@@ -109,6 +108,14 @@ def with_template_markers(format: Format, render: Renderer, source: str) -> Form
     if format.suffix:
         format = _with_suffix(format, _printed_call(samples) + source)
     return _with_learned_reasoning(_with_known_reasoning(format, source), learn_reasoning(samples, source))
+
+
+def _with_end_of_turn(format: Format, samples: TemplateSamples) -> Format:
+    """The format, with the marker that ends the template's answers. A model that is taught a format keeps its own."""
+    end = samples.answer_end.strip()
+    if not (format.end and re.fullmatch(MARKER, end)) or end in (*format.end, *format.markers()):
+        return format
+    return format.model_copy(update={"end": (*format.end, end)})
 
 
 def _with_suffix(format: Format, text: str) -> Format:

@@ -74,7 +74,7 @@ class TemplateSamples:
 
     def read_back(self, format: Format, message: Message) -> Message:
         prompt, text = self.turn(message)
-        return parse(text, format, prompt=prompt, tools=[_tool(call) for call in message.calls])
+        return parse(text, format, prompt=prompt, tools=[_tool(call) for call in message.calls], recover=False)
 
     def prints_alike(self, first: SampleCall, second: SampleCall) -> bool:
         return self.turn(self.message([first])) == self.turn(self.message([second]))

@@ -1,154 +1,139 @@
 """Reads one call, from its opener through its closer. Its name goes out only once its arguments have begun."""
 
-import json
-import re
-from functools import lru_cache
-
-from .._format.description import JSON, NAME, PLACEHOLDERS, Envelope, Head, stripped
-from .._format.json_schema import ValueSchema
-from .cursor import SPACE, Cursor, Malformed, Step
-from .literals import LiteralReader, translate
+from .._events import Slip
+from .._format.description import JSON, NAME, PYTHON, Call, Envelope, Notation, Tags, stripped
+from .boundaries import Boundaries
+from .cursor import SPACE, Malformed, Step
+from .envelope import EnvelopeReader
+from .head import HeadReader
+from .loose_literals import literal_reader
 from .state import Point, ReaderState
 from .tags import TagReader
 
-_NAME = re.compile(r"[^\s<>\"\ud800-\udfff]{1,256}")
-
-
-@lru_cache(maxsize=256)
-def _word_pattern(following: Head) -> re.Pattern[str]:
-    """A name or an id, which ends at any punctuation that the rest of the head can begin with."""
-    literals = [part if isinstance(part, str) else part[0] for part in following]
-    firsts = {literal[0] for literal in stripped(*literals)}
-    return re.compile(rf"[\w{re.escape(''.join(sorted(set('.:/-') - firsts)))}]*")
+# The notations that models know from other models' output, and fall into.
+_KEYWORD_ARGUMENTS = PYTHON.model_copy(update={"open": "(", "close": ")", "assign": "=", "bare_keys": True})
+_FUNCTION = Call(open=("<function=",), head=(NAME, ">"), close=("</function>",))
+_PARAMETERS = Tags(open="<parameter=", key_end=">", close="</parameter>", padding="\n", unclosed="line")
+_ENVELOPE = Envelope()
 
 
 class CallBodyReader:
     """The reader of one call: its name, its arguments and its closer."""
 
-    def __init__(self, state: ReaderState) -> None:
+    def __init__(self, state: ReaderState, boundaries: Boundaries) -> None:
         self._state, self._cursor, self._format = state, state.cursor, state.format
+        self._boundaries, self._head = boundaries, HeadReader(state)
 
-    def read(self, *, marked: bool, name: str = "") -> Step[None]:
-        """Reads the call. With no marker before it, only the name of an offered tool tells it from prose."""
-        cursor, format = self._cursor, self._format
+    def read(self, *, marked: bool, opened: bool, name: str = "") -> Step[None]:
+        """Reads the call. With no marker before it, only the name of an offered tool tells it from prose.
+
+        `opened` says that the call's own opener was there, and `name` is the one that a header gave.
+        """
+        state, cursor, format = self._state, self._cursor, self._format
+        lacks_opener = marked and not opened and bool(format.call.open)
+        if lacks_opener and not state.can_recover:
+            raise Malformed
         yield from cursor.read_while(SPACE)
-        if marked and (self._state.opener_confirmed or (format.envelope and (yield from cursor.peek(("{",))))):
-            yield from self._state.reach(Point.CALL)
+        if marked and (state.opener_confirmed or (format.envelope and (yield from cursor.peek(("{",))))):
+            yield from state.reach(Point.CALL)
+        if (marked or state.in_draft_call) and (start := (yield from cursor.peek(self._other_notations()))):
+            yield from self._in_other_notation(start, marked, opened)
+            return
+        if lacks_opener:
+            state.slip(Slip.MISSING_OPENER)
+        is_tidy = True
         if format.envelope and (NAME not in format.call.head or (yield from cursor.peek(("{",)))):
-            name = yield from self._envelope(format.envelope, marked)
+            name, is_tidy = yield from self._envelope(format.envelope, marked)
         else:
-            name = (yield from self._head(format.call.head, marked)) or name
-            if tags := format.arguments.tagged:
-                closers = self.closers(name)
-                yield from self._begin(name, marked, (*stripped(tags.open), *closers))
-                reader = TagReader(cursor, format, tags, self._state.output.calls.arguments)
-                yield from reader.arguments(ValueSchema(self._state.tools.get(name)), closers)
+            name = (yield from self._head.read(format.call.head, marked=marked)) or self._head.accept(
+                name, marked=marked
+            )
+            if (yield from self._arguments(name)):
                 return
-            yield from self._literal(name, marked)
-        # A literal shows its own end, so a model that stops right after it has left nothing unwritten.
-        closers = self.closers(name)
-        if closers and not (yield from cursor.take_spaced(closers)) and not (yield from self._state.has_stopped()):
+        closers = self._boundaries.call_closers(name)
+        if lacks_opener:
+            yield from cursor.expect(closers)  # with neither marker, too little is left of the call
+        elif closers and not (yield from cursor.take_spaced(closers)):
+            yield from self._close_loosely(closers, is_tidy)
+
+    def _arguments(self, name: str) -> Step[bool]:
+        """Reads the arguments after a head, and says whether that took the call's closer too."""
+        state, cursor = self._state, self._cursor
+        tags, own = self._format.arguments.tagged, self._format.arguments.literal
+        reader = tags and TagReader(state, tags, self._boundaries, self._boundaries.call_closers(name))
+        notations = {other.open: other for other in (JSON, _KEYWORD_ARGUMENTS) if state.can_recover}
+        notations |= {} if reader else {own.open: own}
+        if not (yield from cursor.peek_spaced(tuple(notations))) and not (reader and (yield from reader.can_begin())):
             raise Malformed
+        yield from self._start(name)
+        notation = notations.get((yield from cursor.peek_spaced(tuple(notations))), own)
+        if reader and notation is own:
+            yield from reader.arguments()
+            return True
+        if notation is not own:
+            state.slip(Slip.OTHER_NOTATION)
+        yield from literal_reader(state, notation, state.output.calls.arguments).arguments()
+        return False
 
-    def closers(self, name: str) -> tuple[str, ...]:
-        return tuple(closer.replace(NAME, name) for closer in stripped(*self._format.call.close))
-
-    def _head(self, head: Head, marked: bool) -> Step[str]:
-        cursor, name = self._cursor, ""
-        for position, part in enumerate(head):
-            yield from cursor.read_while(SPACE)
-            if isinstance(part, tuple):
-                if (yield from cursor.peek(stripped(part[0]))):
-                    yield from self._head(part, marked)
-            elif part not in PLACEHOLDERS:
-                yield from cursor.expect(stripped(part))
-            elif part == NAME:
-                name = yield from self._name(_word_pattern(head[position + 1 :]))
-                self._check(name, marked)
-            else:
-                yield from cursor.read_while(_word_pattern(head[position + 1 :]))
-        return name
-
-    def _name(self, word: re.Pattern[str]) -> Step[str]:
-        """Reads a tool's name. An offered one may hold punctuation that would otherwise end it, as in `files@read`."""
-        name = yield from self._cursor.read_while(word)
-        rests = tuple(offered[len(name) :] for offered in self._state.tools if offered.startswith(name))
-        if rest := (yield from self._cursor.take(tuple(filter(None, rests)))):
-            name += rest + (yield from self._cursor.read_while(word))
-        return name
-
-    def _check(self, name: str, marked: bool) -> None:
-        must_be_offered = self._state.only_offered or (not marked and self._state.tools)
-        if not _NAME.fullmatch(name) or (must_be_offered and name not in self._state.tools):
-            raise Malformed
-
-    def _begin(self, name: str, marked: bool, openers: tuple[str, ...]) -> Step[None]:
-        self._check(name, marked)
-        yield from self._cursor.read_while(SPACE)
-        if not (yield from self._cursor.peek(openers)):
-            raise Malformed
+    def _start(self, name: str) -> Step[None]:
         self._state.output.calls.start(name)
         yield from self._state.reach(Point.ARGUMENTS)
 
-    def _literal(self, name: str, marked: bool) -> Step[None]:
-        notation = self._format.arguments.literal
-        yield from self._begin(name, marked, (notation.open,))
-        yield from LiteralReader(self._cursor, notation, self._state.output.calls.arguments).arguments()
+    def _literal(self, name: str, notation: Notation) -> Step[None]:
+        yield from self._start(name)
+        yield from literal_reader(self._state, notation, self._state.output.calls.arguments).arguments()
 
-    def _envelope(self, envelope: Envelope, marked: bool) -> Step[str]:
-        cursor, output = self._cursor, self._state.output
-        name, arguments, streamed = "", None, False
-        yield from cursor.expect(("{",))
-        while True:
-            key = yield from _json_string(cursor)
-            yield from cursor.expect((":",))
-            yield from cursor.read_while(SPACE)
-            if envelope.keyed and not name:
-                name, key = key, envelope.arguments[0]
-            if key in envelope.name and not name:
-                name = yield from _json_string(cursor)
-                self._check(name, marked)
-            elif key not in envelope.arguments:
-                if not marked and not name and key != "type":
-                    raise Malformed  # a JSON answer, which should not be held back any longer
-                yield from _json_value(cursor)
-            elif streamed or arguments is not None:
+    def _envelope(self, envelope: Envelope, marked: bool) -> Step[tuple[str, bool]]:
+        reader = EnvelopeReader(self._state, envelope, self._literal)
+        return (yield from reader.read(marked=marked)), reader.ends_with_arguments
+
+    def _close_loosely(self, closers: tuple[str, ...], is_tidy: bool) -> Step[None]:
+        """Ends a call whose literal is not followed by its closer.
+
+        Unless it `is_tidy`, members followed its arguments, and a surplus brace may mean that they were arguments too.
+        """
+        state, boundaries = self._state, self._boundaries
+        skipped = is_tidy and (yield from boundaries.skip_strays(closers + boundaries.section_closers))
+        if skipped and (yield from self._cursor.take_spaced(closers)):
+            return
+        # A literal shows its own end, so a model that stops right after it has left nothing unwritten.
+        if (yield from state.attempt(state.has_stopped())):
+            return
+        if (yield from self._cursor.peek_spaced(self._format.end)):
+            state.slip(Slip.MISSING_CLOSER)
+        else:
+            yield from boundaries.mend_closer(closers, may_stop=True)
+
+    def _other_notations(self) -> tuple[str, ...]:
+        """How a call begins in each notation that is not the format's own."""
+        format = self._format
+        if not self._state.can_recover or not (format.envelope or NAME in format.call.head):
+            return ()
+        starts = () if format.envelope else ("{",)
+        starts += () if format.call.open == _FUNCTION.open else _FUNCTION.open
+        if format.arguments.literal.open != _KEYWORD_ARGUMENTS.open:
+            starts += tuple(name + _KEYWORD_ARGUMENTS.open for name in self._state.tools)
+        return starts
+
+    def _in_other_notation(self, start: str, marked: bool, opened: bool) -> Step[None]:
+        state, cursor, boundaries = self._state, self._cursor, self._boundaries
+        state.slip(Slip.OTHER_NOTATION)
+        is_tidy = True
+        if start == "{":
+            name, is_tidy = yield from self._envelope(_ENVELOPE, marked)
+        elif (yield from cursor.take(_FUNCTION.open)):
+            name = yield from self._head.read(_FUNCTION.head, marked=marked)
+            reader = TagReader(state, _PARAMETERS, boundaries, _FUNCTION.close)
+            if not (yield from reader.can_begin()):
                 raise Malformed
-            elif name and (yield from cursor.peek(("{",))):
-                yield from self._literal(name, marked)
-                streamed = True
-            else:
-                arguments = _as_object((yield from _json_value(cursor)))
-            if not (yield from cursor.take_spaced((",",))):
-                break
-        yield from cursor.expect(("}",))
-        if not streamed:
-            if arguments is None and not marked:
-                raise Malformed
-            self._check(name, marked)
-            output.calls.start(name)
-            output.calls.arguments((arguments or "{}")[:-1])
-        return name
-
-
-def _json_value(cursor: Cursor) -> Step[str]:
-    pieces: list[str] = []
-    yield from LiteralReader(cursor, JSON, pieces.append).value()
-    return "".join(pieces)
-
-
-def _json_string(cursor: Cursor) -> Step[str]:
-    yield from cursor.read_while(SPACE)
-    if not (yield from cursor.peek(('"',))):
-        raise Malformed
-    return str(json.loads((yield from _json_value(cursor))))
-
-
-def _as_object(value: str) -> str:
-    """The arguments as a JSON object. Models also write them as null, or as a string that holds the object."""
-    if value.startswith('"'):
-        inner = json.loads(value).encode(errors="backslashreplace").decode()
-        value = translate(inner or "null", JSON) or ""
-    if value != "null" and not value.startswith("{"):
-        raise Malformed
-    return "{}" if value == "null" else value
+            yield from self._start(name)
+            yield from reader.arguments()
+        else:
+            name = self._head.accept((yield from cursor.characters(len(start) - 1)), marked=marked)
+            yield from self._literal(name, _KEYWORD_ARGUMENTS)
+        closers = boundaries.call_closers(name)
+        if (yield from cursor.take_spaced(closers)):
+            return
+        between_calls = (*stripped(self._format.call.separator), *((",", "]") if state.in_list else ()))
+        if (opened and closers) or not (yield from cursor.peek(boundaries.section_closers + between_calls)):
+            yield from self._close_loosely(closers, is_tidy)

@@ -1,6 +1,8 @@
 """Reads a run of calls, and decides what becomes of one that is cut or malformed."""
 
+from .._events import Slip
 from .._format.description import stripped
+from .boundaries import Boundaries
 from .call_body import CallBodyReader
 from .cursor import SPACE, Malformed, Step
 from .state import ReaderState
@@ -15,9 +17,17 @@ class CallReader:
 
     def __init__(self, state: ReaderState) -> None:
         self._state, self._cursor, self._output, self._format = state, state.cursor, state.output, state.format
-        self._body_reader = CallBodyReader(state)
-        self._call_openers = stripped(*state.format.call.open)
-        self._section_closers = stripped(*state.format.section.close)
+        self._boundaries = Boundaries(state)
+        self._body_reader = CallBodyReader(state, self._boundaries)
+        self._call_openers, self._section_closers = self._boundaries.call_openers, self._boundaries.section_closers
+        self._drops_text = False  # in the section being read
+
+    def loose_openers(self) -> tuple[str, ...]:
+        """The markers at which a call may begin after a slip: its own opener with no section, and misspellings."""
+        if not self._state.can_recover:
+            return ()
+        misspelt = self._state.misspellings
+        return self._call_openers + misspelt(self._boundaries.section_openers) + misspelt(self._call_openers)
 
     def read(self, *, marked: bool = True, name: str = "") -> Step[None]:
         """Reads a section. `marked` says that an opener comes first, and `name` is the one that a header gave."""
@@ -27,48 +37,91 @@ class CallReader:
         while True:
             try:
                 yield from steps
+                yield from self._skip_strays(())
+                self._output.text(self._cursor.recorded())  # whitespace that was read while looking for another call
                 break
             except Malformed:
+                self._state.call_name = ""
                 if not (yield from self._skip_failed_call(marked)):
-                    return
+                    break
                 self._cursor.record()
                 steps = self._calls(marked, listed=False)
-        self._output.text(self._cursor.recorded())  # whitespace that was read while looking for another call
+        self._state.call_name = ""
 
-    def read_if_last(self) -> Step[bool]:
-        """Reads calls inside reasoning, and says whether they were real: they are only if the turn ends with them."""
+    def read_if_last(
+        self, slip: Slip | None = None, *, marked: bool = True, closers: tuple[str, ...] = ()
+    ) -> Step[bool]:
+        """Reads calls that are real only if the turn ends with them, and says whether it did. If not, rewind.
+
+        `slip` is what makes them doubtful, and `closers` are those of the reasoning in which they stand.
+        """
+        state, output, first_index = self._state, self._output, self._output.calls.index
         self._cursor.record()
-        self._output.calls.hold()
-        self._state.in_draft_call = True
+        output.calls.hold()
+        state.in_draft_call = True
         try:
-            while (yield from self._cursor.peek(self._format.openers)):
-                yield from self._section(marked=True)
-                yield from self._cursor.read_while(SPACE)
-            real = bool(self._output.calls.name) and (yield from self._state.has_stopped())
+            if slip:
+                state.slip(slip)
+            yield from self._sections(marked)
+            real = bool(output.calls.name) and (yield from self._ends_the_turn(closers))
         except Malformed:
             real = False
-        self._state.in_draft_call = False
-        (self._output.commit_calls if real else self._output.calls.discard)()
+        state.in_draft_call, state.call_name = False, ""
+        if real:
+            output.commit_calls()
+        else:
+            output.discard_calls()
+            output.calls.index = first_index
         return real
 
+    def _sections(self, marked: bool) -> Step[None]:
+        while True:
+            start = self._cursor.position
+            yield from self._section(marked)
+            yield from self._skip_strays(())
+            if self._cursor.position == start:
+                raise Malformed
+            yield from self._cursor.read_while(SPACE)
+            if (yield from self._cursor.peek(self._format.openers + self.loose_openers())):
+                marked = True
+            elif marked or not (yield from self._state.sees(self._boundaries.call_begins())):
+                return
+
+    def _ends_the_turn(self, reasoning_closers: tuple[str, ...]) -> Step[bool]:
+        state, cursor = self._state, self._cursor
+        if not reasoning_closers:
+            yield from cursor.take(stripped(*self._format.answer.close))
+            return bool((yield from cursor.peek_spaced(self._format.end))) or (yield from state.has_stopped())
+        # A caller that waits for the end of the reasoning must hear of it at once.
+        if state.can_recover and not state.pause_at and (yield from cursor.take(reasoning_closers)):
+            state.slip(Slip.CALL_IN_REASONING)
+        return (yield from state.has_stopped())
+
     def _section(self, marked: bool, name: str = "") -> Step[None]:
-        cursor, section = self._cursor, self._format.section
-        opener = yield from cursor.take_spaced(stripped(*section.open))
+        state, cursor, format, section = self._state, self._cursor, self._format, self._format.section
+        state.call_name = ""
+        opener = yield from self._boundaries.take_opener(self._boundaries.section_openers)
+        if marked and section.open and not (opener or section.optional or format.channels):
+            state.slip(Slip.MISSING_WRAPPER)
         listed = bool(section.listed) and bool((yield from cursor.take_spaced(("[",))))
         if section.listed is True and not listed:
-            raise Malformed
-        self._state.in_list = listed
-        self._state.opener_confirmed = bool((opener or self._format.channels) and (listed or self._call_openers))
+            if not (marked or state.in_draft_call):
+                raise Malformed
+            state.slip(Slip.BRACKET)
+            listed = True
+        self._drops_text = section.drops_text and bool(opener or section.optional or not section.open)
+        state.in_list = listed
+        state.opener_confirmed = bool((opener or format.channels) and (listed or self._call_openers))
         yield from self._calls(marked, listed, name)
 
     def _calls(self, marked: bool, listed: bool, name: str = "") -> Step[None]:
-        cursor, output, section = self._cursor, self._output, self._format.section
-        if section.drops_text and not (yield from self._skip_noise()):
+        output, section = self._output, self._format.section
+        if self._drops_text and not (yield from self._skip_noise()):
             return
-        if not (yield from cursor.take_spaced(self._call_openers)) and self._call_openers and marked:
-            raise Malformed
         while True:
-            yield from self._body_reader.read(marked=marked, name=name)
+            self._state.call_name = ""
+            opened = bool((yield from self._boundaries.take_opener(self._call_openers)))
+            yield from self._body_reader.read(marked=marked, opened=opened, name=name)
             if section.atomic:
                 output.calls.hold()
             output.calls.end()
@@ -78,29 +131,45 @@ class CallReader:
                 return
 
     def _next_in_list(self) -> Step[bool]:
-        cursor = self._cursor
+        state, cursor = self._state, self._cursor
+        if state.can_recover and (yield from cursor.take_spaced(("}", ")"))):
+            state.slip(Slip.BRACKET)
         comma = yield from cursor.take_spaced((",",))
-        if (yield from cursor.take_spaced(("]",))):
-            self._commit()
-            yield from self._close_section()
-            return False
-        if not comma:
-            raise Malformed
-        yield from cursor.expect(self._call_openers)
-        return True
+        if not (yield from cursor.take_spaced(("]",))):
+            if comma:
+                return True
+            if state.can_recover and (yield from state.sees(self._boundaries.call_begins())):
+                if Slip.BRACKET not in self._output.slips:
+                    state.slip(Slip.COMMA)
+                return True
+            state.slip(Slip.BRACKET)
+            if not (yield from cursor.peek(self._section_closers)) and not (
+                yield from state.sees(self._boundaries.no_text_follows())
+            ):
+                raise Malformed
+        self._commit()
+        yield from self._skip_strays(self._section_closers)
+        yield from self._close_section()
+        return False
 
     def _next_call(self) -> Step[bool]:
+        """Reads up to the next call of the section, and says whether there is one."""
         cursor, format = self._cursor, self._format
-        if format.section.drops_text:
-            return (yield from self._skip_noise()) and bool((yield from cursor.take(self._call_openers)))
+        if self._drops_text:
+            return (yield from self._skip_noise())
         separators = stripped(format.call.separator)
         if not (format.section.open or separators or format.channels):
             return False
+        yield from self._skip_strays(
+            self._section_closers + separators + self._state.misspellings(self._section_closers)
+        )
         separated = yield from cursor.take_spaced(separators)
         if (yield from self._close_section()):
             return False
         if self._call_openers:
-            if (yield from cursor.take(self._call_openers)):
+            if (yield from cursor.peek(self._call_openers + self._state.misspellings(self._call_openers))):
+                return True
+            if self._section_closers and (yield from self._unopened_call_follows()):
                 return True
         elif (separated or self._section_closers) and not (yield from cursor.at_end()):
             return not (yield from cursor.peek(format.end))
@@ -108,15 +177,29 @@ class CallReader:
             raise Malformed
         return False
 
+    def _unopened_call_follows(self) -> Step[bool]:
+        return self._state.can_recover and (yield from self._state.sees(self._boundaries.call_begins()))
+
     def _skip_noise(self) -> Step[bool]:
         """Drops the text before the next call, and says whether there is one."""
-        marker = yield from self._cursor.stream_before(self._call_openers + self._section_closers, _drop)
-        if not marker:
+        state = self._state
+        if (yield from self._unopened_call_follows()):
+            return True
+        if state.call_name and state.can_recover and (yield from state.sees(state.has_stopped())):
+            state.slip(Slip.MISSING_CLOSER)
+            self._commit()
+            return False
+        misspelt = state.misspellings(self._call_openers) + state.misspellings(self._section_closers)
+        if not (yield from self._cursor.stream_before(self._call_openers + self._section_closers + misspelt, _drop)):
             raise Malformed
         return not (yield from self._close_section())
 
+    def _skip_strays(self, expected: tuple[str, ...]) -> Step[None]:
+        if self._state.call_name and (yield from self._boundaries.skip_strays(expected)):
+            self._commit()
+
     def _close_section(self) -> Step[bool]:
-        if (yield from self._cursor.take_spaced(self._section_closers)):
+        if (yield from self._state.take_loosely(self._section_closers)):
             self._commit()
             return True
         if self._cursor.hit_eof and self._cursor.truncated:
@@ -136,7 +219,7 @@ class CallReader:
         if truncated:
             yield from cursor.stream_until((), _drop)
         elif name:
-            closers = self._body_reader.closers(name) + self._section_closers
+            closers = self._boundaries.call_closers(name) + self._section_closers
             boundaries = self._call_openers + format.openers + (format.channels.close if format.channels else ())
             if (yield from cursor.stream_before(closers + boundaries, _drop)) in closers:
                 yield from cursor.take(closers)

@@ -3,11 +3,13 @@
 import re
 from enum import Enum, auto
 
+from .._events import Slip
 from .._format.description import Channels
 from .._format.thinking import Thinking
 from .calls import CallReader
-from .cursor import SPACE, Step
+from .cursor import SPACE, Sink, Step
 from .state import Point, ReaderState
+from .turn_end import stream_in_turn
 
 _WORDS = re.compile(r"<[^<>\s]*>|[^<\s]+")
 _LONGEST_HEADER = 400
@@ -42,13 +44,20 @@ class ChannelReader:
             cursor.record()
             if (yield from cursor.take_spaced((channels.start,))):
                 cursor.record()
+            start = cursor.position
             header, ending = yield from self._header()
             destination, name = (
                 self._destination(header + ending) if ending in channels.body else (Destination.ANSWER, "")
             )
             if destination is not Destination.REASONING and Point.REPLY in state.pause_at and not cursor.ended:
                 cursor.rewind()
+                self._output.discard_calls()
                 yield from state.reach(Point.REPLY)
+                continue
+            if ending not in channels.body and state.recover and (size := self._size_of_unended(header)):
+                cursor.back_to(start + size)
+                cursor.recorded()
+                yield from self._body_after_unended(header[:size])
                 continue
             raw = cursor.recorded()
             if ending in channels.body:
@@ -67,6 +76,47 @@ class ChannelReader:
             header += character
         return header, ""
 
+    def _size_of_unended(self, text: str) -> int:
+        """How much of the text is a header that lacks its last marker and runs into its body. It is 0 if none is."""
+        state, channels = self._state, self._channels
+        for opener in state.format.openers or ("{",):
+            header, found, _ = text.partition(opener)
+            if found and state.can_recover and any(map(self._offered_recipient, _WORDS.findall(header))):
+                return len(header)
+        answer = channels.answer_header.removesuffix(channels.body[0]).strip()
+        if not answer or answer in channels.body:
+            return 0
+        stem = answer.removesuffix(_WORDS.findall(answer)[-1])
+        for label in (answer, *(stem + word for word in channels.reasoning)):
+            before, found, after = text.partition(label)
+            body = after.lstrip()
+            is_more_header = body.startswith(tuple(filter(None, ("<", channels.tool, channels.foreign))))
+            may_be_cut_header = (
+                self._cursor.truncated and self._cursor.hit_eof and (len(body.split()) < 2 or "<" in body)
+            )
+            if (
+                found
+                and not before.strip()
+                and body
+                and not (after[0].islower() or is_more_header or may_be_cut_header)
+            ):
+                return len(text) - len(body)
+        return 0
+
+    def _body_after_unended(self, header: str) -> Step[None]:
+        destination, name = self._destination(header)
+        if destination is Destination.CALLS:
+            self._output.slips[Slip.HEADER] = self._cursor.position
+        else:
+            self._state.recovered(Slip.HEADER)
+        yield from self._body(destination, name)
+
+    def _offered_recipient(self, word: str) -> str:
+        """The offered tool that a word of a header addresses, with or without the prefix for tools."""
+        prefixes = filter(None, (self._channels.tool, self._channels.foreign))
+        names = (word.removeprefix(prefix) for prefix in prefixes if word.startswith(prefix))
+        return next((name for name in names if name in self._state.tools), "")
+
     def _is_only_markup(self, raw: str) -> bool:
         cursor = self._cursor
         truncated_here = cursor.truncated and cursor.hit_eof and (len(raw.split()) < 2 or "<" in raw)
@@ -81,6 +131,9 @@ class ChannelReader:
         ]
         if tools or any(word in channels.calls for word in words):
             return Destination.CALLS if self._state.expects_calls else Destination.ANSWER, tools[0] if tools else ""
+        if self._state.can_recover and (name := next(filter(None, map(self._offered_recipient, others)), "")):
+            self._state.slip(Slip.HEADER)
+            return Destination.CALLS, name
         if channels.foreign and any(word.startswith(channels.foreign) for word in others):
             return Destination.NOWHERE, ""
         is_reasoning = any(word in channels.reasoning for word in words)
@@ -91,11 +144,11 @@ class ChannelReader:
         state.thinking = Thinking.OPEN if destination is Destination.REASONING else Thinking.CLOSED
         if destination is Destination.REASONING:
             yield from state.reach(Point.REASONING)
-            yield from state.stream_before(closers, output.reasoning)
+            yield from self._text(output.reasoning, is_answer=False)
             output.end_reasoning()
             state.reasoning_end = self._cursor.position + len(closers[0])
         elif destination is Destination.NOWHERE:
-            yield from state.stream_before(closers, lambda _: None)
+            yield from stream_in_turn(state, closers, lambda _: None)
         else:
             if destination is Destination.CALLS:
                 yield from self._calls.read(name=name)
@@ -103,5 +156,21 @@ class ChannelReader:
             else:
                 yield from state.reach(Point.ANSWER)
                 state.has_reply = True
-            yield from state.stream_before(closers, output.text)
+            yield from self._text(output.text, is_answer=True)
         yield from self._cursor.take(closers)
+
+    def _text(self, sink: Sink, *, is_answer: bool) -> Step[None]:
+        """Streams a body up to its closer or, if that is missing, up to the whole header of the next message."""
+        state, cursor, output, start = self._state, self._cursor, self._output, self._channels.start
+        markers = self._channels.close + ((start,) if state.recover else ())
+        while (yield from stream_in_turn(state, markers, sink, is_answer=is_answer)) == start:
+            before = (output.fences.line() if is_answer else output.last_reasoning)[-1:]
+            if not (before and before in " \"'(`") and not (is_answer and output.fences.inside()):
+                cursor.record()
+                yield from cursor.take((start,))
+                header, ending = yield from self._header()
+                cursor.rewind()
+                if ending in self._channels.body and "\n" not in header and start not in header:
+                    state.recovered(Slip.MISSING_CLOSER)
+                    return
+            sink((yield from cursor.take((start,))))

@@ -11,7 +11,7 @@ The `stream_*` methods hand text to a sink as soon as it is certain. While one o
 the start of a marker goes from `push` straight to the sink, and no reader is resumed. Most tokens take that path.
 
 A reader that may have to give text back, as when a call turns out to be prose, calls `record` first. It can then ask
-for the text with `recorded`, or read it again after `rewind`.
+for the text with `recorded`, or read it again after `rewind`, or a part of it after `back_to`.
 
 Example
 -------
@@ -24,6 +24,7 @@ A reader waits in `stream_until(("</think>",), sink)`:
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable
 from functools import lru_cache
 from typing import TypeVar
@@ -42,10 +43,11 @@ class Malformed(Exception):
 class MarkerSet:
     """A set of markers to search for. The earliest wins, and then the longest."""
 
-    __slots__ = ("_longest", "markers", "suspect")
+    __slots__ = ("_alphabetical", "_longest", "markers", "suspect")
 
     def __init__(self, markers: Iterable[str]) -> None:
         self.markers = tuple(sorted(set(markers), key=len, reverse=True))
+        self._alphabetical = sorted(self.markers)
         self._longest = max(map(len, self.markers), default=0)
         starts = {re.escape(m[0]) + (rf"(?:{re.escape(m[1])}|\Z)" if m[1:] else "") for m in self.markers}
         self.suspect = re.compile("|".join(sorted(starts)) or "(?!)").search
@@ -54,12 +56,13 @@ class MarkerSet:
         """The marker at this position, "" if there is none, or None if the text ends too soon to say."""
         if not final and len(text) - at < self._longest:
             rest = text[at:]
+            after = bisect_right(self._alphabetical, rest)  # where a longer marker that begins so would stand
+            if after < len(self.markers) and self._alphabetical[after].startswith(rest):
+                return None
+        if text.startswith(self.markers, at):
             for marker in self.markers:
-                if marker != rest and marker.startswith(rest):
-                    return None
-        for marker in self.markers:
-            if text.startswith(marker, at):
-                return marker
+                if text.startswith(marker, at):
+                    return marker
         return ""
 
     def find(self, text: str, at: int, final: bool) -> tuple[int, str]:
@@ -189,6 +192,11 @@ class Cursor:
         yield from self.read_while(SPACE)
         return (yield from self.take(markers))
 
+    def peek_spaced(self, markers: tuple[str, ...]) -> Step[str]:
+        """As `peek`, after consuming any whitespace."""
+        yield from self.read_while(SPACE)
+        return (yield from self.peek(markers))
+
     def expect(self, markers: tuple[str, ...]) -> Step[None]:
         """Consumes whitespace and then one of the markers, if there are any."""
         if not (yield from self.take_spaced(markers)) and markers:
@@ -224,6 +232,20 @@ class Cursor:
         if self._recording:
             self._text, self._mark = "".join(self._recording) + self._text[self._mark :], 0
         self._at, self._recording, self.hit_eof = self._mark, None, False
+
+    def back_to(self, position: int) -> None:
+        """Makes the text from an earlier position unread again. It must have been recorded, and recording goes on."""
+        self._at -= self.position - position
+        pieces = []
+        while self._at < 0 and self._recording:
+            piece = self._recording.pop()
+            if len(piece) > -self._at:
+                self._recording.append(piece[: self._at])
+                piece = piece[self._at :]
+            pieces.append(piece)
+            self._at += len(piece)
+        if pieces:
+            self._text = "".join(reversed(pieces)) + self._text
 
     def discard_unread(self) -> int:
         """Throws the unread text away, and gives its length."""

@@ -9,23 +9,26 @@ _LINE_ENDS = 64  # only the two ends of a line can open or close a fence
 class CodeFences:
     """The state of the Markdown code fences and backticks in the answer so far."""
 
-    __slots__ = ("_fence", "_line", "_ticks", "_unseen")
+    __slots__ = ("_fence", "_line", "_ticks", "_unseen", "add")
 
     def __init__(self) -> None:
         self._unseen: list[str] = []
+        self.add = self._unseen.append  # text is looked at only when a marker raises the question
         self._fence = self._line = ""
         self._ticks = 0
 
-    def add(self, text: str) -> None:
-        self._unseen.append(text)
-        if len(self._unseen) > 256:
-            self._catch_up()
-
     def inside(self) -> bool:
+        """True in a fenced block, and right after an opening backtick."""
+        return self.in_block() or (not self._fence and self._ticks % 2 == 1 and self._line.endswith("`"))
+
+    def in_block(self) -> bool:
         self._catch_up()
-        if self._fence:
-            return bool(self._fence_after_line())
-        return bool(self._fence_after_line()) or (self._ticks % 2 == 1 and self._line.endswith("`"))
+        return bool(self._fence_after_line())
+
+    def line(self) -> str:
+        """The line so far. The middle of a long one is left out."""
+        self._catch_up()
+        return self._line
 
     def _catch_up(self) -> None:
         for number, part in enumerate("".join(self._unseen).split("\n")):

@@ -11,8 +11,8 @@ from .cursor import SPACE, Cursor, Malformed, Sink, Step
 
 MAX_DEPTH = 64
 
-_WORD = re.compile(r"[\w.+-]*")
-_BARE_KEY = re.compile(r"[^:=,{}()\[\]<\"'\n]*")
+WORD = re.compile(r"[\w.+-]*")
+BARE_KEY = re.compile(r"[^:=,{}()\[\]<\"'\n]*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _HEX = re.compile(r"[0-9a-fA-F]+")
 _JSON_TEXT = re.compile(r'[^"\\\x00-\x1f]*(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\\x00-\x1f]*)*')
@@ -49,8 +49,17 @@ def is_json(text: str) -> bool:
     return translate(text, JSON) is not None
 
 
+def scalar(word: str, notation: Notation) -> str:
+    """A number or a keyword as JSON, or nothing if the word is neither."""
+    keywords = _KEYWORDS if notation.escapes == "json" else _PYTHON_KEYWORDS
+    return word if _NUMBER.fullmatch(word) else keywords.get(word, "")
+
+
 class LiteralReader:
-    """The reader of one literal in a notation. It gives `emit` the same value as JSON."""
+    """The reader of one literal in a notation. It gives `emit` the same value as JSON.
+
+    The `_odd_*` methods are called where the text leaves the notation, so that a subclass can read on.
+    """
 
     def __init__(self, cursor: Cursor, notation: Notation, emit: Sink) -> None:
         self._cursor, self._notation, self._emit = cursor, notation, emit
@@ -77,11 +86,14 @@ class LiteralReader:
             yield from self._entries("]" if opener == "[" else ")", "", depth)
             self._emit("]")
         else:
-            word = yield from self._cursor.read_while(_WORD)
-            keywords = _KEYWORDS if self._is_json else _PYTHON_KEYWORDS
-            if word not in keywords and not _NUMBER.fullmatch(word):
-                raise Malformed
-            self._emit(keywords.get(word, word))
+            yield from self._word(depth)
+
+    def _word(self, depth: int) -> Step[None]:
+        word = yield from self._cursor.read_while(WORD)
+        if value := scalar(word, self._notation):
+            self._emit(value)
+        else:
+            yield from self._odd_word(word)
 
     def _entries(self, closer: str, assign: str, depth: int) -> Step[None]:
         """The members of an object or, with no `assign`, of a list."""
@@ -94,20 +106,25 @@ class LiteralReader:
             yield from self.value(depth + 1)
             yield from self._space()
             punctuation = yield from self._cursor.take((",", closer))
-            if not punctuation:
-                raise Malformed
-            if punctuation == closer or (not self._is_json and (yield from self._cursor.take_spaced((closer,)))):
+            punctuation = punctuation or (yield from self._odd_punctuation(closer, assign))
+            if punctuation == closer or not (yield from self._after_comma(closer)):
                 return
-            self._emit("," if self._is_json else ", ")
-            yield from self._space()
+
+    def _after_comma(self, closer: str) -> Step[bool]:
+        """Says whether another member follows."""
+        if not self._is_json and (yield from self._cursor.take_spaced((closer,))):
+            return False
+        self._emit("," if self._is_json else ", ")
+        yield from self._space()
+        return True
 
     def _key(self, assign: str) -> Step[None]:
         if quote := (yield from self._cursor.take(self._notation.quotes)):
             yield from self._string(quote)
-        elif (key := (yield from self._cursor.read_while(_BARE_KEY)).strip()) and self._takes_bare(key):
+        elif (key := (yield from self._cursor.read_while(BARE_KEY)).strip()) and self._takes_bare(key):
             self._emit(encode_basestring(key))
         else:
-            raise Malformed
+            yield from self._odd_key(key)
         yield from self._cursor.expect((assign,))
         self._emit(":" if self._is_json else ": ")
         yield from self._space()
@@ -116,7 +133,9 @@ class LiteralReader:
         return self._notation.bare_keys or (not self._is_json and bool(_NUMBER.fullmatch(key)))
 
     def _space(self) -> Step[None]:
-        space = yield from self._cursor.read_while(SPACE)
+        self._emit_space((yield from self._cursor.read_while(SPACE)))
+
+    def _emit_space(self, space: str) -> None:
         if space and self._is_json:
             if space.strip(" \t\r\n"):
                 raise Malformed
@@ -135,9 +154,7 @@ class LiteralReader:
             if marker == quote:
                 emit('"')
                 return
-            if not marker:
-                raise Malformed
-            emit((yield from self._escape()))
+            emit((yield from (self._escape() if marker else self._odd_character())))
 
     def _escape(self) -> Step[str]:
         letter = yield from self._cursor.characters(1)
@@ -145,10 +162,25 @@ class LiteralReader:
         if letter in simple:
             return simple[letter]
         if not letter or (self._is_json and letter != "u"):
-            raise Malformed
+            return self._odd_escape(letter)
         if letter not in _HEX_DIGITS:
             return escaped("\\" + letter)  # Python keeps the backslash of an unknown escape
         digits = yield from self._cursor.characters(_HEX_DIGITS[letter])
         if len(digits) < _HEX_DIGITS[letter] or not _HEX.fullmatch(digits) or int(digits, 16) > 0x10FFFF:
-            raise Malformed
+            return self._odd_escape(letter, digits)
         return chr(int(digits, 16)) if int(digits, 16) > 0xFFFF else "\\u" + digits[-4:].zfill(4)
+
+    def _odd_word(self, word: str) -> Step[None]:
+        raise Malformed
+
+    def _odd_key(self, key: str) -> Step[None]:
+        raise Malformed
+
+    def _odd_punctuation(self, closer: str, assign: str) -> Step[str]:
+        raise Malformed
+
+    def _odd_character(self) -> Step[str]:
+        raise Malformed
+
+    def _odd_escape(self, letter: str, digits: str = "") -> str:
+        raise Malformed

@@ -1,6 +1,6 @@
 """Turns what the readers find into events."""
 
-from .._events import CallAbort, Event, Recovery
+from .._events import CallAbort, Event, Recovery, Slip
 from .._format.description import Format
 from .call_buffer import CallBuffer
 from .fences import CodeFences
@@ -10,21 +10,38 @@ from .whitespace import ReasoningTrimmer, TextTrimmer
 class Output:
     """One reply's list of events, and the three writers that add to it: for reasoning, text and calls."""
 
-    __slots__ = ("_reasoning", "_text", "calls", "events", "fences", "reasoning", "recoveries")
+    __slots__ = ("_reasoning", "_text", "calls", "events", "fences", "reasoning", "recoveries", "slips")
 
     def __init__(self, format: Format, *, expects_calls: bool, whole_calls: bool) -> None:
         self.events: list[Event] = []
         self.recoveries: list[Recovery] = []
-        self.fences = CodeFences() if expects_calls else None
+        self.slips: dict[Slip, int] = {}  # of the call being read, by position; they count once it is complete
+        self.fences = CodeFences()
         self.calls = CallBuffer(self.events, format, whole_calls=whole_calls)
         self._text = TextTrimmer(self.events, trims_before_calls=expects_calls and format.trim)
         self._reasoning = ReasoningTrimmer(self.events)
         self.reasoning = self._reasoning.add
 
     def text(self, text: str) -> None:
-        if self.fences:
-            self.fences.add(text)
+        self.fences.add(text)
         self._text.add(text)
+
+    @property
+    def has_no_text(self) -> bool:
+        """Whether no text has come since the last call, or since the start."""
+        return self._text.is_empty
+
+    @property
+    def is_after_call(self) -> bool:
+        return self._text.is_after_call
+
+    @property
+    def is_at_line_start(self) -> bool:
+        return self.has_no_text or not self.fences.line().strip()
+
+    @property
+    def last_reasoning(self) -> str:
+        return self._reasoning.last
 
     def end_reasoning(self) -> None:
         self._reasoning.end_block()
@@ -34,11 +51,18 @@ class Output:
         """Emits the calls that were held back, now that they are certain."""
         self.calls.release()
         self._text.follow_call()
+        self.recoveries += [Recovery(kind, position) for kind, position in self.slips.items()]
+        self.slips = {}
+
+    def discard_calls(self) -> None:
+        """Forgets the calls that were held back, and their slips."""
+        self.calls.discard()
+        self.slips = {}
 
     def abort_call(self, raw: str, *, truncated: bool) -> None:
         """Gives up on a call. A malformed one that the client has not seen becomes the text `raw` again."""
         name, was_sent = self.calls.name, self.calls.was_sent
-        self.calls.discard()
+        self.discard_calls()
         if name:
             self.events.append(CallAbort(cut=truncated))
         if truncated or was_sent:

@@ -21,7 +21,8 @@ class Parser:
     """A streaming parser for one reply.
 
     `prompt` is the rendered prompt, whose end sets the thinking mode. `tools` are in OpenAI's shape. With an empty
-    list, call-shaped text is content. With None, any call counts.
+    list, call-shaped text is content. With None, any call counts. `recover` has slips with one possible reading read
+    that way.
     """
 
     def __init__(
@@ -68,7 +69,10 @@ class Parser:
 
     def prefill(self, text: str) -> None:
         """Reads the part of the turn that the client wrote. Only a call that it leaves open is reported."""
+        self._state.in_prefill = True
         events = self.feed(text)
+        self._state.in_prefill = False
+        self._output.recoveries.clear()
         self._cursor.release_unread()
         events += self.feed("")
         self._output.drop_pending_whitespace()
@@ -81,7 +85,9 @@ class Parser:
         return self._state.thinking
 
 
-def parse(text: str, format: Format | str, *, prompt: str = "", tools: Tools = None, cut: bool = False) -> Message:
+def parse(
+    text: str, format: Format | str, *, prompt: str = "", tools: Tools = None, cut: bool = False, recover: bool = True
+) -> Message:
     """A whole reply, through the same parser."""
-    parser = Parser(format, prompt=prompt, tools=tools, whole_calls=True)
+    parser = Parser(format, prompt=prompt, tools=tools, whole_calls=True, recover=recover)
     return fold(parser.feed(text) + parser.finish(cut=cut))

@@ -4,10 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from .._events import Recovery, Slip
 from .._format.description import Format
 from .._format.thinking import Thinking
-from .cursor import SPACE, Cursor, Sink, Step
+from .cursor import SPACE, Cursor, Malformed, Step
 from .output import Output
+from .spelling import near_misses, spelling_of
 
 
 class Point(Enum):
@@ -41,7 +43,9 @@ class ReaderState:
     reasoning_opener: str  # or the end of the prompt, until the model writes one
     reasoning_end: int = 0  # the cursor's position after the last reasoning that was closed
     only_offered: bool = False  # a call to any other tool is text
-    in_draft_call: bool = False  # inside what may be a call, in the middle of reasoning
+    in_draft_call: bool = False  # inside what may be a call, which counts only if it ends the turn
+    in_prefill: bool = False  # the text is the client's, and must not be held back to come out later
+    call_name: str = ""  # of the call being read, or of the one just before in its section
     recover: bool = True  # slips that have one possible reading are read
     in_list: bool = False  # the calls being read stand in brackets
     opener_confirmed: bool = False  # a second marker has followed the first, as it would not in prose
@@ -55,19 +59,58 @@ class ReaderState:
             self.pause_at, self.pause = (), Pause(point, self.cursor.discard_unread())
             yield
 
-    def stream_before(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
-        """As the cursor's method, but it also drops an end token that ends the turn."""
-        cursor, channels, stops = self.cursor, self.format.channels, markers + self.format.end
-        while (marker := (yield from cursor.stream_before(stops, sink))) and marker not in markers:
-            yield from cursor.take((marker,))
-            space = yield from cursor.read_while(SPACE)
-            if (yield from cursor.at_end()) or (channels and (yield from cursor.peek((channels.start,)))):
-                return ""
-            sink(marker + space)
-        return marker
-
     def has_stopped(self) -> Step[bool]:
         """Whether the model ended its turn here, of its own accord."""
         yield from self.cursor.take_spaced(self.format.end)
         yield from self.cursor.read_while(SPACE)
         return (yield from self.cursor.at_end()) and not self.cursor.truncated
+
+    @property
+    def can_recover(self) -> bool:
+        """Whether a slip in a call may be read here.
+
+        The call must be to an offered tool. And while a caller waits to take a call over, the call must open properly,
+        or else it would get past the pause.
+        """
+        if self.call_name:
+            return self.recover and self.call_name in self.tools
+        is_awaited = Point.CALL in self.pause_at or Point.ARGUMENTS in self.pause_at
+        return self.recover and bool(self.tools) and not is_awaited
+
+    def slip(self, kind: Slip) -> None:
+        """Notes a slip in the call being read. Where none may be read, the call is malformed."""
+        if not self.can_recover:
+            raise Malformed
+        self.output.slips.setdefault(kind, self.cursor.position)
+
+    def recovered(self, kind: Slip) -> None:
+        """Reports a slip outside any call, which has taken effect at once."""
+        self.output.recoveries.append(Recovery(kind, self.cursor.position))
+
+    def misspellings(self, markers: tuple[str, ...]) -> tuple[str, ...]:
+        """What is read as one of these markers when it is slightly off."""
+        return near_misses(markers, spelling_of(self.format)) if markers and self.can_recover else ()
+
+    def take_loosely(self, markers: tuple[str, ...]) -> Step[str]:
+        """As the cursor's `take_spaced`, but the marker may be misspelt."""
+        if not (marker := (yield from self.cursor.take_spaced(markers))) and (
+            marker := (yield from self.cursor.take(self.misspellings(markers)))
+        ):
+            self.slip(Slip.MISSPELT_MARKER)
+        return marker
+
+    def attempt(self, reader: Step[object], *, consume: bool = True) -> Step[bool]:
+        """Whether a reader that emits nothing gives a true result. If not, all is as before. Needs a recording."""
+        position, name, slips = self.cursor.position, self.call_name, self.output.slips.copy()
+        try:
+            succeeded = bool((yield from reader))
+        except Malformed:
+            succeeded = False
+        if not (succeeded and consume):
+            self.cursor.back_to(position)
+            self.call_name, self.output.slips = name, slips
+        return succeeded
+
+    def sees(self, reader: Step[object]) -> Step[bool]:
+        """As `attempt`, but it only looks ahead."""
+        return self.attempt(reader, consume=False)

@@ -25,10 +25,25 @@ class TagValue:
         self._declared = bool(types)
         self._held: list[str] | None = []
         self._size = 0
+        self._newline = ""
+
+    def add_unless_layout(self, text: str) -> None:
+        """As `add`, but a last newline waits. If the closer is missing, it only stands before the next tag."""
+        if self._newline:
+            text, self._newline = "\n" + text, ""
+        if text[-1] == "\n":
+            text, self._newline = text[:-1], "\n"
+        if self._held is not None:
+            self.add(text)
+        elif text:
+            self._emit(encode_basestring(text)[1:-1])
+
+    def drop_layout(self) -> None:
+        self._newline = ""
 
     def add(self, text: str) -> None:
         if self._held is None:
-            self._emit(escaped(text))
+            self._emit(encode_basestring(text)[1:-1])
             return
         self._held.append(text)
         if self._size < _UNDECIDED_FOR and self._is_plainly_text(start := "".join(self._held)):
@@ -36,8 +51,13 @@ class TagValue:
             self._emit('"' + escaped(start))
         self._size += len(text)
 
-    def close(self) -> None:
-        self._emit('"' if self._held is None else self._converted("".join(self._held)))
+    def close(self) -> bool:
+        """Ends the value, and says whether it is a string."""
+        if self._newline:
+            self.add(self._newline)
+        rest = '"' if self._held is None else self._converted("".join(self._held))
+        self._emit(rest)
+        return rest.startswith('"')
 
     def _is_plainly_text(self, start: str) -> bool:
         if self._is_json or "string" not in self._types:

@@ -11,14 +11,16 @@ _NEWLINES = "\r\n"
 class ReasoningTrimmer:
     """Emits reasoning without the newlines at the two ends of each block. One newline joins two blocks."""
 
-    __slots__ = ("_events", "_has_emitted", "_in_block", "_newlines")
+    __slots__ = ("_events", "_has_emitted", "_in_block", "_newlines", "last")
 
     def __init__(self, events: list[Event]) -> None:
         self._events = events
         self._newlines: list[str] = []  # dropped if the block ends next
         self._in_block = self._has_emitted = False
+        self.last = ""  # the latest fragment
 
     def add(self, text: str) -> None:
+        self.last = text
         if not self._in_block:
             if not (text := text.lstrip(_NEWLINES)):
                 return
@@ -63,6 +65,15 @@ class TextTrimmer:
             self._space = [text[len(kept) :]] if len(kept) < len(text) else []
         elif text:
             self._space.append(text)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there has been nothing but whitespace since the last call, or since the start."""
+        return not self._in_text
+
+    @property
+    def is_after_call(self) -> bool:
+        return self._after_call and not self._in_text
 
     def follow_reasoning(self) -> None:
         self._skips_newlines = not self._has_emitted

@@ -1,0 +1,53 @@
+"""Reads a block of reasoning that stands in the answer. It is held back until its closer shows that it is one."""
+
+from .._events import Slip
+from .._format.description import stripped
+from .cursor import Step
+from .spelling import is_tag
+from .state import ReaderState
+
+
+class ExtraReasoningReader:
+    """The reader of reasoning markers that come after the reasoning was closed."""
+
+    def __init__(self, state: ReaderState) -> None:
+        self._state, self._cursor, self._output = state, state.cursor, state.output
+        pair = state.format.reasoning if state.recover else None
+        self._openers = tuple(filter(is_tag, stripped(*pair.open))) if pair else ()
+        self._closers = tuple(filter(is_tag, stripped(*pair.close))) if pair else ()
+        self._tried_until = 0  # no text is tried as a block twice, which keeps the time linear
+        self.markers = self._openers + self._closers
+
+    def read(self, marker: str) -> Step[None]:
+        """Reads the block that the marker opens, or drops a stray closer. It reads nothing at a mere mention."""
+        cursor, output = self._cursor, self._output
+        may_be_markup = output.is_at_line_start if marker in self._openers else output.has_no_text
+        if not may_be_markup or output.fences.inside() or self._state.in_prefill or cursor.position < self._tried_until:
+            return
+        cursor.record()
+        yield from cursor.take((marker,))
+        if (yield from cursor.peek((" ", ",", ".", ":"))):
+            cursor.rewind()  # a sentence that begins with the marker
+        elif marker in self._closers:
+            self._accept(Slip.STRAY_MARKER)
+        elif (text := (yield from self._block())) is not None:
+            output.reasoning(text)
+            self._accept(Slip.EXTRA_REASONING)
+        else:
+            self._tried_until = cursor.position
+            cursor.rewind()
+
+    def _block(self) -> Step[str | None]:
+        """The text through the closer. After other text, the block must end its line as well as begin one."""
+        cursor, pieces = self._cursor, list[str]()
+        if not (yield from cursor.stream_until(self._closers, pieces.append)):
+            was_cut = cursor.truncated and self._output.has_no_text
+            return "".join(pieces) if was_cut else None
+        format = self._state.format
+        ends_line = self._output.has_no_text or (yield from cursor.peek(("\n", "\r", *format.openers, *format.end)))
+        return "".join(pieces) if ends_line or (yield from cursor.at_end()) else None
+
+    def _accept(self, slip: Slip) -> None:
+        self._cursor.recorded()
+        self._output.end_reasoning()
+        self._state.recovered(slip)
