@@ -11,15 +11,17 @@ import atheris
 with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate.engines"]):
     from thinkgate.engines.completions import CompletionsDecoder
     from thinkgate.engines.http.sse import FrameReader
-    from thinkgate_parsers import CallStart, Parser, fold
+    from thinkgate_parsers import CallStart, fold
     from thinkgate_parsers._events import merged
     from thinkgate_parsers._format.catalog import builtin_formats
     from thinkgate_parsers._format.writer import write_calls
+    from thinkgate_parsers._read.steerable import SteerableParser
 
 TOOLS = [{"name": "f", "parameters": {"properties": {"s": {"type": ["string", "null"]}, "n": {"type": "integer"}}}}]
 ARGUMENTS = {"s": 'a"\\\né', "n": 2, "o": {"k": [1.5, None, True]}}
+SLIPS = [*"{}[](),'\\\n", "```\n", "</other>", "<function=f>", "f("]
 FORMATS = [
-    (format, format.markers() + list(format.end), write_calls(format, [("f", ARGUMENTS)] * 2))
+    (format, [*format.markers(), *format.end, *SLIPS], write_calls(format, [("f", ARGUMENTS)] * 2))
     for format in builtin_formats().values()
 ]
 STREAM = 'data: {"choices": [{"text": "é", "finish_reason": null}], "usage": {"prompt_tokens": 1}}\n\n: x\r\n'
@@ -48,16 +50,18 @@ def fuzz_parser(source):
         source.ConsumeBool(),
         source.ConsumeIntInRange(1, 9),
     )
+    recover = source.ConsumeIntInRange(0, 3) > 0
     text, results = mixture(source, words, sample), []
     for deltas in ([text], pieces(text, size)):
-        parser = Parser(
+        parser = SteerableParser(
             format,
             prompt=format.reasoning.open[0] if opened and format.reasoning else "",
             tools=TOOLS,
             whole_calls=whole,
+            recover=recover,
         )
         events = merged([event for delta in deltas for event in parser.feed(delta)] + parser.finish(cut=cut))
-        results.append([event.name if isinstance(event, CallStart) else event for event in events])
+        results.append([event.name if isinstance(event, CallStart) else event for event in events + parser.recoveries])
     assert results[0] == results[1], (text, results)
     assert all(isinstance(json.loads(call.arguments.encode()), dict) for call in fold(events).calls), text
 

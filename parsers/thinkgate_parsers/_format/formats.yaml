@@ -221,6 +221,7 @@ qwen-xml:
   call: &function-tag {open: "<function=", head: [$name, ">\n"], close: "</function>", separator: "\n"}
   arguments:
     tagged: &qwen-tags {open: "<parameter=", key_end: ">", close: "</parameter>\n", padding: "\n", unclosed: line}
+  misspellings: &attribute-style [["<function=", '<function name="'], ["<parameter=", "<parameter name="]]
   end: *chatml
 
 mimo:
@@ -229,6 +230,7 @@ mimo:
   call: *function-tag
   arguments:
     tagged: {<<: *qwen-tags, padding: ""}
+  misspellings: *attribute-style
   end: *chatml
 
 zaya:
@@ -238,6 +240,7 @@ zaya:
   call: *function-tag
   arguments:
     tagged: *qwen-tags
+  misspellings: *attribute-style
 
 seed-oss:
   reasoning: {open: "<seed:think>", close: "</seed:think>"}
@@ -245,6 +248,7 @@ seed-oss:
   call: *function-tag
   arguments:
     tagged: {open: "<parameter=", key_end: ">", close: "</parameter>\n"}
+  misspellings: *attribute-style
   end: "<seed:eos>"
 
 glm:

@@ -87,7 +87,8 @@ class Boundaries:
     def take_stray(self, expected: tuple[str, ...], *, only_own: bool = False, only_tags: bool = False) -> Step[bool]:
         """Consumes one closing tag or bracket that has no part to play here."""
         cursor, format = self._cursor, self._format
-        meaningful = (*expected, *self.call_openers, *self.section_openers, *self._answer_closers, *format.end)
+        meaningful = expected + self._state.misspellings(expected)
+        meaningful += self.call_openers + self.section_openers + self._answer_closers + format.end
         meaningful += self._message_closers + (stripped(*format.reasoning.close) if format.reasoning else ())
         own = tuple(filter(is_tag, self._closers))
         others = () if only_own else ("</",) if only_tags else ("</", *_PUNCTUATION)

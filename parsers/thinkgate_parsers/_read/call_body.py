@@ -109,7 +109,7 @@ class CallBodyReader:
         format = self._format
         if not self._state.can_recover or not (format.envelope or NAME in format.call.head):
             return ()
-        starts = () if format.envelope else ("{",)
+        starts: tuple[str, ...] = () if format.envelope else ("{",)
         starts += () if format.call.open == _FUNCTION.open else _FUNCTION.open
         if format.arguments.literal.open != _KEYWORD_ARGUMENTS.open:
             starts += tuple(name + _KEYWORD_ARGUMENTS.open for name in self._state.tools)

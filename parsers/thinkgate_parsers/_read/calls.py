@@ -26,8 +26,9 @@ class CallReader:
         """The markers at which a call may begin after a slip: its own opener with no section, and misspellings."""
         if not self._state.can_recover:
             return ()
-        misspelt = self._state.misspellings
-        return self._call_openers + misspelt(self._boundaries.section_openers) + misspelt(self._call_openers)
+        return self._call_openers + self._state.misspellings(
+            self._boundaries.section_openers + self._call_openers, in_text=True
+        )
 
     def read(self, *, marked: bool = True, name: str = "") -> Step[None]:
         """Reads a section. `marked` says that an opener comes first, and `name` is the one that a header gave."""
@@ -160,9 +161,7 @@ class CallReader:
         separators = stripped(format.call.separator)
         if not (format.section.open or separators or format.channels):
             return False
-        yield from self._skip_strays(
-            self._section_closers + separators + self._state.misspellings(self._section_closers)
-        )
+        yield from self._skip_strays(self._section_closers + separators)
         separated = yield from cursor.take_spaced(separators)
         if (yield from self._close_section()):
             return False
@@ -183,13 +182,15 @@ class CallReader:
     def _skip_noise(self) -> Step[bool]:
         """Drops the text before the next call, and says whether there is one."""
         state = self._state
-        if (yield from self._unopened_call_follows()):
+        if (yield from self._unopened_call_follows()) or (
+            yield from state.sees(state.take_loosely(self._call_openers))
+        ):
             return True
         if state.call_name and state.can_recover and (yield from state.sees(state.has_stopped())):
             state.slip(Slip.MISSING_CLOSER)
             self._commit()
             return False
-        misspelt = state.misspellings(self._call_openers) + state.misspellings(self._section_closers)
+        misspelt = state.misspellings(self._call_openers + self._section_closers, in_text=True)
         if not (yield from self._cursor.stream_before(self._call_openers + self._section_closers + misspelt, _drop)):
             raise Malformed
         return not (yield from self._close_section())

@@ -9,7 +9,7 @@ from .._format.thinking import Thinking
 from .calls import CallReader
 from .cursor import SPACE, Sink, Step
 from .state import Point, ReaderState
-from .turn_end import stream_in_turn
+from .turn_end import drop_the_rest, stream_in_turn
 
 _WORDS = re.compile(r"<[^<>\s]*>|[^<\s]+")
 _LONGEST_HEADER = 400
@@ -65,9 +65,17 @@ class ChannelReader:
             elif not ending and not self._is_only_markup(raw):
                 self._output.text(raw)  # no header after all: nothing may be lost
                 yield from self._body(Destination.ANSWER, "")
+            elif ending in state.format.end and state.recover and not header.strip():
+                yield from self._after_end_token()
 
-    def _header(self) -> Step[tuple[str, str]]:
-        endings, header = self._channels.body + self._channels.close + self._state.format.end, ""
+    def _after_end_token(self) -> Step[None]:
+        if not (yield from self._cursor.peek_spaced((self._channels.start,))) and not (
+            yield from self._cursor.at_end()
+        ):
+            yield from drop_the_rest(self._state)
+
+    def _header(self, other_endings: tuple[str, ...] = ()) -> Step[tuple[str, str]]:
+        endings, header = self._channels.body + self._channels.close + self._state.format.end + other_endings, ""
         while len(header) < _LONGEST_HEADER:
             if ending := (yield from self._cursor.take(endings)):
                 return header, ending
@@ -168,9 +176,9 @@ class ChannelReader:
             if not (before and before in " \"'(`") and not (is_answer and output.fences.inside()):
                 cursor.record()
                 yield from cursor.take((start,))
-                header, ending = yield from self._header()
+                _, ending = yield from self._header((start, "\n"))
                 cursor.rewind()
-                if ending in self._channels.body and "\n" not in header and start not in header:
+                if ending in self._channels.body:
                     state.recovered(Slip.MISSING_CLOSER)
                     return
             sink((yield from cursor.take((start,))))

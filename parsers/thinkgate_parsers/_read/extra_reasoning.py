@@ -41,10 +41,11 @@ class ExtraReasoningReader:
         """The text through the closer. After other text, the block must end its line as well as begin one."""
         cursor, pieces = self._cursor, list[str]()
         if not (yield from cursor.stream_until(self._closers, pieces.append)):
-            was_cut = cursor.truncated and self._output.has_no_text
+            was_cut = cursor.truncated and self._output.has_no_text and not self._output.is_after_call
             return "".join(pieces) if was_cut else None
         format = self._state.format
-        ends_line = self._output.has_no_text or (yield from cursor.peek(("\n", "\r", *format.openers, *format.end)))
+        ends_line = self._output.has_no_text or (yield from cursor.take(("\n", "\r\n")))
+        ends_line = ends_line or (yield from cursor.peek(format.openers + format.end))
         return "".join(pieces) if ends_line or (yield from cursor.at_end()) else None
 
     def _accept(self, slip: Slip) -> None:

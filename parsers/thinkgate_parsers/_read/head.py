@@ -67,7 +67,7 @@ class HeadReader:
         if not (yield from self._state.take_loosely((literal,))):
             self._state.slip(Slip.MISSING_OPENER)
             if not literal[-1].isalnum():
-                yield from self._cursor.take((literal[-1],))
+                yield from self._cursor.take((literal[-1], '"' + literal[-1]))
 
     def _name(self, word: re.Pattern[str]) -> Step[str]:
         """Reads a tool's name. An offered one may hold punctuation that would otherwise end it, as in `files@read`."""

@@ -61,8 +61,9 @@ class LiteralReader:
     The `_odd_*` methods are called where the text leaves the notation, so that a subclass can read on.
     """
 
-    def __init__(self, cursor: Cursor, notation: Notation, emit: Sink) -> None:
+    def __init__(self, cursor: Cursor, notation: Notation, emit: Sink, forbidden: tuple[str, ...] = ()) -> None:
         self._cursor, self._notation, self._emit = cursor, notation, emit
+        self._forbidden = forbidden  # markers that show that a string was left open
         self._is_json = notation.escapes == "json"
 
     def arguments(self) -> Step[None]:
@@ -148,9 +149,11 @@ class LiteralReader:
         while True:
             if self._is_json:
                 yield from cursor.stream_while(_JSON_TEXT, emit)
-                marker = yield from cursor.take(stops)
             else:
-                marker = yield from cursor.stream_until(stops, lambda text: emit(escaped(text)))
+                yield from cursor.stream_before(
+                    stops + self._forbidden, lambda text: emit(encode_basestring(text)[1:-1])
+                )
+            marker = yield from cursor.take(stops)
             if marker == quote:
                 emit('"')
                 return

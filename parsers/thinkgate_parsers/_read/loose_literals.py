@@ -8,6 +8,7 @@ from .._format.description import PYTHON, Notation, stripped
 from .._format.json_schema import ValueSchema
 from .cursor import SPACE, Malformed, Sink, Step
 from .literals import BARE_KEY, WORD, LiteralReader, escaped, scalar
+from .spelling import is_tag
 from .state import ReaderState
 
 BRACKETS = re.compile(r"[\s)\]}]*")
@@ -110,7 +111,8 @@ class LooseLiteralReader(LiteralReader):
         if not (yield from self._cursor.peek(PYTHON.quotes)):
             raise Malformed
         self._state.slip(Slip.QUOTING)
-        yield from LiteralReader(self._cursor, PYTHON, self._emit).value()
+        openers = tuple(filter(is_tag, self._state.format.openers))
+        yield from LiteralReader(self._cursor, PYTHON, self._emit, openers).value()
 
     def _word(self, depth: int) -> Step[None]:
         return self._unquoted(depth) if self._notation.escapes == "none" else super()._word(depth)

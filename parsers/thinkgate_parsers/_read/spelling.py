@@ -6,12 +6,11 @@ from functools import lru_cache
 
 from .._format.description import Format
 
-_STEM = 2  # characters that a misspelling keeps, so that the cursor stops at hardly any more text than before
 _JOINERS = "_▁- "
-_LAST_WORD = re.compile(r"(.*[a-z])(\W+)", re.DOTALL)
+_LAST_WORD = re.compile(r"(.*?)((?:[_▁][a-z]+)?)(?<=[a-z])(\W+)", re.DOTALL)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Spelling:
     """The markers that a format has, and the misspellings of them that it lists."""
 
@@ -30,21 +29,25 @@ def is_tag(marker: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def near_misses(markers: tuple[str, ...], spelling: Spelling) -> tuple[str, ...]:
-    """The markers' misspellings, without any that could be the start of another marker."""
+def near_misses(markers: tuple[str, ...], spelling: Spelling, in_text: bool) -> tuple[str, ...]:
+    """The markers' misspellings, without any that could be the start of another marker.
+
+    Those that are searched for `in_text` keep their first character, so that no ordinary word is held back.
+    """
     others = spelling.markers - set(markers)
     found = {miss for marker in markers if is_tag(marker) for miss in _variants(marker)}
     found |= {miss for marker, miss in spelling.listed if marker in markers}
+    found = {miss for miss in found if not in_text or any(miss[0] == marker[0] for marker in markers)}
     return tuple(sorted(miss for miss in found - set(markers) if not any(own.startswith(miss) for own in others)))
 
 
 def _variants(marker: str) -> set[str]:
-    """The marker with a character left out, or with other bars, joiners or case, or as a plural."""
-    variants = {marker[:at] + marker[at + 1 :] for at in range(_STEM, len(marker))}
+    """The marker with a character or its last word left out, or with other bars, joiners or case, or as a plural."""
+    variants = {marker[:at] + marker[at + 1 :] for at in range(len(marker))}
     for plain in (marker, marker.replace("\uff5c", "|")):
         variants |= {plain, *(plain.replace(old, new) for old in "_▁" for new in (*_JOINERS, ""))}
     variants |= {marker.lower(), marker.upper()}
     if parts := _LAST_WORD.fullmatch(marker):
-        variants.add(f"{parts[1]}s{parts[2]}")
+        variants |= {f"{parts[1]}{parts[2]}s{parts[3]}", parts[1] + parts[3]}
     # Without its last bracket, a tag would match the start of any longer word.
     return {variant for variant in variants if not variant[-1].isalnum() and not variant[-1].isspace()}

@@ -9,7 +9,7 @@ from .._format.description import Format
 from .._format.thinking import Thinking
 from .cursor import SPACE, Cursor, Malformed, Step
 from .output import Output
-from .spelling import near_misses, spelling_of
+from .spelling import Spelling, near_misses, spelling_of
 
 
 class Point(Enum):
@@ -52,6 +52,7 @@ class ReaderState:
     has_reply: bool = False  # an answer or a call has begun
     pause_at: Collection[Point] = ()
     pause: Pause | None = None
+    _spelling: Spelling | None = None  # looked up at its first use, since a format is slow to hash
 
     def reach(self, point: Point) -> Step[None]:
         """Pauses here, if the caller asked for that."""
@@ -87,15 +88,19 @@ class ReaderState:
         """Reports a slip outside any call, which has taken effect at once."""
         self.output.recoveries.append(Recovery(kind, self.cursor.position))
 
-    def misspellings(self, markers: tuple[str, ...]) -> tuple[str, ...]:
-        """What is read as one of these markers when it is slightly off."""
-        return near_misses(markers, spelling_of(self.format)) if markers and self.can_recover else ()
+    def misspellings(self, markers: tuple[str, ...], *, in_text: bool = False) -> tuple[str, ...]:
+        """What is read as one of these markers if it is slightly off. `in_text` is for prose and values."""
+        if not (markers and self.can_recover):
+            return ()
+        self._spelling = self._spelling or spelling_of(self.format)
+        return near_misses(markers, self._spelling, in_text)
 
     def take_loosely(self, markers: tuple[str, ...]) -> Step[str]:
         """As the cursor's `take_spaced`, but the marker may be misspelt."""
-        if not (marker := (yield from self.cursor.take_spaced(markers))) and (
-            marker := (yield from self.cursor.take(self.misspellings(markers)))
-        ):
+        cursor = self.cursor
+        if (marker := (yield from cursor.take_spaced(markers))) or (cursor.hit_eof and cursor.truncated):
+            return marker
+        if marker := (yield from cursor.take(self.misspellings(markers))):
             self.slip(Slip.MISSPELT_MARKER)
         return marker
 

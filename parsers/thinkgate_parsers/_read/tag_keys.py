@@ -40,7 +40,8 @@ class TagKeyReader:
     ) -> None:
         self._state, self._cursor, self._tags, self._boundaries = state, state.cursor, tags, boundaries
         self._opener, self._closers, self._declared = tags.open.strip(), closers, declared
-        self._frame = boundaries.markers if state.can_recover else ()  # these may begin as the opener does
+        # These may begin as the opener does, and must not be taken for it.
+        self._frame = boundaries.markers + state.misspellings(closers) if state.can_recover else ()
         self.given: set[str] = set()
 
     def is_at_tag(self) -> Step[bool]:
@@ -58,7 +59,7 @@ class TagKeyReader:
         """Moves to the next key and says so, or else past the end of the call."""
         state, cursor = self._state, self._cursor
         if state.can_recover and not wary and not (yield from self.is_at_tag()):
-            expected = (self._opener, *self._closers, *self._frame, *state.misspellings(self._closers))
+            expected = (self._opener, *self._closers, *self._boundaries.markers)
             yield from state.attempt(self._boundaries.take_stray(expected, only_tags=True))
         if (yield from self.is_at_tag()):
             return (yield from cursor.take((self._opener, *self._closers))) == self._opener
@@ -89,13 +90,19 @@ class TagKeyReader:
 
     def key(self) -> Step[TagKey]:
         cursor, tags = self._cursor, self._tags
-        name = (yield from cursor.read_while(_key_pattern(tags.key_end))).strip()
-        if not name:
+        start, text = cursor.position, (yield from cursor.read_while(_key_pattern(tags.key_end)))
+        if not (name := text.strip()):
             raise Malformed
         is_labelled = bool(tags.type)
         if not (yield from cursor.take((tags.key_end, *stripped(tags.key_end)))):
-            yield from self._mend_key_end(name)
             is_labelled = False
+            before, bracket, _ = text.partition(">")
+            if bracket and before in self._declared and tags.key_end.endswith(bracket):
+                self._state.slip(Slip.QUOTING)  # the tag has ended, with no quote after the key
+                cursor.back_to(start + len(before + bracket))
+                name = before
+            else:
+                yield from self._mend_key_end(name)
         if name not in self._declared and name.strip("\"'") in self._declared and self._state.can_recover:
             self._state.slip(Slip.QUOTING)
             name = name.strip("\"'")

@@ -103,7 +103,7 @@ class TagReader:
 
     def _suspects(self, closer: str) -> tuple[str, ...]:
         """The markers that may show that a value's closer is missing or misspelt."""
-        misspelt = self._state.misspellings((closer,))
+        misspelt = self._state.misspellings((closer,), in_text=True)
         padded = (self._tags.padding + marker for marker in misspelt if self._tags.padding)
         return (self._opener, self._closers[0], *misspelt, *padded)
 

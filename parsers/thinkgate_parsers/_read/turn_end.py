@@ -7,6 +7,7 @@ from .cursor import SPACE, Sink, Step
 from .state import ReaderState
 
 _CAPITALS = re.compile(r"[A-Z_]*")
+_SENTENCE_ENDS = ".!?\u3002\uff01\uff1f"
 _SPECIAL_TOKENS = ("<|", "<\uff5c")
 
 
@@ -22,11 +23,16 @@ def stream_in_turn(state: ReaderState, markers: tuple[str, ...], sink: Sink, *, 
         if (yield from cursor.at_end()) or (channels and (yield from cursor.peek((channels.start,)))):
             return ""
         if is_answer and state.recover and not state.in_prefill and (yield from _ends_the_turn(state, marker, space)):
-            state.recovered(Slip.TEXT_AFTER_END)
-            yield from cursor.stream_until((), lambda _: None)
+            yield from drop_the_rest(state)
             return ""
         sink(marker + space)
     return marker
+
+
+def drop_the_rest(state: ReaderState) -> Step[None]:
+    """Consumes all that the model wrote after it had ended its turn."""
+    state.recovered(Slip.TEXT_AFTER_END)
+    yield from state.cursor.stream_until((), lambda _: None)
 
 
 def _ends_the_turn(state: ReaderState, marker: str, space: str) -> Step[bool]:
@@ -39,7 +45,7 @@ def _ends_the_turn(state: ReaderState, marker: str, space: str) -> Step[bool]:
     if output.fences.inside() or (before and not is_attached and not ends_line):
         return False
     could_be_html = marker.startswith("</")
-    if is_attached and ends_line and not could_be_html:
+    if is_attached and (ends_line or before in _SENTENCE_ENDS) and not could_be_html:
         return True
     state.cursor.record()
     token_follows = yield from _takes_token(state, _SPECIAL_TOKENS if could_be_html else ("<",))
