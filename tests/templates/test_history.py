@@ -1,5 +1,7 @@
 """A past reply reaches the model as what it was."""
 
+import re
+
 import pytest
 
 from tests.support.prompts import past_call, profile_of, prompt_of, template
@@ -57,6 +59,8 @@ def test_an_empty_reply_leaves_the_turns_around_it_whole(profile, empty):
     prompt = prompt_of(profile, [ASK, empty, AGAIN])
     with_text = prompt_of(profile, [ASK, reply("W_REPLY"), AGAIN])
     next_turn = with_text.partition("W_REPLY")[2].strip()
+    if "reasoning" in empty:  # a template may close reasoning with another marker
+        next_turn = re.sub(r"^<[^>]*>", "", next_turn)
     is_left_out = prompt == prompt_of(profile, [ASK, AGAIN])
     assert "W_ASK" in prompt and (is_left_out or prompt.strip().endswith(next_turn))
 

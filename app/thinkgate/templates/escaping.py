@@ -55,6 +55,7 @@ class Escaper:
             (first, re.compile(f"{re.escape(first)}(?=({_pattern(rests)}))")) for first, rests in self.tree.items()
         ]
         self._beginnings = frozenset(word[:size] for word in every for size in range(1, len(word)))
+        self._suspect_json = _suspect_json(self.tree)
         self._longest = max(map(len, every), default=0)
         self._words = words
         self._removed = re.compile(f"({'|'.join(map(re.escape, words.removed))})")
@@ -130,7 +131,7 @@ class Escaper:
     def _call(self, call: ToolCall) -> ToolCall:
         """An escaped call. Its arguments are searched as values too, since JSON escapes can spell a marker."""
         arguments = call.arguments
-        if "\\u" in arguments or self._removes_others or any(first in arguments for first in self.tree):
+        if self._removes_others or self._suspect_json.search(arguments):
             values = parsed_arguments(call)
             escaped = _each_string(values, self._reply)
             # The text may hold more than the values do: of two members with one key, only the last is kept.
@@ -219,3 +220,10 @@ def _pattern(tree: WordTree) -> str:
         pattern += f"{ZERO_WIDTH_SPACE}*{re.escape(character)}"
     branches = "|".join(re.escape(character) + _pattern(rest) for character, rest in tree.items())
     return f"{pattern}{ZERO_WIDTH_SPACE}*(?:{branches})" if tree else pattern
+
+
+def _suspect_json(tree: WordTree) -> re.Pattern[str]:
+    """Finds where JSON text may spell a word or end a string in one. Text with no such place need not be parsed."""
+    either = ZERO_WIDTH_SPACE + r'\s"\\'
+    starts = [f"{re.escape(first)}(?:[{re.escape(''.join(rests))}{either}]|$)" for first, rests in tree.items()]
+    return re.compile("|".join([r"\\u", *starts]))
