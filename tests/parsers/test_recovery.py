@@ -278,6 +278,20 @@ def test_json_with_two_readings_or_none_stays_text(arguments):
     assert recovered(text, "hermes") == ("", text, [], set())
 
 
+def test_a_good_call_is_not_lost_to_an_attempt_at_the_one_before_it():
+    for name, good, bad in (("longcat", "2}", '2"}'), ("lfm2", "'Oslo'", "'Oslo''"), ("minimax-m1", 'days"', "days")):
+        assert recovered(CALLS[name].replace(good, bad) + CALLS[name], name)[2] == [OSLO]
+
+
+def test_a_head_that_is_written_twice_is_no_call_of_its_own():
+    head = '<invoke name="weather">'
+    assert recovered(CALLS["minimax-m2"].replace(head, head * 2), "minimax-m2")[2] == [OSLO]
+
+
+def test_an_id_does_not_become_an_argument_for_want_of_a_brace():
+    assert recovered(CALLS["mistral-json"].replace("2}", "2"), "mistral-json")[2] == []
+
+
 def test_a_string_left_open_does_not_swallow_the_next_call():
     broken = CALLS["hermes"].replace('Oslo", "days": 2', "Oslo")
     assert recovered(broken + CALLS["hermes"], "hermes") == ("", broken, [OSLO], set())

@@ -7,6 +7,8 @@ from .call_body import CallBodyReader
 from .cursor import SPACE, Malformed, Step
 from .state import ReaderState
 
+_IN_LITERALS = (Slip.COMMA, Slip.CONTROL_CHARACTER, Slip.QUOTING, Slip.UNKNOWN_ESCAPE)
+
 
 def _drop(text: str) -> None:
     pass
@@ -21,6 +23,7 @@ class CallReader:
         self._body_reader = CallBodyReader(state, self._boundaries)
         self._call_openers, self._section_closers = self._boundaries.call_openers, self._boundaries.section_closers
         self._drops_text = False  # in the section being read
+        self._failed_at = 0  # no text is read a third time, which keeps the time linear
 
     def loose_openers(self) -> tuple[str, ...]:
         """The markers at which a call may begin after a slip: its own opener with no section, and misspellings."""
@@ -220,6 +223,7 @@ class CallReader:
         if truncated:
             yield from cursor.stream_until((), _drop)
         elif name:
+            self._undo_slips()
             closers = self._boundaries.call_closers(name) + self._section_closers
             boundaries = self._call_openers + format.openers + (format.channels.close if format.channels else ())
             if (yield from cursor.stream_before(closers + boundaries, _drop)) in closers:
@@ -228,3 +232,11 @@ class CallReader:
                 goes_on = bool((yield from cursor.peek(self._call_openers)))
         self._output.abort_call(cursor.recorded(), truncated=truncated)
         return goes_on
+
+    def _undo_slips(self) -> None:
+        """Goes back to a failed call's first slip in a literal, since reading on may have run into the next call."""
+        slips, position = self._output.slips, self._cursor.position
+        first = min((slips[kind] for kind in _IN_LITERALS if kind in slips), default=position)
+        if first >= self._failed_at:
+            self._cursor.back_to(first)
+        self._failed_at = max(self._failed_at, position)

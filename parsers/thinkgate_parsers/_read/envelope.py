@@ -120,14 +120,17 @@ class EnvelopeReader:
             raise Malformed
 
     def _may_lack_an_inner_brace(self, span: range) -> Step[bool]:
-        """Whether the last argument is an object that holds a parameter of the tool's own, which was not given."""
+        """Whether a member seems to stand one level too deep: the call's id, or a parameter that was not given."""
         cursor, position = self._cursor, self._cursor.position
         cursor.back_to(span.start)
         text = (yield from cursor.characters(position - span.start))[: len(span)]
         value = None
         with suppress(ValueError):
             value = json.loads(translate(text, PYTHON) or "")
-        absent = set(ValueSchema(self._state.tools[self._name]).keys).difference(value or ())
+        declared = ValueSchema(self._state.tools[self._name]).keys
+        if "id" not in declared and list(value or ())[-1:] == ["id"]:
+            return True
+        absent = set(declared).difference(value or ())
         while isinstance(value, dict) and value:
             value = list(value.values())[-1]
             if isinstance(value, dict) and absent.intersection(list(value)[1:]):

@@ -115,7 +115,15 @@ class LooseLiteralReader(LiteralReader):
         yield from LiteralReader(self._cursor, PYTHON, self._emit, openers).value()
 
     def _word(self, depth: int) -> Step[None]:
-        return self._unquoted(depth) if self._notation.escapes == "none" else super()._word(depth)
+        if self._notation.escapes == "none" and not (yield from self._state.sees(self._whole_scalar())):
+            yield from self._unquoted(depth)
+        else:
+            yield from super()._word(depth)
+
+    def _whole_scalar(self) -> Step[bool]:
+        word = yield from self._cursor.read_while(WORD)
+        endings = (",", ")", "]", "}", self._notation.close)
+        return bool(scalar(word, self._notation)) and bool((yield from self._cursor.peek_spaced(endings)))
 
     def _unquoted(self, depth: int) -> Step[None]:
         """A value with no opening quote, where quotes are special tokens and so are easily left out."""

@@ -69,6 +69,8 @@ class TagKeyReader:
             if not (yield from state.take_loosely((self._opener,))):
                 state.slip(Slip.MISSING_OPENER)
             return True
+        if self._declared and not self.given and (yield from cursor.peek(self._boundaries.call_openers)):
+            raise Malformed  # the head may only have been written twice
         # The end of the text could fall between two arguments, unless the tool has no more.
         is_complete = bool(self.given) and self.given.issuperset(self._declared)
         yield from self._boundaries.mend_closer(self._closers, may_stop=is_complete, wary=wary)
