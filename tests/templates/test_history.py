@@ -69,3 +69,28 @@ def test_reasoning_that_a_client_keeps_at_the_start_of_an_answer_is_still_reason
     messages = [ASK, reply("<think>W_WHY</think>Write </think> last."), AGAIN]
     prompt = prompt_of(profile_of(HABITS["cuts text at the closer"]), messages)
     assert "<|assistant|>Write <\u200b/think> last." in prompt and "W_WHY" not in prompt
+
+
+CHANNELS = """{%- for m in messages -%}
+{%- if m.tool_calls -%}
+    {%- if m.content or m.reasoning -%}
+        <|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.reasoning }}<|end|>
+    {%- endif -%}
+    {%- set call = m.tool_calls[0].function -%}
+    <|start|>assistant to=functions.{{ call.name }}<|channel|>commentary<|message|>{{ call.arguments | tojson }}<|call|>
+{%- elif m.role == 'tool' -%}
+    <|start|>functions.{{ messages[loop.index0 - 1].tool_calls[0].function.name }}<|message|>{{ m.content }}<|end|>
+{%- else -%}
+    <|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>
+{%- endif -%}
+{%- endfor -%}
+{{ '<|start|>assistant' if add_generation_prompt }}"""
+
+
+@pytest.mark.parametrize("later", [[], [reply("W_REPLY"), AGAIN]])
+def test_text_before_a_call_goes_back_on_the_channel_for_it_and_the_reasoning_stays(later):
+    messages = [ASK, calling("One <|end|>.", reasoning="W_WHY"), RESULT, calling("Two."), RESULT, *later]
+    prompt = prompt_of(profile_of(CHANNELS), messages, tools=[WEATHER])
+    preamble, call = "<|start|>assistant<|channel|>commentary<|message|>", "<|start|>assistant to=functions.weather<"
+    assert f"W_WHY<|end|>{preamble}One <\u200b|end|>.<|end|>{call}" in prompt
+    assert f"W_RESULT<|end|>{preamble}Two.<|end|>{call}" in prompt and prompt.count("functions.weather<") == 4

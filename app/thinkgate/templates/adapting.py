@@ -18,6 +18,7 @@ from ..core.json import Json, is_too_deep
 from . import instructions
 from .capabilities import TemplateCapabilities
 from .parts import TextTurn
+from .preambles import with_text_in_call
 
 
 def adapt_messages(
@@ -120,6 +121,8 @@ def _call_and_results(
     if turn.content and capabilities.call_text == "before":
         yield TextTurn("assistant", turn.content)
         turn = replace(turn, content="")
+    elif turn.content and capabilities.call_text == "preamble":
+        turn = with_text_in_call(turn)
     if capabilities.parallel == "native":
         yield from (turn, *results.values())
         return

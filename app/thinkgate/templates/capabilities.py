@@ -23,7 +23,7 @@ class TemplateCapabilities:
     bridges_results: bool = False
     needs_user: bool = False
     late_system: Literal["native", "user"] = "native"
-    call_text: Literal["beside", "before"] = "beside"
+    call_text: Literal["beside", "preamble", "before"] = "beside"
     empty_reply: Literal["native", "dropped"] = "native"
     reasoning: Literal["field", "part", "written", "dropped"] = "field"
 
@@ -54,6 +54,7 @@ _REPAIRS: dict[tuple[str, object], str] = {
     ("bridges_results", True): "a short assistant message goes between a tool result and a user message",
     ("needs_user", True): "a conversation with no user message gets one",
     ("late_system", "user"): "a system message in mid-conversation is sent in place, as user text",
+    ("call_text", "preamble"): "text beside a call is written before it, under the format's header for that",
     ("call_text", "before"): "text beside a call becomes a message of its own",
     ("empty_reply", "dropped"): "it refuses an empty past reply or leaves it open, so that is left out",
     ("reasoning", "part"): "past reasoning is passed as a content part",

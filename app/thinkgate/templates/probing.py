@@ -15,6 +15,7 @@ from .adapting import adapt_messages, completed_definition, parsed_arguments
 from .capabilities import TemplateCapabilities
 from .listing import ToolListing
 from .parts import TextTurn
+from .preambles import place_preambles
 from .template import Template, TemplateRefusal
 
 
@@ -121,9 +122,11 @@ class Prober:
     def _probe_call_text(self) -> None:
         """Text beside a call has to be printed, with reasoning or without, and not in the reasoning's place."""
         loops = [[ASK, calling(0, content="ZQtext", reasoning=why), result(0)] for why in ("", "why")]
-        self._choose("call_text", ("beside", "before"), *loops, *([*loop, REPLY, AGAIN] for loop in loops))
-        if self.render(loops[0], TOOLS) == self.render([ASK, calling(0, reasoning="ZQtext"), result(0)], TOOLS):
-            self.capabilities = replace(self.capabilities, call_text="before")
+        loops += [[*loop, REPLY, AGAIN] for loop in loops]
+        as_reasoning = self.render([ASK, calling(0, reasoning="ZQtext"), result(0)], TOOLS)
+        beside = () if self.render(loops[0], TOOLS) == as_reasoning else ("beside",)
+        preamble = ("preamble",) if self.format.channels and self.format.channels.preamble_header else ()
+        self._choose("call_text", (*beside, *preamble, "before"), *loops)
 
     def _markers_around(self, reply: str) -> list[str]:
         """The two markers that follow a past reply's place, which close it and open the next turn."""
@@ -169,4 +172,4 @@ class Prober:
     def _render(self, turns: list[TextTurn], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
         messages = adapt_messages(turns, self.capabilities, self.format, [])
         own_tools = deepcopy(tools) or self.capabilities.without_tools()  # a template may change what it is given
-        return self.template.render(messages, own_tools, generate, self.kwargs | kwargs)
+        return place_preambles(self.template.render(messages, own_tools, generate, self.kwargs | kwargs), self.format)

@@ -12,6 +12,7 @@ from ..core.request import Request, Tool
 from . import instructions
 from .adapting import adapt_messages, completed_definition
 from .parts import TextTurn, as_text
+from .preambles import place_preambles
 from .profile import UNKNOWN_FORMAT, TemplateProfile
 from .template import TemplateRefusal
 
@@ -90,7 +91,7 @@ def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], g
         except TemplateRefusal as refusal:
             refusals.append(escaper.close_seams(str(refusal)))
         else:
-            return escaper.close_seams(text)
+            return escaper.close_seams(place_preambles(text, profile.format))
     raise bad_request(f"The model's chat template refused this request: {refusals[0]}", "messages")
 
 

@@ -139,6 +139,7 @@ class Channels(Description):
     foreign: str = ""  # any other word that begins so addresses something the client does not have
     answer_header: str
     call_header: str  # may hold $name
+    preamble_header: str = ""  # for text before a call, if that is not an answer's
 
 
 class Format(Description):

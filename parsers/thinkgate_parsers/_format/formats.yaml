@@ -503,6 +503,7 @@ harmony:
     tool: to=functions.
     foreign: to=
     answer_header: "<|channel|>final<|message|>"
+    preamble_header: "<|channel|>commentary<|message|>"
     call_header: "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>"
   trim: false
   end: ["<|return|>", "<|call|>"]
