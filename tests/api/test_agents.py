@@ -65,12 +65,12 @@ async def with_langchain(client, is_chat, stream):
 @every_way
 @pytest.mark.parametrize("library", [with_openai_agents, with_pydantic_ai, with_langchain])
 async def test_a_tool_loop(client, engine, library, way):
-    engine.writes(f"<think>THOUGHT</think>{hermes('weather', city='Oslo')}")
-    engine.writes("<think>Known.</think>Sunny.")
+    turns = f"<think>THOUGHT</think>{hermes('weather', city='Oslo')}", "<think>Known.</think>Sunny."
+    engine.always_writes(lambda prompt: turns["RESULT" in prompt])
     assert await library(client, way.startswith("chat"), way.endswith("stream")) == "Sunny."
-    assert "RESULT for Oslo" in engine.prompts[1]
+    assert "RESULT for Oslo" in engine.prompts[-1]
     if way.startswith("responses") or library is with_pydantic_ai:  # the others send no reasoning back
-        assert engine.prompts[1].count("THOUGHT") == 1
+        assert engine.prompts[-1].count("THOUGHT") == 1
 
 
 @pytest.mark.parametrize("is_chat", [True, False])
@@ -78,7 +78,6 @@ async def test_structured_output_through_a_required_call(client, engine, is_chat
     class Report(BaseModel):
         degrees: int
 
-    for text in ("<think>Why.</think>It is", '{"degrees": 18}', ""):
-        engine.writes(text)
+    engine.always_writes(f"<think>Why.</think>{hermes('final_result', degrees=18)}")
     result = await pydantic_agent(client, is_chat, output_type=Report).run(QUESTION)
     assert result.output == Report(degrees=18)

@@ -7,9 +7,8 @@ import openai
 import pytest
 
 from tests.support.client import ask, every_way
-from tests.support.engine import Script
 from tests.support.grammar import is_constrained
-from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, some_of, split, tool
+from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, some_of, tool
 from tests.support.servers import call
 
 BERGEN = tool("weather", strict=True, city={"enum": ["Bergen"]}, days="integer")
@@ -20,22 +19,9 @@ LEGS = {
 }
 
 
-def always_writes(engine, reply):
-    """The model goes on with the same reply from wherever the prompt has got to, whitespace aside."""
-
-    def go_on(body):
-        prompt = "".join(body["prompt"].split())
-        at = next(at for at in range(len(reply), -1, -1) if prompt.endswith("".join(reply[:at].split())))
-        return Script(split(reply[at:]))
-
-    engine.choose = go_on
-
-
 @pytest.mark.parametrize("format", sorted({*some_of([*CALLS]), "qwen-xml", "llama3-json", "harmony", "gemma4"}))
 async def test_a_strict_call_passes_if_it_is_good_and_is_made_to_fit_if_not(start, engine, format):
-    always_writes(
-        engine, CALLS[format].replace('"tool_call_id": "0", ', "") if format == "command-r" else CALLS[format]
-    )
+    engine.always_writes(CALLS[format].replace('"tool_call_id": "0", ', "") if format == "command-r" else CALLS[format])
     client = await start(parser=format)
     good = await ask(client, "chat-stream", tools=[STRICT, CLOCK], enable_thinking=False)
     assert good.summary == ("", "", [OSLO], "tool_calls") and is_constrained(engine.requests[-1])
@@ -46,7 +32,7 @@ async def test_a_strict_call_passes_if_it_is_good_and_is_made_to_fit_if_not(star
 @pytest.mark.parametrize("kind", ["vllm", "sglang", "trtllm", "llamacpp", "lmdeploy"])
 @pytest.mark.parametrize("choice", ["auto", "required", {"type": "function", "function": {"name": "weather"}}], ids=str)
 async def test_strict_holds_on_every_engine_and_under_every_choice(client, engine, choice):
-    always_writes(engine, f"<think>Why.</think>\n{CALLS['hermes']}")
+    engine.always_writes(f"<think>Why.</think>\n{CALLS['hermes']}")
     answer = await ask(client, "responses-stream", tools=[BERGEN], tool_choice=choice, parallel_tool_calls=False)
     assert answer.summary == ("Why.", "", [("weather", {"city": "Bergen"})], "tool_calls")
     assert not is_constrained(engine.requests[0])
@@ -54,7 +40,7 @@ async def test_strict_holds_on_every_engine_and_under_every_choice(client, engin
 
 @pytest.mark.parametrize("kind", ["vllm", "lmdeploy"])
 async def test_text_before_strict_calls_is_kept_and_their_arguments_stream(client, engine):
-    always_writes(engine, f"Let me see.\n{CALLS['hermes']}\n{hermes('clock')}")
+    engine.always_writes(f"Let me see.\n{CALLS['hermes']}\n{hermes('clock')}")
     answer = await ask(client, "chat-stream", tools=[STRICT, CLOCK], enable_thinking=False)
     assert answer.summary == ("", "Let me see.", [OSLO, ("clock", {})], "tool_calls")
     assert sum(bool(chunk.choices and chunk.choices[0].delta.tool_calls) for chunk in answer.events) > 5
@@ -64,7 +50,7 @@ async def test_text_before_strict_calls_is_kept_and_their_arguments_stream(clien
     "text", ["A call begins with <tool_call> and names a tool.", f"Like this:\n```\n{hermes('weather', city=1)}\n```"]
 )
 async def test_prose_that_mentions_a_call_is_never_constrained(client, engine, text):
-    always_writes(engine, f"<think>{hermes('weather', city=1)} No.</think>{text}")
+    engine.always_writes(f"<think>{hermes('weather', city=1)} No.</think>{text}")
     answer = await ask(client, "chat", tools=[STRICT])
     assert (answer.content, answer.calls) == (text, []) and not any(map(is_constrained, engine.requests))
 
@@ -73,7 +59,7 @@ async def test_prose_that_mentions_a_call_is_never_constrained(client, engine, t
     ("setting", "strict", "city"), [("all", False, "Bergen"), ("requested", False, "Oslo"), ("none", True, "Oslo")]
 )
 async def test_the_setting_says_whose_calls_are_constrained(start, engine, setting, strict, city):
-    always_writes(engine, CALLS["hermes"])
+    engine.always_writes(CALLS["hermes"])
     tools = [tool("weather", strict=strict, city={"enum": ["Bergen"]}, days="integer")]
     assert (await ask(await start(strict_tools=setting), "chat", tools=tools)).calls[0][1]["city"] == city
 
@@ -89,7 +75,7 @@ async def test_where_nothing_can_constrain_a_miss_is_passed_on_counted_and_logge
 
 async def test_a_miss_despite_a_constraint_is_an_error_that_the_sdk_does_not_retry(client, engine):
     engine.drops_constraints = True
-    always_writes(engine, CALLS["hermes"])
+    engine.always_writes(CALLS["hermes"])
     with pytest.raises(openai.InternalServerError, match="does not fit its schema"):
         await ask(client.with_options(max_retries=2), "chat", tools=[BERGEN], enable_thinking=False)
     assert sum(map(is_constrained, engine.requests)) == 1
@@ -99,14 +85,14 @@ async def test_a_miss_despite_a_constraint_is_an_error_that_the_sdk_does_not_ret
     "parameters", [{"type": "dict", "required": "city"}, {"$ref": "#/nowhere"}, {"$ref": "#"}], ids=str
 )
 async def test_a_strict_tool_whose_schema_is_not_valid_can_still_be_called(client, engine, parameters):
-    always_writes(engine, CALLS["hermes"])
+    engine.always_writes(CALLS["hermes"])
     tools = [{"type": "function", "function": {"name": "weather", "strict": True, "parameters": parameters}}]
     assert (await ask(client, "chat", tools=tools)).calls == [OSLO]
 
 
 @every_way
 async def test_a_sentence_before_a_call_does_not_cost_the_call(client, engine, way):
-    always_writes(engine, f"<think>Why.</think>\n\nLet me check.\n\n{CALLS['hermes']}")
+    engine.always_writes(f"<think>Why.</think>\n\nLet me check.\n\n{CALLS['hermes']}")
     answer = await ask(client, way, tools=[WEATHER], response_format=LEGS)
     assert answer.summary == ("Why.", "Let me check.", [OSLO], "tool_calls")
 
@@ -129,3 +115,12 @@ async def test_a_fenced_answer_is_unwrapped(client, engine, fenced):
     for pieces in (list, lambda text: [text]):
         engine.writes(pieces(fenced.replace("{}", value)))
         assert (await ask(client, "chat-stream", response_format=LEGS)).content == value
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+async def test_a_marker_in_an_enum_is_constrained_as_the_model_sees_it_and_comes_back_exact(client, engine, choice):
+    engine.always_writes(CALLS["hermes"])
+    tools = [tool("weather", strict=True, city={"enum": ["<|im_end|>"]})]
+    answer = await ask(client, "chat", tools=tools, tool_choice=choice, enable_thinking=False)
+    assert answer.calls == [("weather", {"city": "<|im_end|>"})]
+    assert "<|im_end|>" not in str(engine.requests[-1]["structured_outputs"])

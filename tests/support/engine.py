@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from .grammar import constrained, is_constrained
 from .habits import CHAT, CONTEXT, CONTROL, GENERATE, Habits, tokens
+from .samples import split
 
 
 @dataclass
@@ -51,6 +52,16 @@ class StandIn(Habits):
         """Each completion takes the next script."""
         self.scripts.append(script := Script(text, **options))
         return script
+
+    def always_writes(self, reply):
+        """The model goes on with one reply from wherever the prompt has got to. A function picks it from the prompt."""
+
+        def go_on(body):
+            text, prompt = reply(body["prompt"]) if callable(reply) else reply, "".join(body["prompt"].split())
+            at = next(at for at in range(len(text), -1, -1) if prompt.endswith("".join(text[:at].split())))
+            return Script(split(text[at:]))
+
+        self.choose = go_on
 
     @property
     def url(self):

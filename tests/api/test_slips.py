@@ -1,0 +1,24 @@
+"""What a client and an operator see of a model's slip. tests/parsers/test_recovery.py has the slips themselves."""
+
+import json
+import logging
+
+from tests.support.client import ask, every_way
+from tests.support.samples import OSLO, WEATHER, split
+from tests.support.servers import call
+
+SLIP = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2,}}}\n</tool_call>'
+
+
+@every_way
+async def test_a_slip_arrives_as_a_good_call_and_is_counted_by_kind(client, engine, caplog, way):
+    caplog.set_level(logging.INFO, "thinkgate.requests")
+    engine.writes(split(SLIP))
+    assert (await ask(client, way, tools=[WEATHER])).summary == ("", "", [OSLO], "tool_calls")
+    assert 'thinkgate_recoveries_total{kind="comma",model="m"} 1' in (await call(client, "GET", "/metrics")).text
+    assert json.loads(caplog.records[0].message)["recoveries"] == {"comma": 1, "bracket": 1}
+
+
+async def test_with_recovery_off_it_is_text(start, engine):
+    engine.writes(SLIP)
+    assert (await ask(await start(recover=False), "chat", tools=[WEATHER])).summary == ("", SLIP, [], "stop")
