@@ -192,6 +192,12 @@ def test_a_kwarg_may_repeat_the_templates_own_token():
     assert prompt_of(profile, chat_template_kwargs={"bos_token": "<s>"}).startswith("<s>")
 
 
+def test_a_kwarg_may_end_in_a_reasoning_marker_that_is_made_of_control_tokens():
+    profile, opener = profile_of(template(tail="{{ tail }}"), parser="kimi-k3"), "<|open|>think<|sep|>"
+    prompt = prompt_of(profile, chat_template_kwargs={"tail": f"<|open|>message<|sep|>{opener}"})
+    assert prompt.endswith(f"<\u200b|open|>message<\u200b|sep|>{opener}")
+
+
 def test_a_tool_whose_name_is_a_marker_is_refused():
     profile = profile_of(template(), special_tokens=("[INST]",))
     assert "get[" in prompt_of(profile, tools=described("Gets.", name="get["))

@@ -76,6 +76,15 @@ class Escaper:
         """As `value`, with seams. What the template makes of it must go through `close_seams`."""
         return _each_string(value, self._data)
 
+    def kwarg(self, value: Any) -> Any:
+        """As `for_template`, but a text may end in a reasoning marker, since kwargs set the thinking mode."""
+        pair = self._words.reasoning
+        for marker in stripped(*pair.open, *pair.close) if pair and isinstance(value, str) else ():
+            if value.rstrip().endswith(marker):
+                before, _, space = value.rpartition(marker)
+                return self._data(before) + marker + space
+        return self.for_template(value)
+
     def turn(self, turn: TextTurn) -> TextTurn:
         """An escaped turn, with seams."""
         if turn.role == "assistant":

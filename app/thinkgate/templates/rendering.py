@@ -98,7 +98,7 @@ def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], g
 def _given_kwargs(profile: TemplateProfile, request: Request) -> Json:
     """The client's kwargs, escaped. One that only repeats a token of the template's own, such as its BOS, is not."""
     return {
-        key: value if value == profile.template.tokens.get(key) else profile.escaper.for_template(value)
+        key: value if value == profile.template.tokens.get(key) else profile.escaper.kwarg(value)
         for key, value in request.template_kwargs.items()
         if value is not None
     }
