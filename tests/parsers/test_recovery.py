@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.parsing import summary
 from tests.support.samples import CALLS, CLOCK, EXHAUSTIVE, OSLO, ROOT, WEATHER, some_of, tool
-from thinkgate_parsers import CallArguments, CallEnd, Parser, Text, parse
+from thinkgate_parsers import CallArguments, CallEnd, CallStart, Parser, Text, parse
 from thinkgate_parsers._events import Slip
 from thinkgate_parsers._format.catalog import builtin_formats
 from thinkgate_parsers._format.description import KEY, NAME, canonical
@@ -281,6 +281,12 @@ def test_json_with_two_readings_or_none_stays_text(arguments):
 def test_a_good_call_is_not_lost_to_an_attempt_at_the_one_before_it():
     for name, good, bad in (("longcat", "2}", '2"}'), ("lfm2", "'Oslo'", "'Oslo''"), ("minimax-m1", 'days"', "days")):
         assert recovered(CALLS[name].replace(good, bad) + CALLS[name], name)[2] == [OSLO]
+
+
+def test_a_call_that_lacks_both_its_markers_is_never_begun():
+    text = re.sub("<｜tool▁call▁(begin|end)｜>", "", CALLS["deepseek-v3"])
+    parser = Parser("deepseek-v3", tools=TOOLS)
+    assert CallStart not in map(type, [event for piece in text for event in parser.feed(piece)] + parser.finish())
 
 
 def test_a_head_that_is_written_twice_is_no_call_of_its_own():

@@ -41,6 +41,7 @@ class CallBodyReader:
             return
         if lacks_opener:
             state.slip(Slip.MISSING_OPENER)
+            state.output.calls.hold()  # it counts only if it has its closer
         is_tidy = True
         if format.envelope and (NAME not in format.call.head or (yield from cursor.peek(("{",)))):
             name, is_tidy = yield from self._envelope(format.envelope, marked)
