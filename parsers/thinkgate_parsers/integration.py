@@ -22,6 +22,7 @@ from ._format.thinking import Thinking, starting_mode, thinking_mode
 from ._format.writer import write_calls
 from ._grammar.calls import Place, Signature, calls_grammar
 from ._grammar.envelopes import envelope_schema
+from ._grammar.gbnf import choice_grammar
 from ._grammar.literals import json_grammar
 from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, reads_back, with_template_markers
 from ._infer.samples import MARKER, QUESTION, sample_id
@@ -56,6 +57,7 @@ __all__ = [  # noqa: RUF022
     "Place",
     "Signature",
     "calls_grammar",
+    "choice_grammar",
     "envelope_schema",
     "json_grammar",
     # Reading a reply

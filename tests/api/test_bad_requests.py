@@ -37,7 +37,11 @@ def saying(*parts):
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [WEATHER], "tool_choice": {"function": {"name": "x"}}}, "tool_choice"),
         (CHAT, {"tools": [WEATHER], "tool_choice": {}}, "tool_choice"),
-        (CHAT, {"functions": [{}]}, "functions"),
+        (CHAT, {"functions": [{}]}, "functions[0].name"),
+        (CHAT, {"functions": [{"name": "f"}], "tools": [WEATHER]}, "functions"),
+        (CHAT, {"chat_template": "{{ 6 * 7 }}"}, "chat_template"),
+        (CHAT, {"logit_bias": [1]}, "logit_bias"),
+        (CHAT, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
         (CHAT, {"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs"),
         (CHAT, {"continue_final_message": True}, "continue_final_message"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
@@ -100,9 +104,9 @@ async def test_unknown_models_and_routes(client):
         assert (reply.status_code, reply.json()["error"]["code"]) == (status, "unknown_route")
 
 
-async def test_null_and_unknown_fields_are_ignored(client, engine):
-    odd = {"chat_template": "{{ 6 * 7 }}", "tools": None, "stop": None, "n": None, "user": "u", "new_field": [1]}
-    assert (await ask(client, "chat", **odd)).content == "Hello." and "42" not in engine.prompts[0]
+async def test_null_and_unknown_fields_are_ignored(client):
+    odd = {"chat_template": None, "tools": None, "stop": None, "n": None, "user": "u", "new_field": [1]}
+    assert (await ask(client, "chat", **odd)).content == "Hello."
 
 
 async def test_a_schema_may_recurse_through_its_data(client, engine):

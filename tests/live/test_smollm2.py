@@ -54,7 +54,7 @@ async def client(llama):
 
 @pytest.fixture
 def dictate(monkeypatch):
-    """A grammar of one literal makes the real model write any text. Clients cannot send one, so it is slipped in."""
+    """A grammar of one literal makes the real model write any text. A client's would bind only the answer."""
     own_body = LlamaCpp.body
 
     def dictate(text):

@@ -31,6 +31,14 @@ FIELDS = {
         "generic": _PENALTIES,
     }.items()
 }
+for _kind, _own in {
+    "vllm": "min_tokens priority cache_salt",
+    "trtllm": "min_tokens",
+    "sglang": "min_tokens lora_path cache_salt regex",
+    "lmdeploy": "ignore_eos",
+    "llamacpp": "lora dry_multiplier",
+}.items():
+    FIELDS[_kind] |= set(_own.split())
 _LMDEPLOY_FIELDS = {
     CHAT: FIELDS["lmdeploy"] - {"prompt"}
     | {"messages", "input_ids", "tool_choice", "return_token_ids", "response_format"},

@@ -10,7 +10,7 @@ from thinkgate_parsers.integration import find_format
 from ..core.errors import SetupError
 from ..core.prompt import Prompt
 from ..core.request import Request, TextPart, Turn
-from ..dialects.chat.encode import assistant_message
+from ..dialects.chat.encode import ReplyStyle, assistant_message
 from ..pipeline.restoring import Unescape
 from ..templates.profile import TemplateProfile
 from ..templates.rendering import render
@@ -46,7 +46,8 @@ def run(arguments: Namespace) -> int:
                 "cut, and is dropped" if event.cut else "malformed, and stays text",
                 file=sys.stderr,
             )
-    sys.stdout.buffer.write(json.dumps(assistant_message(fold(events)), ensure_ascii=False, indent=2).encode() + b"\n")
+    message = assistant_message(fold(events), ReplyStyle())
+    sys.stdout.buffer.write(json.dumps(message, ensure_ascii=False, indent=2).encode() + b"\n")
     return 0
 
 

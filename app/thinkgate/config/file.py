@@ -23,6 +23,7 @@ Location = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _PATH_KEYS = ("template", "upstream_ca", "store", "url")
+_WITHOUT_SCHEMA = ("template_kwargs", "extra_body")  # so YAML's own types count
 _BOMS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -119,10 +120,11 @@ class _Reader:
         self._lines.setdefault(location, line)
         if node.tag == _NULL:
             return None
-        if location[2:3] == ("template_kwargs",) and re.search("(bool|int|float)$", node.tag):
-            return yaml.safe_load(node.value)  # the template gives these no schema
+        has_schema = not any(key in _WITHOUT_SCHEMA for key in location[2:3])
+        if not has_schema and re.search("(bool|int|float)$", node.tag):
+            return yaml.safe_load(node.value)
         text = _VARIABLE.sub(lambda match: self._variable(match[1], line), node.value)
-        is_path = location and location[-1] in _PATH_KEYS and location[2:3] != ("template_kwargs",)
+        is_path = location and location[-1] in _PATH_KEYS and has_schema
         return self._as_path(text, location, line) if is_path else text
 
     def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:

@@ -41,6 +41,16 @@ def _store_url(url: str) -> str:
     return url
 
 
+def _extra_body(fields: dict[str, Any]) -> dict[str, Any]:
+    for name in ("model", "prompt", "messages", "stream", "stream_options", "n", "stop", "echo"):
+        if name in fields:
+            raise ValueError(f"'{name}' is the gateway's to set")
+    for name in ("max_tokens", *SamplingFields.model_fields):
+        if name in fields:
+            raise ValueError(f"give '{name}' {'beside extra_body' if name == 'max_tokens' else 'under sampling'}")
+    return fields
+
+
 Key = Annotated[SecretStr, AfterValidator(_key)]
 FormatName = Annotated[str, AfterValidator(lambda name: name if name == "auto" else format_name(name))]
 ReasoningWord = Annotated[Literal["auto", "none"], Tag(WORD)]
@@ -74,6 +84,7 @@ class ModelConfig(Settings):
     engine: EngineKind = "auto"
     template: str | None = None
     template_kwargs: dict[str, Any] = {}
+    extra_body: Annotated[dict[str, Any], AfterValidator(_extra_body)] = {}
     parser: Annotated[Annotated[FormatName, Tag(WORD)] | Annotated[Format, Tag(MAPPING)], _BY_SHAPE] = "auto"
     reasoning: Annotated[ReasoningWord | Annotated[MarkerPair, Tag(MAPPING)], _BY_SHAPE] = "auto"
     tool_calls: Literal["incremental", "whole"] = "incremental"

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from .constraints import Constraint
+from .json import Json
 from .prompt import Prompt
 from .sampling import Sampling
 
@@ -19,6 +20,8 @@ class EngineRequest:
     max_tokens: int | None = None  # None is the rest of the context
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many alternatives to give for each token
+    own_fields: Json = field(default_factory=dict)  # the client's, in the engine's own words
+    generated: int = 0  # tokens of the reply that earlier engine requests wrote
     markers: tuple[str, ...] = ()  # these must come back as text, even if they are special tokens
     running_counts: bool = False  # every delta should have counts, and not only the last
     may_continue: bool = False  # the stream may be closed early, for another request that goes on from its text

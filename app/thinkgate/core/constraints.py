@@ -19,4 +19,16 @@ class Grammar:
     gbnf: str
 
 
-Constraint = JsonSchema | Grammar
+@dataclass(frozen=True, slots=True)
+class ClientGrammar(Grammar):
+    """A grammar that a client wrote. The gateway cannot check a reply against it, so it is never left out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Regex:
+    """The output is a text that a client's regular expression matches whole. It is never left out either."""
+
+    pattern: str
+
+
+Constraint = JsonSchema | Grammar | Regex

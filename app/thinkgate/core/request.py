@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from thinkgate_parsers import ToolCall
 
+from .constraints import ClientGrammar, Regex
 from .json import Json
 from .sampling import Sampling
 
@@ -79,6 +80,14 @@ class AnswerSchema:
 
 
 @dataclass(frozen=True, slots=True)
+class AnswerGrammar:
+    """A grammar or a regular expression that the answer must fit."""
+
+    constraint: ClientGrammar | Regex
+    param: str
+
+
+@dataclass(frozen=True, slots=True)
 class ThinkingOptions:
     """What the client asked of the model's reasoning. None leaves a choice to the model's defaults."""
 
@@ -96,6 +105,7 @@ class Request:
     tools: tuple[Tool, ...] = ()  # those that the model is shown
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     answer_schema: AnswerSchema | None = None
+    answer_grammar: AnswerGrammar | None = None
     sampling: Sampling = field(default_factory=Sampling)  # only what the client set
     thinking: ThinkingOptions = field(default_factory=ThinkingOptions)
     max_tokens: int | None = None
@@ -103,6 +113,7 @@ class Request:
     n: int = 1
     logprobs: int | None = None  # how many alternatives to give for each token
     template_kwargs: Json = field(default_factory=dict)
+    other_fields: Json = field(default_factory=dict)  # those that no dialect reads, which may be the engine's own
     add_generation_prompt: bool = True
     continue_final: bool = False
     stream: bool = False

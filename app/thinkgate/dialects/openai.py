@@ -1,23 +1,21 @@
 """What OpenAI's two APIs have in common: errors, keys, and the fields that mean the same in both."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from ..core.completion import TokenLogprob
 from ..core.errors import ApiError, bad_request, unsupported
 from ..core.json import Json
-from ..core.request import AnswerSchema, Effort, MediaPart, Part, TextPart, ThinkingOptions, Tool, ToolChoice
-from ..core.sampling import SamplingFields
+from ..core.request import MediaPart, Part, TextPart, Tool, ToolChoice
 from .base import Dialect
 from .bodies import validated
+from .extensions import ExtensionFields
 
-TokenLimit = Annotated[int, Field(gt=0, lt=2**31)]
 Content = str | list[Json | str] | None
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_OWN_KWARGS = ("messages", "tools", "add_generation_prompt")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA = ("image", "audio", "video", "file")
 
@@ -35,13 +33,6 @@ class OpenAIDialect(Dialect):
         return key.strip() if scheme.lower() == b"bearer" else b""
 
 
-class ReasoningOptions(BaseModel):
-    """A body's `reasoning`."""
-
-    effort: Effort | None = None
-    summary: str | None = None
-
-
 class FunctionDefinition(BaseModel):
     """A function in a body's `tools`."""
 
@@ -51,31 +42,13 @@ class FunctionDefinition(BaseModel):
     strict: bool | None = None
 
 
-class SharedFields(SamplingFields):
+class SharedFields(ExtensionFields):
     """The fields of a body that mean the same in both APIs."""
 
-    model: str
-    stream: bool = False
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     tools: list[Json] = []
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    reasoning: ReasoningOptions = ReasoningOptions()
-    enable_thinking: bool | None = None
-    thinking_budget: int | None = Field(default=None, ge=0)
-    thinking_token_budget: int | None = Field(default=None, ge=0)  # vLLM's name for it
-    chat_template_kwargs: Json = {}
-
-    def thinking(self, effort: Effort | None = None) -> ThinkingOptions:
-        budget = self.thinking_token_budget if self.thinking_budget is None else self.thinking_budget
-        return ThinkingOptions(self.enable_thinking, effort or self.reasoning.effort, budget)
-
-    def template_kwargs(self) -> Json:
-        for name in _OWN_KWARGS:
-            if name in self.chat_template_kwargs:
-                raise bad_request(f"'chat_template_kwargs' may not set '{name}'.", "chat_template_kwargs")
-        return self.chat_template_kwargs
 
 
 def error_fields(error: ApiError) -> Json:
@@ -122,18 +95,6 @@ def _offered(tools: list[Tool], names: Iterable[object]) -> frozenset[str]:
             raise bad_request(f"'tool_choice' names {str(name)[:200]!r}, which is not among 'tools'.", "tool_choice")
         found.add(name)
     return frozenset(found)
-
-
-def answer_schema(kind: object, schema: object, param: str) -> AnswerSchema | None:
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return AnswerSchema({"type": "object"}, param)
-    if kind != "json_schema":
-        raise unsupported(param, "its type must be text, json_object or json_schema")
-    if not isinstance(schema, dict):
-        raise bad_request(f"'{param}' of type json_schema needs a 'schema' object.", param)
-    return AnswerSchema(schema, param)
 
 
 def parts_of(content: Content, place: str) -> tuple[Part, ...]:

@@ -3,19 +3,21 @@
 import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from ..core.completion import Delta, EngineRequest
-from ..core.constraints import Constraint
+from ..core.constraints import Constraint, Grammar
 from ..core.errors import OVERFLOW, ApiError, unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
+from ..core.request import Request
 from ..core.sampling import Sampling
 from ..core.template_source import TemplateSource
 from .completions import CompletionsDecoder
 from .http.client import EngineClient, StreamRequest
 from .listing import ListedModel, list_models
+from .own_fields import OwnFields, for_phase
 from .retries import Attempts
 
 OPENAI_SAMPLING = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
@@ -39,6 +41,7 @@ class EngineCapabilities:
 
     sampling: tuple[str, ...] = OPENAI_SAMPLING  # the settings that it honours
     renamed: Mapping[str, str] = field(default_factory=dict)  # its own names for some of them
+    own_fields: OwnFields = field(default_factory=OwnFields)
     top_k_off: int = 0
     constraints: tuple[type[Constraint], ...] = ()
     merges_all_of: bool = False  # its grammar takes a schema's allOf with several branches
@@ -64,6 +67,7 @@ class Engine:
         self.model_path = listed.root or listed.id  # where its template may be found
         self.source: TemplateSource | None = None  # its template, where it hands that out
         self.tokenizer_config: Json = {}  # the same, where it hands out the whole file
+        self.extra_body: Json = {}  # the operator's fields, under all others
         self.is_suspect = False  # it has failed since it was discovered; behind a proxy, a restart looks like that
         self._adds_bos: bool | None = None
 
@@ -83,18 +87,26 @@ class Engine:
         unknown = {name: value for name, value in sampling.given().items() if name not in self.capabilities.sampling}
         return [name for name, value in unknown.items() if value not in _NEUTRAL.get(name, ())]
 
-    def check(self, sampling: Sampling, logprobs: int | None) -> None:
+    def check(self, request: Request) -> None:
         """Refuses what a client asks for and this engine cannot honour."""
-        refused = self.refused_settings(sampling)
-        refused += ["logprobs"] if logprobs is not None and not self.capabilities.logprobs else []
+        can, refused = self.capabilities, self.refused_settings(request.sampling)
+        refused += ["logprobs"] if request.logprobs is not None and not can.logprobs else []
+        if wanted := request.answer_grammar:
+            refused += [] if isinstance(wanted.constraint, can.constraints) else [wanted.param]
+            if isinstance(wanted.constraint, Grammar):
+                self.check_grammar(wanted.constraint.gbnf, wanted.param)
         if refused:
             raise unsupported(refused[0], f"this model's engine ({self.kind}) cannot honour it")
+
+    def check_grammar(self, text: str, param: str) -> None:
+        """Refuses a client's grammar that is known to take the engine down."""
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas of each read. It ends normally only after a finish reason."""
         attempts, has_begun = Attempts(request, merges_all_of=self.capabilities.merges_all_of), False
         while True:
             sent = await self.stream_request(attempts.request)
+            sent = replace(sent, body=self.extra_body | sent.body) if self.extra_body else sent
             try:
                 async with aclosing(self.client.stream(sent)) as stream:
                     async for deltas in stream:
@@ -146,7 +158,7 @@ class Engine:
             body["max_tokens"] = request.max_tokens
         if request.logprobs is not None:
             body["logprobs"] = max(request.logprobs, 1)
-        return body
+        return body | for_phase(request) if request.own_fields else body
 
     async def with_one_bos(self, prompt: Prompt) -> str:
         """The prompt's text for an engine that cannot be told to leave its own BOS out."""

@@ -31,6 +31,7 @@ async def discover(client: EngineClient, name: str, config: ModelConfig) -> Engi
     engine = kind(client, listed)
     await engine.discover()
     engine.context_size = config.context_size or engine.context_size
+    engine.extra_body = config.extra_body
     return engine
 
 

@@ -7,10 +7,12 @@ from thinkgate_parsers.integration import json_grammar
 
 from ..core.completion import EngineRequest
 from ..core.constraints import Grammar, JsonSchema
+from ..core.errors import unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.template_source import TemplateSource
 from .base import ALL_SAMPLING, Engine, EngineCapabilities
+from .own_fields import LLAMACPP
 
 _TOKEN_SHAPES = (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜<>]+｜", r"^[^<].*?\[(?=<)")
 
@@ -22,6 +24,7 @@ class LlamaCpp(Engine):
     capabilities = EngineCapabilities(
         ALL_SAMPLING,
         renamed={"repetition_penalty": "repeat_penalty"},
+        own_fields=LLAMACPP,
         constraints=(JsonSchema, Grammar),
         merges_all_of=True,
         logprobs=True,
@@ -41,6 +44,10 @@ class LlamaCpp(Engine):
         props = await self._props()
         size = (props.get("default_generation_settings") or {}).get("n_ctx")
         return size, [props.get(key) for key in ("model_alias", "model_path", "chat_template", "bos_token")]
+
+    def check_grammar(self, text: str, param: str) -> None:
+        if text.lstrip().startswith("%llguidance"):
+            raise unsupported(param, "a %llguidance grammar aborts a llama-server that was built without it; use GBNF")
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request)

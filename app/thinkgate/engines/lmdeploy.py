@@ -12,14 +12,16 @@ import msgspec
 from msgspec import Struct
 
 from ..core.completion import Delta, EngineRequest, TokenCounts
-from ..core.constraints import JsonSchema
-from ..core.errors import ApiError
+from ..core.constraints import JsonSchema, Regex
+from ..core.errors import ApiError, unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
+from ..core.request import Request
 from .base import KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities
 from .completions import FrameUsage, finish_of
 from .http import failures
 from .http.client import StreamRequest
+from .own_fields import LMDEPLOY
 
 _CHAT, _GENERATE = "/v1/chat/completions", "/generate"
 _RAW_CHAT: Json = {"messages": [], "tool_choice": "none", "return_token_ids": True}  # "none" turns a tool parser off
@@ -32,7 +34,9 @@ class Lmdeploy(Engine):
     kind = "lmdeploy"
     # It accepts the other penalties, but they have no effect.
     capabilities = EngineCapabilities(
-        ("temperature", "top_p", "seed", "top_k", "min_p", "repetition_penalty"), reduces_limit=True
+        ("temperature", "top_p", "seed", "top_k", "min_p", "repetition_penalty"),
+        own_fields=LMDEPLOY,
+        reduces_limit=True,
     )
     _route = ""  # the best one that this server has
 
@@ -44,9 +48,14 @@ class Lmdeploy(Engine):
         usage = reply.get("usage") or {}
         # An early release ignores the ids. Only a parser counts reasoning tokens.
         if usage.get("prompt_tokens") == len(ids) and not usage.get("completion_tokens_details"):
-            self._route, self.capabilities = _CHAT, replace(self.capabilities, constraints=(JsonSchema,))
+            self._route, self.capabilities = _CHAT, replace(self.capabilities, constraints=(JsonSchema, Regex))
         elif not self.listed.parent and "meta_info" in await self._try(_GENERATE, {"input_ids": ids}):
             self._route = _GENERATE
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if request.other_fields.get("min_new_tokens") and self._route != _CHAT:
+            raise unsupported("min_new_tokens", "LMDeploy has it only on a route that a reasoning parser takes over")
 
     async def stream_request(self, request: EngineRequest) -> StreamRequest:
         body = await self.body(request)
@@ -63,6 +72,8 @@ class Lmdeploy(Engine):
         # It removes a doubled BOS itself. A null limit means none, where leaving it out once meant 16.
         body = self.common_fields(request) | KEEP_SPECIAL_TOKENS | {"max_tokens": request.max_tokens}
         match request.constraint:
+            case Regex(pattern):
+                body["response_format"] = {"type": "regex_schema", "regex_schema": pattern}
             case JsonSchema(schema):
                 body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         return body

@@ -7,7 +7,7 @@ some releases refuse where others lower it, and a constraint that the engine can
 from dataclasses import replace
 
 from ..core.completion import EngineRequest
-from ..core.constraints import JsonSchema
+from ..core.constraints import Grammar, JsonSchema
 from ..core.errors import OVERFLOW, ApiError
 from .http import failures
 from .schemas import loosenings
@@ -21,7 +21,7 @@ class Attempts:
     def __init__(self, request: EngineRequest, *, merges_all_of: bool) -> None:
         self.request = request
         self.lowered_limit = False  # that was the last change
-        self._constraints: list[JsonSchema | None] = [None] if request.constraint else []
+        self._constraints: list[JsonSchema | None] = [None] if type(request.constraint) is Grammar else []
         if isinstance(request.constraint, JsonSchema):
             schemas = loosenings(request.constraint.schema, merges_all_of=merges_all_of)
             self._constraints = [*map(JsonSchema, schemas), None]

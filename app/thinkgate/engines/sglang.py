@@ -1,11 +1,12 @@
 import json
 
 from ..core.completion import EngineRequest
-from ..core.constraints import Grammar, JsonSchema
+from ..core.constraints import Grammar, JsonSchema, Regex
 from ..core.json import Json
 from ..core.prompt import Prompt
 from .base import ALL_SAMPLING, Engine, EngineCapabilities, running_usage
 from .http import failures
+from .own_fields import SGLANG
 
 _KEPT_FROM_THE_PROMPT = 5  # its longest prompt is this much shorter than its longest prompt and reply together
 
@@ -17,7 +18,8 @@ class Sglang(Engine):
     capabilities = EngineCapabilities(
         ALL_SAMPLING,
         top_k_off=-1,
-        constraints=(JsonSchema, Grammar),
+        own_fields=SGLANG,
+        constraints=(JsonSchema, Grammar, Regex),
         logprobs=True,
         hidden_reserve=64,  # for speculative decoding
         max_breaks=4,
@@ -56,6 +58,8 @@ class Sglang(Engine):
         match request.constraint:
             case Grammar(gbnf):
                 body["ebnf"] = gbnf
+            case Regex(pattern):
+                body["regex"] = pattern
             case JsonSchema(schema):
                 body["json_schema"] = json.dumps(schema)
         return body

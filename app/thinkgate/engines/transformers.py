@@ -4,6 +4,7 @@ from ..core.completion import EngineRequest
 from ..core.json import Json
 from .base import Engine, EngineCapabilities
 from .listing import ListedModel
+from .own_fields import TRANSFORMERS
 
 _IN_GENERATION_CONFIG = ("top_k", "min_p", "repetition_penalty")
 
@@ -14,7 +15,7 @@ class Transformers(Engine):
     kind = "transformers"
     # It reads frequency_penalty as a repetition penalty, which is another thing.
     capabilities = EngineCapabilities(
-        ("temperature", "top_p", "seed", *_IN_GENERATION_CONFIG), shows_special_tokens=False
+        ("temperature", "top_p", "seed", *_IN_GENERATION_CONFIG), own_fields=TRANSFORMERS, shows_special_tokens=False
     )
 
     @classmethod

@@ -1,9 +1,10 @@
 from ..core.completion import EngineRequest
-from ..core.constraints import Grammar, JsonSchema
+from ..core.constraints import Grammar, JsonSchema, Regex
 from ..core.json import Json
 from ..core.prompt import Prompt
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities, running_usage
 from .listing import ListedModel
+from .own_fields import TRTLLM
 
 
 class Trtllm(Engine):
@@ -11,7 +12,7 @@ class Trtllm(Engine):
 
     kind = "trtllm"
     capabilities = EngineCapabilities(
-        ALL_SAMPLING, constraints=(JsonSchema, Grammar), logprobs=True, reduces_limit=True
+        ALL_SAMPLING, own_fields=TRTLLM, constraints=(JsonSchema, Grammar, Regex), logprobs=True, reduces_limit=True
     )
 
     @classmethod
@@ -24,6 +25,8 @@ class Trtllm(Engine):
         match request.constraint:
             case Grammar(gbnf):
                 body["response_format"] = {"type": "ebnf", "ebnf": gbnf}
+            case Regex(pattern):
+                body["response_format"] = {"type": "regex", "regex": pattern}
             case JsonSchema(schema):
                 body["response_format"] = {"type": "json", "schema": schema}  # type json_schema may lose its schema
         return body

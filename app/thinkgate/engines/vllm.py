@@ -1,8 +1,9 @@
 from ..core.completion import EngineRequest
-from ..core.constraints import Grammar, JsonSchema
+from ..core.constraints import Grammar, JsonSchema, Regex
 from ..core.json import Json
 from ..core.prompt import Prompt
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities, running_usage
+from .own_fields import VLLM
 
 
 class Vllm(Engine):
@@ -12,7 +13,8 @@ class Vllm(Engine):
     capabilities = EngineCapabilities(
         ALL_SAMPLING,
         top_k_off=-1,  # every release takes this; only later ones take 0
-        constraints=(JsonSchema, Grammar),
+        own_fields=VLLM,
+        constraints=(JsonSchema, Grammar, Regex),
         logprobs=True,
         max_breaks=4,
     )
@@ -39,6 +41,8 @@ class Vllm(Engine):
         match request.constraint:
             case Grammar(gbnf):
                 body["structured_outputs"] = {"grammar": gbnf}
+            case Regex(pattern):
+                body["structured_outputs"] = {"regex": pattern}
             case JsonSchema(schema):
                 body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         return body

@@ -51,11 +51,14 @@ class Generation:
         sampling, limit = request.sampling.over(chat.sampling), request.max_tokens or chat.config.max_tokens
         thinking = starting_mode(prompt.conversation, goal.format).value
         self.preparation = Preparation(prompt, sampling, chat.engine.kind, chat.profile.detection.name, thinking)
+        own_fields, self.ignored_fields = chat.engine.capabilities.own_fields.sort(request.other_fields)
         self._runners: list[ChoiceRunner] = []
         for index in range(request.n):
             # With one seed, every choice would be the same.
             own = sampling if sampling.seed is None else structs.replace(sampling, seed=sampling.seed + index)
-            base = EngineRequest(prompt, own, limit, logprobs=request.logprobs, markers=chat.markers)
+            base = EngineRequest(
+                prompt, own, limit, logprobs=request.logprobs, own_fields=own_fields, markers=chat.markers
+            )
             filters = [*filters_for(request, chat.profile, prompt), *([Unfence()] if request.answer_schema else [])]
             reader = ReplyReader(request, goal, prompt, partial(_parser, chat, request, goal), filters, max_chars)
             self._runners.append(ChoiceRunner(chat.engine, base, goal, reader))
@@ -105,11 +108,11 @@ class Generation:
 
 
 def _check_support(chat: ChatModel, request: Request) -> None:
-    chat.engine.check(request.sampling, request.logprobs)
+    chat.engine.check(request)
     if request.tools and (hidden := chat.hidden_markers()):
         raise unsupported("tools", f"the engine ({chat.engine.kind}) drops {hidden[0]}, which this model's calls need")
-    if request.continue_final and (request.tool_choice.required or request.answer_schema):
-        raise unsupported("continue_final_message", "a continued message cannot also be a forced call or JSON")
+    if request.continue_final and (request.tool_choice.required or request.answer_schema or request.answer_grammar):
+        raise unsupported("continue_final_message", "a continued message cannot also be a forced call or constrained")
 
 
 def _forces_schemas(goal: Goal) -> bool:
@@ -131,6 +134,7 @@ def _goal(chat: ChatModel, request: Request) -> Goal:
         must_call=request.tool_choice.required,
         parallel_calls=request.tool_choice.parallel,
         answer_schema=request.answer_schema.schema if request.answer_schema else None,
+        answer_grammar=request.answer_grammar.constraint if request.answer_grammar else None,
         stop=request.stop,
         thinking_budget=chat.config.thinking_budget if request.thinking.budget is None else request.thinking.budget,
         first_call_index=next_index(call.id for turn in request.turns for call in turn.calls),

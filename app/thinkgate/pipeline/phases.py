@@ -24,6 +24,7 @@ class Goal:
     parallel_calls: bool = True
     strict_tools: Literal["requested", "all", "none"] = "requested"
     answer_schema: Json | None = None
+    answer_grammar: Constraint | None = None
     stop: tuple[str, ...] = ()
     thinking_budget: int | None = None
     first_call_index: int = 0
@@ -56,7 +57,7 @@ class Goal:
 
     @property
     def constrains_answer(self) -> bool:
-        return self.answer_schema is not None and JsonSchema in self.constraints
+        return bool(self.answer_grammar) or (self.answer_schema is not None and JsonSchema in self.constraints)
 
     @property
     def may_stop(self) -> bool:
@@ -76,7 +77,7 @@ class Purpose(Enum):
     FREE = auto()  # the rest of the reply, as the model likes
     THINK = auto()  # the reasoning, and no further
     PREAMBLE = auto()  # prose where JSON is wanted, which is held back in case a call follows it
-    ANSWER = auto()  # the answer, held to its schema
+    ANSWER = auto()  # the answer, held to its schema or grammar
     CALLS = auto()  # the rest of the turn, held to a grammar of calls
     CALL_JSON = auto()  # one call's envelope or arguments, held to a schema
 

@@ -13,7 +13,7 @@ The planner is two pure functions: `first_phase`, and `next_phase`, which is tol
     most requests      FREE
     strict tools       FREE -> CALLS                  if the model begins a call
     a required call    THINK -> CALLS                 after a prefill that opens the call
-    a JSON answer      THINK -> ANSWER
+    a JSON answer      THINK -> ANSWER                and so for a client's own grammar
     both tools and it  THINK -> PREAMBLE -> ANSWER    if the model begins with prose, and no call follows
 
 THINK is left out when the prompt has closed the reasoning. An engine with no grammars gets CALL_JSON and then FREE in
@@ -117,8 +117,7 @@ def _free(goal: Goal, prefill: str = "") -> Phase:
 
 
 def _answer(goal: Goal, prefill: str = "") -> Phase:
-    assert goal.answer_schema is not None
-    return Phase(Purpose.ANSWER, prefill, JsonSchema(goal.escape(goal.answer_schema)))
+    return Phase(Purpose.ANSWER, prefill, goal.answer_grammar or JsonSchema(goal.escape(goal.answer_schema or {})))
 
 
 def _force_call(goal: Goal, progress: Progress, text: str) -> Phase:

@@ -64,12 +64,15 @@ class ChoiceRunner:
 
     def _engine_request(self, phase: Phase) -> EngineRequest:
         prompt = self.reader.transcript.prompt
-        if phase.constraint:  # tokenizers join a space to the word after it, so one at the end misleads the model
+        # Tokenizers join a space to the word after it, so one at the end misleads the model. The gateway's own
+        # constraints let the model write it again.
+        if phase.constraint and phase.constraint is not self._goal.answer_grammar:
             prompt = prompt.without_tail(len(text := prompt.text) - len(text.rstrip(" ")))
         return replace(
             self._base,
             prompt=prompt,
             max_tokens=self._tokens_left(),
+            generated=self.reader.counter.usage.completion,
             constraint=phase.constraint,
             running_counts=self.reader.needs_running_counts,
             may_continue=bool(phase.until) or phase.budget is not None,

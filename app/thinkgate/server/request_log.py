@@ -62,6 +62,8 @@ class RequestLog:
             for kind, count in self.generation.recoveries.items() if self.generation else ():
                 metrics.recoveries.labels(model, kind).inc(count)
                 line.setdefault("recoveries", {})[kind] = count
+        if self.generation and (ignored := self.generation.ignored_fields):
+            line["ignored_fields"] = [name[:64] for name in ignored[:32]]
         if self.first_token is not None:
             metrics.first_token.labels(model).observe(self.first_token)
             line["first_token_ms"] = round(self.first_token * 1000, 1)

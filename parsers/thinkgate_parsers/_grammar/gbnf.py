@@ -119,3 +119,8 @@ def in_order(rules: Rules, members: list[tuple[str, bool]], extra: str, separato
         firsts = [sequence(member, rest), *(() if required else firsts)]
         rest = sequence(sequence(separator, member) if required else optional(sequence(separator, member)), rest)
     return choice(*firsts)
+
+
+def choice_grammar(texts: Iterable[str]) -> str:
+    """A whole grammar that accepts these texts and no others."""
+    return "root ::= " + " | ".join(literal(text) or '""' for text in texts)

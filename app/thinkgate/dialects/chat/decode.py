@@ -1,9 +1,9 @@
 """A Chat Completions body, as the one request."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, Field
 
 from thinkgate_parsers import ToolCall
 
@@ -11,11 +11,11 @@ from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Effort, Request, Role, Tool, ToolChoice, Turn
 from ..bodies import validated
+from ..constraints import format_binding
+from ..extensions import Stops, TokenLimit
 from ..openai import (
     Content,
     SharedFields,
-    TokenLimit,
-    answer_schema,
     force_tool,
     function_tool,
     offer_tools,
@@ -23,11 +23,6 @@ from ..openai import (
     text_of,
 )
 
-Stops = Annotated[
-    list[Annotated[str, Field(max_length=1024)]],
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    Field(max_length=64),
-]
 _THOUGHTS = ("thinking", "reasoning")
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
@@ -66,54 +61,50 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class ResponseFormat(BaseModel):
-    """A body's `response_format`."""
-
-    type: str = "text"
-    json_schema: Json | None = None
-
-
 class ChatBody(SharedFields):
     """The body of a Chat Completions request."""
 
     messages: list[ChatMessage] = Field(min_length=1)
-    max_tokens: TokenLimit | None = None
-    max_completion_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
     n: int = Field(default=1, ge=1)
     stop: Stops = []
     logprobs: bool = False
-    logit_bias: Annotated[dict[str, float] | None, AfterValidator(lambda bias: bias or None)] = None
     reasoning_effort: Effort | None = None
-    response_format: ResponseFormat = ResponseFormat()
+    response_format: Json | None = None
     stream_options: StreamOptions = StreamOptions()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    functions: list[Any] = []
+    functions: list[Json] = []
+    function_call: Literal["none", "auto"] | Json = "auto"
     modalities: list[str] = []
 
 
 def decode(body: ChatBody, size: int = 0) -> Request:
     """`size` is that of the body's JSON, in bytes."""
-    if body.functions:
-        raise unsupported("functions", "use 'tools'")
+    if body.functions and body.tools:
+        raise bad_request("'functions' is the older form of 'tools', and cannot be given beside it.", "functions")
     if set(body.modalities) - {"text"}:
         raise unsupported("modalities", "replies are text only")
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise bad_request("'continue_final_message' needs a final assistant message.", "continue_final_message")
-    (tools, tool_choice), wanted = _tools(body), body.response_format
+    tools, tool_choice = _functions(body) if body.functions else _tools(body)
+    answer_schema, answer_grammar = body.answer_constraint(format_binding(body.response_format, "response_format"))
     return Request(
         model=body.model,
         turns=[_turn(message, f"messages[{at}].content") for at, message in enumerate(body.messages)],
         tools=tools,
         tool_choice=tool_choice,
-        answer_schema=answer_schema(wanted.type, (wanted.json_schema or {}).get("schema"), "response_format"),
+        answer_schema=answer_schema,
+        answer_grammar=answer_grammar,
         sampling=body.as_sampling(),
-        thinking=body.thinking(body.reasoning_effort),
-        max_tokens=body.max_completion_tokens or body.max_tokens,
+        thinking=body.thinking_options(body.reasoning_effort),
+        max_tokens=body.n_predict or body.max_completion_tokens or body.max_tokens,
         stop=tuple(filter(None, body.stop)),
         n=body.n,
         logprobs=body.top_logprobs or (0 if body.logprobs else None),
         template_kwargs=body.template_kwargs(),
+        other_fields=body.model_extra or {},
         add_generation_prompt=body.add_generation_prompt,
         continue_final=body.continue_final_message,
         stream=body.stream,
@@ -163,6 +154,14 @@ def _tools(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
         case {"allowed_tools": {"tools": list(allowed), **rest}}:
             return offer_tools(tools, rest.get("mode", "auto"), map(_name_of, allowed), parallel=parallel)
     raise bad_request("'tool_choice' must be none, auto, required, a function or allowed_tools.", "tool_choice")
+
+
+def _functions(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
+    """The older form of tools, whose reply has room for one call."""
+    tools = [function_tool(function, f"functions[{at}]") for at, function in enumerate(body.functions)]
+    if isinstance(body.function_call, str):
+        return offer_tools(tools, body.function_call, None, parallel=False)
+    return force_tool(tools, body.function_call.get("name"))
 
 
 def _name_of(tool: object) -> object:

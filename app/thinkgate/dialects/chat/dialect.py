@@ -6,7 +6,7 @@ from ..base import Exchange, Incoming, Route
 from ..bodies import read_json, validated
 from ..openai import OpenAIDialect
 from .decode import ChatBody, decode
-from .encode import ChunkEncoder, CompletionEncoder
+from .encode import ChunkEncoder, CompletionEncoder, ReplyStyle
 
 
 class ChatDialect(OpenAIDialect):
@@ -22,10 +22,12 @@ class ChatDialect(OpenAIDialect):
 
     async def _complete(self, incoming: Incoming) -> Exchange:
         body, request = await read_chat(incoming.body)
-        if not request.stream:
-            return Exchange(request, CompletionEncoder(request, self._reasoning_field))
-        wants_usage = bool(body.stream_options.include_usage)
-        return Exchange(request, ChunkEncoder(request, self._reasoning_field, include_usage=wants_usage))
+        style = ReplyStyle(
+            reasoning_fields=(self._reasoning_field,) if body.shows_reasoning else (),
+            as_function_call=bool(body.functions),
+            include_usage=bool(body.stream_options.include_usage),
+        )
+        return Exchange(request, (ChunkEncoder if request.stream else CompletionEncoder)(request, style))
 
 
 async def read_chat(data: bytes) -> tuple[ChatBody, Request]:

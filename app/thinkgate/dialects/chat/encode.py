@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from dataclasses import dataclass
 from typing import assert_never
 
 from msgspec.json import encode
@@ -17,6 +18,18 @@ from ..openai import error_fields, logprob_entries
 
 _DONE = b"data: [DONE]\n\n"
 _UNFINISHED = b'},"logprobs":null,"finish_reason":null}]}\n\n'
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyStyle:
+    """How one client wants its reply spelt."""
+
+    reasoning_fields: tuple[str, ...] = ("reasoning_content",)  # the reasoning goes out under each of these
+    as_function_call: bool = False  # it sent `functions`, and so reads `function_call`
+    include_usage: bool = False
+
+    def finish_reason(self, finish: Finish) -> str:
+        return "function_call" if self.as_function_call and finish.reason == "tool_calls" else finish.reason
 
 
 def _identity(request: Request, kind: str) -> Json:
@@ -41,12 +54,12 @@ def _usage(usage: Usage) -> Json:
 class ChunkEncoder(StreamEncoder):
     """The encoder of a stream. A token's chunk is put together from bytes that were encoded once."""
 
-    def __init__(self, request: Request, reasoning_field: str, *, include_usage: bool) -> None:
+    def __init__(self, request: Request, style: ReplyStyle) -> None:
         self._identity = _identity(request, "chat.completion.chunk")
         start = b"data: " + encode(self._identity)[:-1]
         self._starts = [b'%s,"choices":[{"index":%d,"delta":{' % (start, index) for index in range(request.n)]
-        self._reasoning_key = b'"%s":' % reasoning_field.encode()
-        self._include_usage = include_usage
+        self._style = style
+        self._reasoning_keys = [b'"%s":' % name.encode() for name in style.reasoning_fields]
         self._calls = [-1] * request.n  # the index of each choice's latest call
         self._logprobs: list[Json] = []
 
@@ -59,7 +72,11 @@ class ChunkEncoder(StreamEncoder):
         for event in events:
             match event:
                 case Reasoning():
-                    parts += (start, self._reasoning_key, encode(event.text), _UNFINISHED)
+                    if keys := self._reasoning_keys:
+                        text = encode(event.text)
+                        parts += (start, (text + b",").join(keys), text, _UNFINISHED)
+                case CallArguments() if self._style.as_function_call:
+                    parts += (start, b'"function_call":{"arguments":', encode(event.text), b"}", _UNFINISHED)
                 case CallArguments():
                     call = b'"tool_calls":[{"index":%d,"function":{"arguments":' % self._calls[index]
                     parts += (start, call, encode(event.text), b"}}]", _UNFINISHED)
@@ -70,6 +87,8 @@ class ChunkEncoder(StreamEncoder):
                         encode(event.text),
                         self._ending(None) if self._logprobs else _UNFINISHED,
                     )
+                case CallStart() if self._style.as_function_call:
+                    parts += (start, b'"function_call":', encode({"name": event.name, "arguments": ""}), _UNFINISHED)
                 case CallStart():
                     self._calls[index] += 1
                     head = {"index": self._calls[index], "id": event.id, "type": "function"}
@@ -78,7 +97,7 @@ class ChunkEncoder(StreamEncoder):
                 case Logprobs():
                     self._logprobs = logprob_entries(event.entries)
                 case Finish():
-                    parts += (start, self._ending(event.reason))
+                    parts += (start, self._ending(self._style.finish_reason(event)))
                 case CallEnd() | CallAbort() | Raw():
                     pass
                 case _:
@@ -89,7 +108,7 @@ class ChunkEncoder(StreamEncoder):
         return self._starts[0] + _UNFINISHED
 
     async def close(self, usage: Usage) -> bytes:
-        if not self._include_usage:
+        if not self._style.include_usage:
             return _DONE
         return b"data: %s\n\n" % encode(self._identity | {"choices": [], "usage": _usage(usage)}) + _DONE
 
@@ -104,8 +123,8 @@ class ChunkEncoder(StreamEncoder):
 class CompletionEncoder(Encoder):
     """The encoder of a reply that is not streamed. It keeps the events, and folds them at the end."""
 
-    def __init__(self, request: Request, reasoning_field: str) -> None:
-        self._request, self._reasoning_field = request, reasoning_field
+    def __init__(self, request: Request, style: ReplyStyle) -> None:
+        self._request, self._style = request, style
         self._events: list[list[Event]] = [[] for _ in range(request.n)]
 
     def encode(self, index: int, events: list[Event]) -> bytes:
@@ -117,20 +136,22 @@ class CompletionEncoder(Encoder):
         return encode(_identity(self._request, "chat.completion") | {"choices": choices, "usage": _usage(usage)})
 
     def _choice(self, events: list[Event]) -> Json:
-        reply = message_of(events)
-        message = assistant_message(reply, self._reasoning_field)
+        finish = next(event for event in reversed(events) if isinstance(event, Finish))
         entries = [entry for event in events if isinstance(event, Logprobs) for entry in logprob_entries(event.entries)]
         return {
-            "message": message,
+            "message": assistant_message(message_of(events), self._style),
             "logprobs": None if self._request.logprobs is None else {"content": entries, "refusal": None},
-            "finish_reason": next(event.reason for event in reversed(events) if isinstance(event, Finish)),
+            "finish_reason": self._style.finish_reason(finish),
         }
 
 
-def assistant_message(reply: Message, reasoning_field: str = "reasoning_content") -> Json:
+def assistant_message(reply: Message, style: ReplyStyle) -> Json:
     content = reply.content or (None if reply.calls or reply.reasoning else "")
-    message: Json = {"role": "assistant", "content": content, reasoning_field: reply.reasoning or None, "refusal": None}
-    if reply.calls:
+    reasoning = dict.fromkeys(style.reasoning_fields, reply.reasoning or None)
+    message: Json = {"role": "assistant", "content": content, **reasoning, "refusal": None}
+    if reply.calls and style.as_function_call:
+        message["function_call"] = {"name": reply.calls[0].name, "arguments": reply.calls[0].arguments}
+    elif reply.calls:
         message["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in reply.calls

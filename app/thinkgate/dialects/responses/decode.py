@@ -7,7 +7,9 @@ from pydantic import BaseModel
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Request, TextPart, Tool, ToolChoice, Turn
-from ..openai import SharedFields, TokenLimit, answer_schema, force_tool, offer_tools
+from ..constraints import format_binding
+from ..extensions import TokenLimit
+from ..openai import SharedFields, force_tool, offer_tools
 from .items import kind_of, to_turns
 from .tools import Toolbox
 
@@ -23,7 +25,7 @@ class ResponsesBody(SharedFields):
 
     input: str | list[Json] = []
     instructions: str | None = None
-    max_output_tokens: TokenLimit | None = None
+    max_output_tokens: TokenLimit = None
     text: TextOptions = TextOptions()
     include: list[str] = []
     store: bool = True
@@ -64,18 +66,21 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
     turns = ([Turn("system", (TextPart(body.instructions),))] if body.instructions else []) + to_turns(items, first_new)
     if not turns:
         raise bad_request("'input' must hold at least one message.", "input")
-    (tools, tool_choice), wanted = _tools(body, toolbox), body.text.format or {"type": "text"}
+    tools, tool_choice = _tools(body, toolbox)
+    answer_schema, answer_grammar = body.answer_constraint(format_binding(body.text.format, "text.format"))
     request = Request(
         model=body.model,
         turns=turns,
         tools=tools,
         tool_choice=tool_choice,
-        answer_schema=answer_schema(wanted.get("type"), wanted.get("schema"), "text.format"),
+        answer_schema=answer_schema,
+        answer_grammar=answer_grammar,
         sampling=body.as_sampling(),
-        thinking=body.thinking(),
-        max_tokens=body.max_output_tokens,
+        thinking=body.thinking_options(),
+        max_tokens=body.n_predict or body.max_output_tokens,
         logprobs=body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None),
         template_kwargs=body.template_kwargs(),
+        other_fields=body.model_extra or {},
         stream=body.stream,
         size=size,
     )

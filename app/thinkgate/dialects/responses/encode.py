@@ -39,7 +39,7 @@ class ResponseEncoder(StreamEncoder):
 
     def __init__(self, body: ResponsesBody, toolbox: Toolbox, keep: Keep | None, *, reasoning_as_text: bool) -> None:
         self._toolbox, self._keep, self._reasoning_as_text = toolbox, keep, reasoning_as_text
-        self._streams = body.stream
+        self._streams, self._shows_reasoning = body.stream, body.shows_reasoning
         self._writer = EventWriter(streams=body.stream)
         self._response = _new_response(body) | {"store": keep is not None}
         self._output: list[Json] = []
@@ -61,7 +61,7 @@ class ResponseEncoder(StreamEncoder):
     def encode(self, index: int, events: list[Event]) -> bytes:
         for event in events:
             match event:
-                case Reasoning():
+                case Reasoning() if self._shows_reasoning:
                     (self._item if type(self._item) is ReasoningItem else self._reasoning()).add(event.text)
                 case CallArguments():
                     assert self._item
@@ -81,7 +81,7 @@ class ResponseEncoder(StreamEncoder):
                 case Finish():
                     self._truncated = event.reason == "length"
                     self._end("incomplete" if self._truncated else "completed")
-                case Raw():
+                case Raw() | Reasoning():
                     pass
                 case _:
                     assert_never(event)
@@ -184,7 +184,7 @@ def _new_response(body: ResponsesBody) -> Json:
             {"type": "function"} | unset | t if t.get("type", "function") == "function" else t for t in body.tools
         ],
         "text": {"format": body.text.format or {"type": "text"}},
-        "reasoning": body.reasoning.model_dump(),
+        "reasoning": body.reasoning.model_dump(include={"effort", "summary"}),
         **_sampling_fields(body.as_sampling()),
         "top_logprobs": body.top_logprobs or 0,
         "truncation": "disabled",

@@ -1,0 +1,124 @@
+"""The fields that each engine's own chat route takes beyond those that the dialects read, and what becomes of them.
+
+Such a field is passed on if it means the same on the engine's raw route, and is refused if it would change the reply in
+a way that the gateway cannot keep. Any other is ignored, as the engine would ignore it, and the log names it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..core.completion import EngineRequest
+from ..core.errors import unsupported
+from ..core.json import Json
+
+_LEAST_LENGTHS = ("min_tokens", "min_new_tokens")
+_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {  # as well as false, 0 and what is empty
+    "best_of": (1,),
+    "n_cmpl": (1,),
+    "reasoning_format": ("auto", "deepseek"),
+    "session_id": (-1,),
+}
+_ON_BY_DEFAULT = ("separate_reasoning", "parse_tool_calls", "detokenize", "do_preprocess")
+
+_OUTPUT = "the gateway's reply has no place for what it adds; /v1/completions is relayed, and has"
+_PROMPT = "the gateway renders the prompt itself"
+_PARSING = "the gateway reads the reply itself"
+_SEARCH = "the gateway asks the engine for one stream at a time"
+_OPERATORS = "it steers the engine itself, so only the operator can set it, with extra_body"
+
+
+@dataclass(frozen=True, slots=True)
+class OwnFields:
+    """One engine's fields: those that are passed on, and those that are refused, each with the reason."""
+
+    passed: frozenset[str] = frozenset()
+    refused: Mapping[str, str] = field(default_factory=dict)
+
+    def sort(self, fields: Json) -> tuple[Json, list[str]]:
+        """The fields to pass on, and the names of those that are ignored. It raises for one that is refused."""
+        for name in fields.keys() & self.refused.keys():
+            if _has_effect(name, fields[name]):
+                raise unsupported(name, self.refused[name])
+        ignored = [name for name in fields if name not in self.passed and name not in self.refused]
+        return {name: value for name, value in fields.items() if name in self.passed}, ignored
+
+
+def for_phase(request: EngineRequest) -> Json:
+    """The client's fields for one engine request of a reply. A constraint decides by itself where the text ends."""
+    fields = dict(request.own_fields)
+    if request.constraint:
+        return {name: value for name, value in fields.items() if name not in ("ignore_eos", *_LEAST_LENGTHS)}
+    for name in _LEAST_LENGTHS:
+        if isinstance(fields.get(name), int):
+            fields[name] = max(fields[name] - request.generated, 0)
+    return fields
+
+
+def _has_effect(name: str, value: object) -> bool:
+    return not value if name in _ON_BY_DEFAULT else bool(value) and value not in _WITHOUT_EFFECT.get(name, ())
+
+
+def _table(passed: str, refused: dict[str, str]) -> OwnFields:
+    reasons = {name: reason for reason, names in refused.items() for name in names.split()}
+    return OwnFields(frozenset(passed.split()), reasons)
+
+
+VLLM = _table(
+    """min_tokens ignore_eos stop_token_ids allowed_token_ids bad_words length_penalty repetition_detection watermarking
+    truncate_prompt_tokens truncation_side priority cache_salt session_id vllm_xargs mm_processor_kwargs
+    media_io_kwargs""",
+    {
+        _OUTPUT: """echo prompt_logprobs logprob_token_ids return_token_ids return_tokens_as_token_ids
+            return_token_offsets return_prompt_text return_weight_versions return_mm_kwargs""",
+        _PROMPT: "chat_template add_special_tokens",
+        _PARSING: "include_stop_str_in_output structural_tag",
+        _SEARCH: "use_beam_search best_of",
+        _OPERATORS: "kv_transfer_params ec_transfer_params logits_processors",
+    },
+)
+SGLANG = _table(
+    """min_tokens ignore_eos stop_token_ids lora_path priority cache_salt extra_key session_id custom_params watermark
+    images_config mm_processor_kwargs max_dynamic_patch min_dynamic_patch""",
+    {
+        _OUTPUT: """return_hidden_states return_routed_experts return_token_ids return_prompt_token_ids return_meta_info
+            return_sampling_mask return_cached_tokens_details return_spec_tokens_details""",
+        _PROMPT: "input_ids session_params task",
+        _PARSING: "no_stop_trim stop_regex separate_reasoning",
+        _OPERATORS: """custom_logit_processor bootstrap_host bootstrap_port bootstrap_room routed_dp_rank
+            disagg_prefill_dp_rank""",
+    },
+)
+LMDEPLOY = _table(
+    "min_new_tokens ignore_eos repetition_ngram_size repetition_ngram_threshold mm_processor_kwargs media_io_kwargs",
+    {
+        _OUTPUT: "return_token_ids return_logprob return_routed_experts",
+        _PROMPT: "input_ids image_data do_preprocess",
+        _PARSING: "include_stop_str_in_output",
+        _OPERATORS: "session_id migration_request with_cache preserve_cache",
+    },
+)
+TRTLLM = _table(
+    """min_tokens ignore_eos stop_token_ids top_p_min length_penalty early_stopping prompt_ignore_length
+    truncate_prompt_tokens priority""",
+    {
+        _OUTPUT: "echo",
+        _PROMPT: "chat_template add_special_tokens prompt_token_ids",
+        _PARSING: "include_stop_str_in_output",
+        _SEARCH: "use_beam_search best_of",
+        _OPERATORS: "lora_request disaggregated_params",
+        "this engine's raw route has no such field, so the caches would not be kept apart": "cache_salt",
+    },
+)
+LLAMACPP = _table(
+    """repeat_penalty repeat_last_n typical_p top_n_sigma xtc_probability xtc_threshold dynatemp_range dynatemp_exponent
+    dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers mirostat mirostat_tau
+    mirostat_eta adaptive_target adaptive_decay samplers min_keep backend_sampling ignore_eos lora cache_prompt id_slot
+    n_keep n_discard n_cache_reuse n_indent t_max_predict_ms""",
+    {
+        _OUTPUT: "echo n_probs post_sampling_probs return_tokens response_fields",
+        _PARSING: "reasoning_format parse_tool_calls reasoning_budget_message reasoning_control",
+        _SEARCH: "n_cmpl",
+        "a lazy grammar can abort llama-server": "grammar_lazy grammar_triggers",
+    },
+)
+TRANSFORMERS = _table("", {"give its settings as fields of their own": "generation_config"})
