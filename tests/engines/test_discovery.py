@@ -34,7 +34,8 @@ async def test_an_upstream_alone_is_enough_where_the_engine_gives_its_template(e
 async def test_a_model_with_no_template_is_served_until_it_is_asked_to_chat(engine, tmp_path):
     async with serving("--upstream", engine.url, stderr=tmp_path / "log") as (_, client):
         assert await names(client) == ["m"]
-        assert (await call(client, "GET", "/ready")).status_code == 503
+        ready = await call(client, "GET", "/ready")
+        assert ready.status_code == 200 and "relayed routes only" in ready.text
         with pytest.raises(openai.InternalServerError, match=r"--enable-tokenizer-info-endpoint.*--template"):
             await ask(client, "chat")
     assert "--template" in (tmp_path / "log").read_text() and "Traceback" not in (tmp_path / "log").read_text()

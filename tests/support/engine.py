@@ -38,6 +38,7 @@ class StandIn(Habits):
         self.choose = lambda body: self.scripts.popleft() if self.scripts else Script("Hello.")
         self.requests, self.prompts = [], []  # one of each for every script that was begun
         self.paths, self.headers = [], []  # of all requests
+        self.canned, self.relayed = {}, []  # a whole HTTP response for some paths, and the bodies that those got
         self.pack = 1  # tokens in a frame
         self.drops_constraints = False
         self.reports_usage = True
@@ -52,6 +53,12 @@ class StandIn(Habits):
         """Each completion takes the next script."""
         self.scripts.append(script := Script(text, **options))
         return script
+
+    def answers(self, path, body, content_type="application/json", status=200, missing=0):
+        """Gives one answer on a path, and closes the connection, `missing` bytes short of the stated length."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        head = f"HTTP/1.1 {status} X\r\ncontent-type: {content_type}\r\nconnection: close\r\nx-slot: 3\r\n"
+        self.canned[path] = f"{head}content-length: {len(data) + missing}\r\n\r\n".encode() + data
 
     def always_writes(self, reply):
         """The model goes on with one reply from wherever the prompt has got to. A function picks it from the prompt."""
@@ -88,11 +95,16 @@ class StandIn(Habits):
             while True:
                 line, *fields = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
                 headers = {name.lower(): value for name, _, value in (field.partition(": ") for field in fields)}
-                body = json.loads(await reader.readexactly(int(headers.get("content-length", 0))) or "{}")
+                data = await reader.readexactly(int(headers.get("content-length", 0)))
+                body = json.loads(data) if data.startswith(b"{") else {}
                 self.paths.append(path := line.split()[1])
                 self.headers.append(headers)
                 if self.key and headers.get("authorization") != f"Bearer {self.key}":
                     _reply(writer, 401, {"error": f"bad key {headers.get('authorization')}"})
+                elif (canned := self.canned.get(path.partition("?")[0])) is not None:
+                    self.relayed.append(data)
+                    writer.write(canned)
+                    return
                 elif not body.get("stream"):
                     _reply(writer, *self.describe(path, body))
                 elif not await self._complete(path, body, reader, writer):

@@ -18,6 +18,9 @@ Count = Annotated[int, Field(gt=0)]
 # These tags tell the branches of a union apart, and are left out of error messages.
 WORD, MAPPING = "<word>", "<mapping>"
 _BY_SHAPE = Discriminator(lambda value: WORD if isinstance(value, str) else MAPPING)
+_OWN_ROUTES = re.compile(
+    r"(/v1)?/(chat/completions|(responses|messages|models|traces)(/.*)?)|/(health|ready|metrics|inspect|openapi.json)"
+)
 
 
 def _base_url(url: str) -> str:
@@ -51,6 +54,14 @@ def _extra_body(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _route(path: str) -> str:
+    if not re.fullmatch(r"(/[\w~-][\w.~:-]*)+", path, re.ASCII):
+        raise ValueError("expected one exact path, such as /v1/audio/speech")
+    if _OWN_ROUTES.fullmatch(path):
+        raise ValueError(f"the gateway serves {path} itself")
+    return path
+
+
 Key = Annotated[SecretStr, AfterValidator(_key)]
 FormatName = Annotated[str, AfterValidator(lambda name: name if name == "auto" else format_name(name))]
 ReasoningWord = Annotated[Literal["auto", "none"], Tag(WORD)]
@@ -81,6 +92,8 @@ class ModelConfig(Settings):
     upstream_model: str | None = None
     upstream_key: Key | None = None
     upstream_ca: str | None = None
+    aliases: list[Annotated[str, Field(min_length=1)]] = []
+    passthrough: list[Annotated[str, AfterValidator(_route)]] = []
     engine: EngineKind = "auto"
     template: str | None = None
     template_kwargs: dict[str, Any] = {}
@@ -96,6 +109,15 @@ class ModelConfig(Settings):
     thinking_budget: int | None = Field(default=None, ge=0)
     sampling: SamplingDefaults = SamplingDefaults()
     timeouts: Timeouts = Timeouts()
+
+
+def _distinct_names(models: dict[str, ModelConfig]) -> dict[str, ModelConfig]:
+    owners = {name: name for name in models}
+    for name, model in models.items():
+        for alias in model.aliases:
+            if owners.setdefault(alias, name) != name:
+                raise ValueError(f"'{alias}' cannot be an alias of {name}, since it stands for {owners[alias]}")
+    return models
 
 
 class Limits(Settings):
@@ -119,7 +141,7 @@ class StoreConfig(Settings):
 class Config(Settings):
     """The whole configuration."""
 
-    models: dict[str, ModelConfig] = Field(min_length=1)
+    models: Annotated[dict[str, ModelConfig], AfterValidator(_distinct_names)] = Field(min_length=1)
     api_keys: list[Key] = []
     cors_origins: list[str] = []
     reasoning_field: Literal["reasoning_content", "reasoning"] = "reasoning_content"

@@ -25,3 +25,7 @@ def unsupported(param: str, why: str) -> ApiError:
 
 def bad_output(message: str) -> ApiError:
     return ApiError(502, message, code="invalid_model_output")
+
+
+def unavailable_model(cause: SetupError) -> ApiError:
+    return ApiError(503, f"The model cannot be served: {cause}.", code="model_unavailable")

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from pydantic import BaseModel
+
 from ..core.errors import ApiError
 from ..core.events import Event, Preparation, Usage
 from ..core.json import Json
@@ -50,6 +52,7 @@ class Incoming:
     path: Mapping[str, str]  # the values of the route's {placeholders}
     query: Mapping[str, str]
     owner: str  # stands for the client's API key
+    only_model: Callable[[], Awaitable[str]]  # gives the name for a body that has none, or raises
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +70,14 @@ class Route:
     method: Literal["GET", "POST", "DELETE"]
     path: str
     handle: Callable[[Incoming], Awaitable[bytes | Exchange]]
+    summary: str  # for the OpenAPI document, as is the body's schema
+    body: type[BaseModel] | None = None
 
 
 class Dialect(ABC):
     """One client-facing API: its routes, the shape of its errors, and how its clients send a key."""
 
-    prefix: ClassVar[str]  # it answers for every path that begins so, even one that it has no route for
+    prefixes: ClassVar[tuple[str, ...]]  # it answers for every path that begins so, even one that it has no route for
     key_hint: ClassVar[str]  # how to send a key, for the error that asks for one
 
     @abstractmethod

@@ -1,13 +1,16 @@
 """The fields that engines' own routes take in every API, under each name that clients send them by."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ..core.errors import bad_request
 from ..core.json import Json
+from ..core.offload import off_loop_if_large
 from ..core.request import Effort, ThinkingOptions
 from ..core.sampling import SamplingFields
+from .base import Incoming
+from .bodies import read_json, validated
 from .constraints import ConstraintFields
 
 _UNSET = BeforeValidator(lambda value: None if value == -1 else value)  # llama.cpp's way to leave a number open
@@ -57,7 +60,7 @@ class ExtensionFields(SamplingFields, ConstraintFields):
 
     model_config = ConfigDict(extra="allow")
 
-    model: str
+    model: str = ""
     stream: bool = False
     seed: Seed = None
     logit_bias: LogitBias = None
@@ -96,3 +99,13 @@ class ExtensionFields(SamplingFields, ConstraintFields):
             if name in self.chat_template_kwargs:
                 raise bad_request(f"'chat_template_kwargs' may not set '{name}'.", "chat_template_kwargs")
         return ({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs
+
+
+Body = TypeVar("Body", bound=ExtensionFields)
+
+
+async def read_body(schema: type[Body], incoming: Incoming) -> Body:
+    """A request's body, with its model filled in if it names none."""
+    body = await off_loop_if_large(len(incoming.body), lambda: validated(schema, read_json(incoming.body)))
+    body.model = body.model or await incoming.only_model()
+    return body

@@ -98,6 +98,13 @@ class Engine:
         if refused:
             raise unsupported(refused[0], f"this model's engine ({self.kind}) cannot honour it")
 
+    def check_relayed(self, fields: Json) -> None:
+        """Refuses what no client may send to any route: the operator's fields, and grammars that do harm."""
+        own = self.capabilities.own_fields
+        own.sort({name: fields[name] for name in own.operators_only() if fields.get(name) is not None})
+        if isinstance(grammar := fields.get("grammar"), str):
+            self.check_grammar(grammar, "grammar")
+
     def check_grammar(self, text: str, param: str) -> None:
         """Refuses a client's grammar that is known to take the engine down."""
 

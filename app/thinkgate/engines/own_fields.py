@@ -42,6 +42,9 @@ class OwnFields:
         ignored = [name for name in fields if name not in self.passed and name not in self.refused]
         return {name: value for name, value in fields.items() if name in self.passed}, ignored
 
+    def operators_only(self) -> list[str]:
+        return [name for name, reason in self.refused.items() if reason == _OPERATORS]
+
 
 def for_phase(request: EngineRequest) -> Json:
     """The client's fields for one engine request of a reply. A constraint decides by itself where the text ends."""

@@ -31,6 +31,10 @@ class Model:
             )
         return self._chat
 
+    async def context_size(self) -> int | None:
+        stated = self.config.context_size or await self.upstream.context_size()
+        return stated or (self._source.context_size if self._source else None)
+
     async def close(self) -> None:
         self._loading.cancel()
         await self.upstream.close()

@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 
 from ..config.schema import EVERY_MODEL, MB, Config
-from ..core.errors import ApiError, SetupError
+from ..core.errors import ApiError, SetupError, bad_request
 from ..engines.http.client import EngineClient
 from ..engines.listing import DEFAULT_MODEL, base_model, list_models
 from .chat_model import NoTemplateError
@@ -27,6 +27,11 @@ class ModelRegistry:
         self._listed: dict[str, Model] = {}  # all that it has ever listed, since a reply may outlast its entry
         self._names: list[str] = []  # those that it lists now
         self._default = ""  # the one that DEFAULT_MODEL stands for, if any does
+        self.aliases = {
+            alias: DEFAULT_MODEL if name == EVERY_MODEL else name
+            for name, settings in config.models.items()
+            for alias in settings.aliases
+        }
         for name, settings in config.models.items():
             try:
                 model = Model(name, settings, self._max_frame)
@@ -50,12 +55,27 @@ class ModelRegistry:
     def known(self) -> dict[str, Model]:
         return {name: self._listed[name] for name in self._names} | self._named
 
+    def get(self, name: str) -> Model | None:
+        """A model among those known now. It asks no engine."""
+        known = self.known()
+        return known.get(self._default if name == DEFAULT_MODEL and name not in known else name)
+
+    async def only_name(self) -> str:
+        """The model for a request that names none."""
+        if self._every and not self._named and not await self._has_same_default():
+            await self.refresh()
+        names = [*self._named] + ([self._default] if self._every else [])
+        if len(names) != 1 or not names[0]:
+            raise bad_request(f"'model' is required, since this gateway serves: {', '.join(self.known())}.", "model")
+        return names[0]
+
     async def find(self, name: str) -> Model:
+        name = self.aliases.get(name, name)
         if name in self._named:
             return self._named[name]
         if name not in self._names and not (name == DEFAULT_MODEL and await self._has_same_default()):
             await self.refresh()
-        if (model := self.known().get(self._resolved(name))) is None:
+        if (model := self.get(name)) is None:
             message = f"The model '{name[:200]}' does not exist. This gateway serves: {', '.join(self.known())}."
             raise ApiError(404, message, code="model_not_found", param="model")
         return model
@@ -77,9 +97,6 @@ class ModelRegistry:
         for owner in (*self._named.values(), *self._listed.values(), self._lister):
             if owner:
                 await owner.close()
-
-    def _resolved(self, name: str) -> str:
-        return self._default if name == DEFAULT_MODEL and name not in self._names else name
 
     async def _has_same_default(self) -> bool:
         """Whether the engine still serves the model that `default` stood for. After a restart it may serve another."""

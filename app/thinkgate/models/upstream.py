@@ -6,10 +6,12 @@ whole discovery runs again only if that has changed, or after a failure. A proxy
 connection too, so the fingerprint is also asked for at intervals.
 """
 
+import asyncio
 import time
+from contextlib import suppress
 
 from ..config.schema import ModelConfig
-from ..core.errors import SetupError
+from ..core.errors import ApiError, SetupError
 from ..engines.base import Engine
 from ..engines.discovery import discover
 from ..engines.http.client import EngineClient
@@ -17,6 +19,7 @@ from ..engines.listing import list_models
 from .single_flight import SingleFlight
 
 _TRUSTED_FOR = 30.0  # seconds
+_LISTING_WAIT = 1.0  # one silent engine must not hold up the list of all models
 
 
 class Upstream:
@@ -37,6 +40,14 @@ class Upstream:
         if self._engine and is_recent and not self._engine.is_suspect and self._client.can_reuse(self._checked_at):
             return self._engine
         return await self._checking.run(self._check)
+
+    async def context_size(self) -> int | None:
+        """As the engine gives it now, or else as it last did. A model that is not loaded is left so."""
+        with suppress(ApiError, SetupError, TimeoutError):
+            async with asyncio.timeout(_LISTING_WAIT):
+                if await self.is_loaded():
+                    await self.engine()
+        return self._engine.context_size if self._engine else None
 
     async def is_loaded(self) -> bool:
         """Asks the server whether the model is in memory. Any other question would make llama.cpp's router load it."""

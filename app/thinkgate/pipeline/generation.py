@@ -13,7 +13,7 @@ from thinkgate_parsers.integration import SteerableParser, next_index, starting_
 
 from ..config.schema import MB, Limits
 from ..core.completion import EngineRequest
-from ..core.errors import ApiError, SetupError, bad_request, unsupported
+from ..core.errors import SetupError, bad_request, unavailable_model, unsupported
 from ..core.events import Batch, Preparation, Usage
 from ..core.offload import off_loop_if_large
 from ..core.prompt import Prompt
@@ -39,7 +39,7 @@ class Generation:
         try:
             chat = await model.for_chat()
         except SetupError as error:
-            raise ApiError(503, f"The model cannot be served: {error}.", code="model_unavailable") from None
+            raise unavailable_model(error) from None
         _check_support(chat, request)
         goal = _goal(chat, request)
         if request.answer_schema or _forces_schemas(goal):

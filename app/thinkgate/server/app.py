@@ -3,18 +3,22 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cache
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from ..core.errors import ApiError
+from ..core.json import Json
 from ..dialects.base import Dialect
 from ..dialects.chat.dialect import ChatDialect
 from ..dialects.responses.dialect import ResponsesDialect
 from .gateway import Gateway
 from .inspector import InspectorDialect, page_route
 from .middleware import RequestMiddleware
+from .openapi import openapi_document
+from .relay.endpoint import Relay
 from .routing import dialect_routes
 from .status import status_routes
 
@@ -36,9 +40,18 @@ def create_app(gateway: Gateway) -> FastAPI:
         lifespan=lifespan, openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route}
     )
     dialects = _dialects(gateway)
+    status, relay = status_routes(gateway), Relay(gateway)
     for dialect in dialects:
-        app.include_router(dialect_routes(gateway, dialect))
-    app.include_router(status_routes(gateway))
+        app.router.routes += dialect_routes(gateway, dialect)
+    app.router.routes += relay.routes()
+    app.router.default = relay
+    app.include_router(status)
+
+    @app.get("/openapi.json")
+    @cache
+    def describe() -> Json:
+        return openapi_document([route for dialect in dialects for route in dialect.routes()], status)
+
     if config.inspector:
         app.include_router(page_route())
     app.add_middleware(RequestMiddleware, gateway=gateway, dialects=dialects)

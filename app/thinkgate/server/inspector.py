@@ -25,13 +25,13 @@ from ..dialects.openai import OpenAIDialect
 class InspectorDialect(OpenAIDialect):
     """The page's own API: a Chat Completions body goes in, and the pipeline's events come out as they are."""
 
-    prefix = "/inspect"
+    prefixes = ("/inspect",)
 
     def routes(self) -> list[Route]:
-        return [Route("POST", "/inspect", self._inspect)]
+        return [Route("POST", "/inspect", self._inspect, "Stream what the inspector shows of a request")]
 
     async def _inspect(self, incoming: Incoming) -> Exchange:
-        _, request = await read_chat(incoming.body)
+        _, request = await read_chat(incoming)
         return Exchange(replace(request, stream=True, traced=True, n=1), TraceEncoder())
 
 

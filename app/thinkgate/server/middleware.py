@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..core.errors import ApiError
 from ..dialects.base import Dialect
 from .gateway import Gateway
-from .request_log import RequestLog
+from .request_log import CLIENT_LEFT, RequestLog
 
 _OPEN_PATHS = ("/", "/health", "/ready")
 _CLIENT_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -25,7 +25,8 @@ class RequestMiddleware:
 
     def __init__(self, app: ASGIApp, gateway: Gateway, dialects: Sequence[Dialect]) -> None:
         self._app, self._metrics = app, gateway.metrics
-        self._dialects = sorted(dialects, key=lambda dialect: len(dialect.prefix), reverse=True)
+        by_prefix = {prefix: dialect for dialect in dialects for prefix in dialect.prefixes}
+        self._dialects = sorted(by_prefix.items(), key=lambda entry: len(entry[0]), reverse=True)
         self._keys = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in gateway.config.api_keys]
         self._cap = gateway.config.limits.concurrent_requests
         self._running = 0
@@ -54,7 +55,7 @@ class RequestMiddleware:
             self._admit(headers, counted)
             await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
-            pass
+            entry.status = CLIENT_LEFT
         except Exception as error:
             failure = entry.record_failure(error)
             response = JSONResponse(dialect.error_body(failure), failure.status, _ERROR_HEADERS.get(failure.status))
@@ -63,11 +64,11 @@ class RequestMiddleware:
             await response(scope, receive, send_with_id)
         finally:
             self._running -= counted
-            entry.route = getattr(scope.get("route"), "path", entry.route)
+            entry.route = entry.route or getattr(scope.get("route"), "path", "other")
             entry.report(self._metrics)
 
     def _dialect_of(self, path: str) -> Dialect:
-        return next((dialect for dialect in self._dialects if path.startswith(dialect.prefix)), self._dialects[-1])
+        return next((dialect for prefix, dialect in self._dialects if path.startswith(prefix)), self._dialects[-1][1])
 
     def _admit(self, headers: dict[bytes, bytes], counted: bool) -> None:
         if headers.get(b"upgrade", b"").lower() == b"websocket":  # 426 makes Codex fall back at once

@@ -1,22 +1,20 @@
 """Runs an exchange for one client, and sends what its encoder makes of it. A failure never looks like an ending."""
 
-import asyncio
 import time
-from collections.abc import Coroutine
 from contextlib import aclosing
-from typing import Any
 
 from sse_starlette import EventSourceResponse
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..core.errors import ApiError
 from ..core.events import Usage
 from ..dialects.base import Exchange, StreamEncoder
 from ..models.model import Model
 from ..pipeline.generation import Generation
 from .gateway import Gateway
-from .request_log import CLIENT_LEFT, RequestLog
+from .request_log import RequestLog
+from .supervision import supervise
 
 
 class EventStream:
@@ -53,14 +51,12 @@ class EventStream:
         await self._send({"type": "http.response.body", "body": data})
 
 
-class Reply(Response):
+class Reply:
     """The HTTP response to an exchange, streamed or whole. It generates while it is being sent."""
 
     def __init__(self, gateway: Gateway, model: Model, exchange: Exchange) -> None:
-        self._config, self._replies = gateway.config, gateway.replies
-        self._open_streams = gateway.metrics.open_streams.labels(model.name)
+        self._gateway, self._config = gateway, gateway.config
         self._model, self._request, self._encoder = model, exchange.request, exchange.encoder
-        self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry: RequestLog = scope["log"]
@@ -69,48 +65,17 @@ class Reply(Response):
         if self._request.stream:
             assert isinstance(self._encoder, StreamEncoder)
             stream = EventStream(send, self._encoder)
-        task = asyncio.current_task()
-        assert task
-        self._open_streams.inc()
-        self._replies.add(task)
         try:
-            usage = await self._supervise(self._generate(stream, entry), stream, receive)
-            if usage is None:
-                entry.status = CLIENT_LEFT
-                return
-            ending = await self._encoder.close(usage)
-        except asyncio.CancelledError:
-            task.uncancel()
-            ending = await _fail(ApiError(503, "The gateway is shutting down.", code="shutting_down"), stream, entry)
+            work, heartbeat = self._generate(stream, entry), stream.keep_alive if stream else None
+            ending = await self._encoder.close(await supervise(self._gateway, entry.model, work, receive, heartbeat))
+        except ClientDisconnect:
+            raise
         except Exception as error:
             ending = await _fail(error, stream, entry)
-        finally:
-            self._open_streams.dec()
-            self._replies.discard(task)
         if stream:
             await stream.close(ending)
         else:
             await Response(ending, media_type="application/json")(scope, receive, send)
-
-    async def _supervise(
-        self, generating: Coroutine[Any, Any, Usage], stream: EventStream | None, receive: Receive
-    ) -> Usage | None:
-        """Sends heartbeats while the reply is generated. If the client leaves, it ends that and gives None.
-
-        The generating has a task of its own, so that a token does not wake all of the web framework's coroutines.
-        """
-        work, departure = asyncio.create_task(generating), asyncio.create_task(_client_leaves(receive))
-        try:
-            while True:
-                await asyncio.wait((work, departure), timeout=self._config.heartbeat, return_when="FIRST_COMPLETED")
-                if work.done() or departure.done():
-                    return work.result() if work.done() else None
-                if stream:
-                    await stream.keep_alive()
-        finally:
-            departure.cancel()
-            if work.cancel():
-                await asyncio.gather(work, return_exceptions=True)
 
     async def _generate(self, stream: EventStream | None, entry: RequestLog) -> Usage:
         generation = entry.generation = await Generation.prepare(self._model, self._request, self._config.limits)
@@ -124,11 +89,6 @@ class Reply(Response):
                 if (data := self._encoder.encode(index, events)) and stream:
                     await stream.write(data)
         return generation.usage
-
-
-async def _client_leaves(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 async def _fail(error: Exception, stream: EventStream | None, entry: RequestLog) -> bytes:

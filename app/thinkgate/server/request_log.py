@@ -25,12 +25,13 @@ class RequestLog:
     path: str
     started: float = field(default_factory=time.monotonic)
     owner: str | None = None  # stands for the API key; None until one is accepted
-    route: str = "other"
+    route: str = ""
     status: int = CLIENT_LEFT  # for a stream, how it ended and not how it began
     error: str | None = None
     model: str = ""
     stream: bool = False
     generation: Generation | None = None  # once it is prepared
+    usage: Usage = field(default_factory=Usage)  # of a relayed request
     first_token: float | None = None
 
     def record_failure(self, error: Exception) -> ApiError:
@@ -49,7 +50,7 @@ class RequestLog:
         if self.error:
             line["error"] = self.error
         if model:
-            usage = self.generation.usage if self.generation else Usage()
+            usage = self.generation.usage if self.generation else self.usage
             failed_calls = self.generation.failed_calls if self.generation else {}
             tokens = {"prompt": usage.prompt, "cached": usage.cached, "reasoning": usage.reasoning}
             tokens["answer"] = usage.completion - usage.reasoning

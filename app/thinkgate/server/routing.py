@@ -1,44 +1,44 @@
-"""Serves a dialect's routes: takes each request's body in, and sends what the route's handler answers."""
+"""Serves a dialect's routes: takes each request's body in, and sends what the route's handler answers.
 
-from collections.abc import Awaitable, Callable
+They are plain ASGI routes, since a dialect reads its own body and has no use for FastAPI's parameters.
+"""
 
-from fastapi import APIRouter, Request, Response
+from collections import defaultdict
 
-from ..config.schema import MB, Limits
-from ..core.errors import ApiError
+from starlette import routing
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
 from ..dialects.base import Dialect, Incoming, Route
 from .gateway import Gateway
+from .intake import receive_body
 from .replies import Reply
 
 
-def dialect_routes(gateway: Gateway, dialect: Dialect) -> APIRouter:
-    router = APIRouter()
+def dialect_routes(gateway: Gateway, dialect: Dialect) -> list[routing.Route]:
+    by_path: dict[str, dict[str, Route]] = defaultdict(dict)
     for route in dialect.routes():
-        router.add_api_route(route.path, _endpoint(gateway, route), methods=[route.method])
-    return router
+        for path in dict.fromkeys((route.path, route.path.removeprefix("/v1"))):
+            if path.startswith(dialect.prefixes):
+                by_path[path][route.method] = route
+    return [routing.Route(path, Endpoint(gateway, routes), methods=[*routes]) for path, routes in by_path.items()]
 
 
-def _endpoint(gateway: Gateway, route: Route) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(http: Request) -> Response:
-        body = await _read_body(http, gateway.config.limits) if route.method == "POST" else b""
-        answer = await route.handle(Incoming(body, http.path_params, http.query_params, http.scope["log"].owner))
+class Endpoint:
+    """The ASGI app for one path, with a route for each of its methods."""
+
+    def __init__(self, gateway: Gateway, routes: dict[str, Route]) -> None:
+        self._gateway, self._routes = gateway, routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway, http = self._gateway, Request(scope, receive)
+        route = self._routes.get(http.method) or self._routes["GET"]  # which also answers HEAD
+        scope["log"].route = route.path
+        body = await receive_body(http, gateway.config.limits) if route.method == "POST" else b""
+        incoming = Incoming(body, http.path_params, http.query_params, scope["log"].owner, gateway.models.only_name)
+        answer = await route.handle(incoming)
         if isinstance(answer, bytes):
-            return Response(answer, media_type="application/json")
-        return Reply(gateway, await gateway.models.find(answer.request.model), answer)
-
-    return endpoint
-
-
-async def _read_body(http: Request, limits: Limits) -> bytes:
-    limit = limits.body_mb * MB
-    size = int(http.headers.get("content-length", 0))
-    chunks: list[bytes] = []
-    if size <= limit:
-        size = 0
-        async for chunk in http.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limit:
-                break
-    if size > limit:
-        raise ApiError(413, f"The body is larger than {limits.body_mb:g} MB.", code="request_too_large")
-    return b"".join(chunks)
+            await Response(answer, media_type="application/json")(scope, receive, send)
+        else:
+            await Reply(gateway, await gateway.models.find(answer.request.model), answer)(scope, receive, send)

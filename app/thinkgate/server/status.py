@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from ..config.schema import EVERY_MODEL
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
+from ..models.chat_model import NoTemplateError
 from ..models.model import Model
 from .gateway import Gateway
 
@@ -20,6 +21,7 @@ _READY, _CANNOT_CHAT = "ready", "The engine answers, but the model cannot chat: 
 def status_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
 
+    @router.get("/models", include_in_schema=False)
     @router.get("/v1/models")
     async def list_models() -> Json:
         try:
@@ -27,11 +29,17 @@ def status_routes(gateway: Gateway) -> APIRouter:
         except ApiError:
             if not gateway.models.known():
                 raise
-        return {"object": "list", "data": [*map(_card, gateway.models.known())]}
+        models = gateway.models.known()
+        models |= {
+            alias: model for alias, name in gateway.models.aliases.items() if (model := gateway.models.get(name))
+        }
+        return {"object": "list", "data": await asyncio.gather(*map(_card, models, models.values()))}
 
+    @router.get("/models/{name:path}", include_in_schema=False)
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Json:
-        return _card((await gateway.models.find(name)).name)
+        model = await gateway.models.find(name)
+        return await _card(name if name in gateway.models.aliases else model.name, model)
 
     @router.get("/health")
     async def health() -> Json:
@@ -44,7 +52,8 @@ def status_routes(gateway: Gateway) -> APIRouter:
         states = dict(zip(models, await asyncio.gather(*map(_state, map(_probe, models.values()))), strict=True))
         if listing != _READY:
             states[EVERY_MODEL] = listing
-        is_ready = {state for state in states.values() if not state.startswith(_CANNOT_CHAT)} == {_READY}
+        serving = [state for state in states.values() if not state.startswith(_CANNOT_CHAT)]
+        is_ready = bool(serving) and all(state.startswith(_READY) for state in serving)
         details = {} if http.scope["log"].owner is None else {"models": states}
         return JSONResponse({"ready": is_ready} | details, 200 if is_ready else 503)
 
@@ -55,8 +64,9 @@ def status_routes(gateway: Gateway) -> APIRouter:
     return router
 
 
-def _card(name: str) -> Json:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "thinkgate"}
+async def _card(name: str, model: Model) -> Json:
+    size = await model.context_size()
+    return {"id": name, "object": "model", "created": 0, "owned_by": "thinkgate", "max_model_len": size}
 
 
 async def _probe(model: Model) -> None:
@@ -67,6 +77,8 @@ async def _probe(model: Model) -> None:
 async def _state(probe: Awaitable[None]) -> str:
     try:
         await asyncio.wait_for(probe, _READY_WAIT)
+    except NoTemplateError as error:  # as for an embedding model
+        return f"{_READY} for relayed routes only: {error}."
     except SetupError as error:
         return f"{_CANNOT_CHAT}{error}."
     except (ApiError, TimeoutError) as error:

@@ -3,7 +3,7 @@
 from ...core.offload import off_loop_if_large
 from ...core.request import Request
 from ..base import Exchange, Incoming, Route
-from ..bodies import read_json, validated
+from ..extensions import read_body
 from ..openai import OpenAIDialect
 from .decode import ChatBody, decode
 from .encode import ChunkEncoder, CompletionEncoder, ReplyStyle
@@ -12,16 +12,16 @@ from .encode import ChunkEncoder, CompletionEncoder, ReplyStyle
 class ChatDialect(OpenAIDialect):
     """Chat Completions. `reasoning_field` is the name that its replies give to the reasoning."""
 
-    prefix = "/"  # so it also answers for the gateway's own routes, and for unknown ones
+    prefixes = ("/",)  # so it also answers for the gateway's own routes, and for unknown ones
 
     def __init__(self, reasoning_field: str) -> None:
         self._reasoning_field = reasoning_field
 
     def routes(self) -> list[Route]:
-        return [Route("POST", "/v1/chat/completions", self._complete)]
+        return [Route("POST", "/v1/chat/completions", self._complete, "Create a chat completion", ChatBody)]
 
     async def _complete(self, incoming: Incoming) -> Exchange:
-        body, request = await read_chat(incoming.body)
+        body, request = await read_chat(incoming)
         style = ReplyStyle(
             reasoning_fields=(self._reasoning_field,) if body.shows_reasoning else (),
             as_function_call=bool(body.functions),
@@ -30,9 +30,6 @@ class ChatDialect(OpenAIDialect):
         return Exchange(request, (ChunkEncoder if request.stream else CompletionEncoder)(request, style))
 
 
-async def read_chat(data: bytes) -> tuple[ChatBody, Request]:
-    def read() -> tuple[ChatBody, Request]:
-        body = validated(ChatBody, read_json(data))
-        return body, decode(body, len(data))
-
-    return await off_loop_if_large(len(data), read)
+async def read_chat(incoming: Incoming) -> tuple[ChatBody, Request]:
+    body, size = await read_body(ChatBody, incoming), len(incoming.body)
+    return body, await off_loop_if_large(size, lambda: decode(body, size))

@@ -11,7 +11,8 @@ from ...core.json import Json
 from ...core.offload import off_loop_if_large
 from ...store.responses import Store
 from ..base import Exchange, Incoming, Route
-from ..bodies import read_json, validated
+from ..bodies import validated
+from ..extensions import read_body
 from ..openai import OpenAIDialect
 from .decode import ResponsesBody, decode
 from .encode import ResponseEncoder
@@ -29,22 +30,22 @@ class Page(BaseModel):
 class ResponsesDialect(OpenAIDialect):
     """The Responses API. With `reasoning_as_text`, reasoning goes out as raw text as well as in a summary."""
 
-    prefix = "/v1/responses"
+    prefixes = ("/v1/responses", "/responses")
 
     def __init__(self, store: Store, *, reasoning_as_text: bool) -> None:
         self._store, self._reasoning_as_text = store, reasoning_as_text
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", "/v1/responses", self._create),
-            Route("GET", "/v1/responses/{response_id}", self._retrieve),
-            Route("DELETE", "/v1/responses/{response_id}", self._delete),
-            Route("GET", "/v1/responses/{response_id}/input_items", self._input_items),
+            Route("POST", "/v1/responses", self._create, "Create a response", ResponsesBody),
+            Route("GET", "/v1/responses/{response_id}", self._retrieve, "Get a stored response"),
+            Route("DELETE", "/v1/responses/{response_id}", self._delete, "Delete a stored response"),
+            Route("GET", "/v1/responses/{response_id}/input_items", self._input_items, "List its input"),
         ]
 
     async def _create(self, incoming: Incoming) -> Exchange:
         data, store = incoming.body, self._store
-        body = await off_loop_if_large(len(data), lambda: validated(ResponsesBody, read_json(data)))
+        body = await read_body(ResponsesBody, incoming)
         body.check()
         items, stored_size = await self._conversation(incoming.owner, body)
         size = len(data) + stored_size

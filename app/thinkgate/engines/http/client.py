@@ -2,7 +2,8 @@
 
 import ssl
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -116,9 +117,29 @@ class EngineClient:
             reader.feed(b"\n")
             raise reader.error or failures.broken("its stream ended with no finish reason")
 
+    @asynccontextmanager
+    async def relay(self, method: str, target: str, content: bytes, content_type: str) -> AsyncIterator[httpx.Response]:
+        """Sends a request as it is, and gives the response while its body is still to come."""
+        headers, url = self._headers | {"content-type": content_type}, httpx.URL(self._base + target)
+        request = httpx.Request(method, url, headers=headers, content=content)
+        try:
+            response = await self._begin(request, self._timeouts.first_token)
+            try:
+                if response.status_code in (401, 403):
+                    raise failures.from_reply(response.status_code, b"")
+                yield response
+            finally:
+                await response.aclose()
+        except httpx.HTTPError as error:
+            raise failures.from_transport(error) from None
+
     async def _send(self, path: str, body: Json | None, wait: float) -> httpx.Response:
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        request = httpx.Request(method, _url(self._base + path), headers=self._headers, content=content)
+        return await self._begin(
+            httpx.Request(method, _url(self._base + path), headers=self._headers, content=content), wait
+        )
+
+    async def _begin(self, request: httpx.Request, wait: float) -> httpx.Response:
         request.extensions["timeout"] = {"connect": self._timeouts.connect, "read": wait}
         return await self._http.send(request, stream=True)
 

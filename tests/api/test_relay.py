@@ -1,0 +1,168 @@
+"""The engine's other routes pass through, under the gateway's names, keys and limits, and no others do."""
+
+import json
+import logging
+
+import httpx
+import openai
+import pytest
+
+from tests.support.client import ask, every_way
+from tests.support.samples import CHATML, HELLO
+from tests.support.servers import call
+from thinkgate.config.schema import Config
+from thinkgate.core.events import Usage
+from thinkgate.server.relay.endpoint import RELAYED
+from thinkgate.server.relay.responses import ResponseFilter
+
+VECTORS = {
+    "object": "list",
+    "data": [{"object": "embedding", "index": 0, "embedding": [0.5] * 900}],
+    "model": "m",
+    "usage": {"prompt_tokens": 12, "total_tokens": 12},
+}
+FRAME = b'data: {"model": "m", "choices": [{"text": "say \\"model\\": \\"m\\""}]}\n\n'
+
+
+@pytest.fixture
+def serve(start, engine):
+    """A gateway whose model `sea` is the engine's `m`, and has no template."""
+
+    async def serve(settings=None, **model):
+        return await start(
+            {"models": {"sea": {"upstream": engine.url, "upstream_model": "m"} | model}} | (settings or {})
+        )
+
+    return serve
+
+
+async def test_embeddings_need_no_template_and_are_counted(serve, engine, caplog):
+    engine.answers("/v1/embeddings", VECTORS)
+    client = await serve()
+    with caplog.at_level(logging.INFO, "thinkgate.requests"):
+        reply = await client.embeddings.create(model="sea", input=[[1, 2]], encoding_format="float")
+        metrics = (await call(client, "GET", "/metrics")).text
+    assert reply.to_dict() == VECTORS | {"model": "sea"}
+    assert json.loads(engine.relayed[0]) == {"model": "m", "input": [[1, 2]], "encoding_format": "float"}
+    assert json.loads(caplog.records[-1].message)["tokens"]["prompt"] == 12
+    assert 'requests_total{model="sea",route="/v1/embeddings",status="200"} 1' in metrics
+
+
+@pytest.mark.parametrize("path", [*RELAYED, "/completions", "/embeddings", "/rerank"])
+async def test_each_route_is_relayed_to_the_only_model_under_the_gateways_key(serve, engine, path):
+    engine.key = "engine-key"
+    engine.answers(path if path in RELAYED else f"/v1{path}", {"error": "too long"}, status=422)
+    client = await serve({"api_keys": ["secret"]}, upstream_key="engine-key")
+    assert (await call(client, "POST", path, json={})).status_code == 401
+    reply = await call(client, "POST", path, content='{"x": 1.0}', headers={"authorization": "Bearer secret"})
+    assert (reply.status_code, reply.json()) == (422, {"error": "too long"}) and "x-slot" not in reply.headers
+    assert engine.relayed == [b'{"x":1.0,"model":"m"}']
+
+
+async def test_a_stream_passes_as_it_comes_and_ends_with_its_client(client, engine):
+    script = engine.writes("One two", hang=True)
+    options = {"model": "m", "prompt": "Count", "stream": True, "stream_options": {}}
+    async with await client.completions.create(**options) as stream:
+        assert (await anext(stream)).choices[0].text == "One"
+    await script.hung_up.wait()
+
+
+async def test_a_response_that_breaks_off_never_looks_whole(serve, engine):
+    engine.answers("/v1/completions", FRAME, "text/event-stream", missing=9)
+    engine.answers("/v1/embeddings", VECTORS, missing=9)
+    client = await serve()
+    stream = await client.completions.create(model="sea", prompt="Hi", stream=True)
+    chunk = await anext(stream)
+    assert (chunk.model, chunk.choices[0].text) == ("sea", 'say "model": "m"')
+    with pytest.raises(openai.APIError, match="The engine failed"):
+        await anext(stream)
+    with pytest.raises(httpx.RemoteProtocolError):
+        await call(client, "POST", "/v1/embeddings", json={})
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_the_name_and_the_usage_are_found_however_the_bytes_are_split(size):
+    data, passing = json.dumps(VECTORS).encode(), ResponseFilter("application/json", "m", "sea", usage := Usage())
+    passed = b"".join(passing.feed(data[at : at + size]) for at in range(0, len(data), size)) + passing.finish()
+    assert json.loads(passed) == VECTORS | {"model": "sea"} and usage.prompt == 12
+
+
+@pytest.mark.parametrize("path", ["/slots", "/v1/load_lora_adapter", "/sleep", "/v1/completions/%2e%2e/%2e%2e/slots"])
+async def test_control_routes_are_out_of_reach(client, engine, path):
+    assert (await call(client, "POST", path, json={"model": "m"})).status_code == 404 and not engine.paths
+
+
+async def test_the_operator_adds_routes_for_one_model(start, engine):
+    engine.answers("/v1/audio/transcriptions", b"RIFF\0", "audio/wav")
+    engine.answers("/slots", [])
+    other = {"upstream": engine.url, "upstream_model": "m"}
+    client = await start({"models": {"sea": other | {"passthrough": [*engine.canned]}, "other": other}})
+    sound = ("a.wav", b'name="model"\r\n\r\nsea\r\n')
+    reply = await client.audio.transcriptions.with_raw_response.create(model="sea", file=sound)
+    assert (reply.content, reply.headers["content-type"]) == (b"RIFF\0", "audio/wav")
+    assert b'name="model"\r\n\r\nm\r\n' in engine.relayed[0] and sound[1] in engine.relayed[0]
+    assert (await call(client, "GET", "/slots?model=sea&id=1")).json() == [] and "/slots?model=m&id=1" in engine.paths
+    assert (await call(client, "GET", "/slots?model=other")).status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("vllm", {"n": 129}),
+        ("vllm", {"model": 5}),
+        ("vllm", {"kv_transfer_params": {"remote_host": "elsewhere"}}),
+        ("vllm", {"messages": [{"content": [{"type": "image_url", "image_url": {"url": "file:///picture.png"}}]}]}),
+        ("sglang", {"input": [{"image": "picture.png"}]}),
+        ("llamacpp", {"grammar": "%llguidance {}"}),
+    ],
+)
+async def test_what_may_not_reach_an_engine_on_any_route(client, engine, fields):
+    engine.answers("/v1/embeddings", VECTORS)
+    assert (await call(client, "POST", "/v1/embeddings", json=fields)).status_code == 400 and not engine.relayed
+
+
+async def test_models_have_their_context_size_and_their_aliases(start):
+    client = await start(aliases=["gpt-4o-mini"])
+    listed = [(model.id, model.max_model_len) async for model in client.models.list()]
+    assert listed == [("m", 8192), ("gpt-4o-mini", 8192)]
+    assert (await call(client, "GET", "/models/gpt-4o-mini")).json()["id"] == "gpt-4o-mini"
+    assert (await client.chat.completions.create(model="gpt-4o-mini", messages=HELLO)).model == "gpt-4o-mini"
+
+
+@every_way
+async def test_an_alias_under_the_star_is_the_base_model(every_model, engine, way):
+    engine.adapters = ("sea",)
+    await ask(await every_model(aliases=["any"]), way, model="any")
+    assert engine.requests[0]["model"] == "m"
+
+
+@pytest.mark.parametrize("path", ["/chat/completions", "/responses"])
+async def test_the_model_may_be_left_out_only_where_there_is_one(start, every_model, engine, path):
+    body, model = {"messages": HELLO, "input": "Hi"}, {"upstream": engine.url, "template": str(CHATML)}
+    for client in await start(), await every_model():
+        assert (await call(client, "POST", path, json=body)).json()["model"] == "m"
+    reply = await call(await start({"models": {"a": model, "b": model}}), "POST", path, json=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "model")
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"aliases": ["b"]}, "stands for b"),
+        ({"passthrough": ["/v1/../slots"]}, "one exact path"),
+        ({"passthrough": ["/v1/chat/completions"]}, "serves /v1/chat/completions itself"),
+        ({"extra_body": {"prompt": ""}}, "the gateway's to set"),
+    ],
+)
+def test_settings_that_cannot_work(keys, words):
+    model = {"upstream": "http://127.0.0.1:1"}
+    with pytest.raises(ValueError, match=words):
+        Config.model_validate({"models": {"a": model | keys, "b": model}})
+
+
+async def test_the_openapi_document_has_every_route_and_its_references_resolve(client):
+    document = (await call(client, "GET", "/openapi.json")).json()
+    assert {"/v1/chat/completions", "/v1/responses/{response_id}", "/v1/models", *RELAYED} <= document["paths"].keys()
+    schemas = document["components"]["schemas"]
+    named = {piece.partition('"')[0] for piece in json.dumps(document).split("#/components/schemas/")[1:]}
+    assert named <= schemas.keys() and "thinking_budget" in schemas["ChatBody"]["properties"]
