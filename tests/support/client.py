@@ -45,15 +45,27 @@ def as_items(messages):
     for message in messages:
         if message["role"] == "tool":
             items.append(
-                {"type": "function_call_output", "call_id": message["tool_call_id"], "output": message["content"]}
+                {
+                    "type": "function_call_output",
+                    "call_id": message["tool_call_id"],
+                    "output": _parts(message["content"]),
+                }
             )
             continue
         if thought := message.get("reasoning_content"):
             items.append({"type": "reasoning", "summary": [{"type": "summary_text", "text": thought}]})
         if message.get("content"):
-            items.append({"role": message["role"], "content": message["content"]})
+            items.append({"role": message["role"], "content": _parts(message["content"])})
         items += [{"type": "function_call", "call_id": c["id"], **c["function"]} for c in message.get("tool_calls", ())]
     return items
+
+
+def _parts(content):
+    def part(chat):
+        is_image = chat["type"] == "image_url"
+        return {"type": "input_image", "image_url": chat["image_url"]["url"]} if is_image else chat
+
+    return content if isinstance(content, str) else [*map(part, content)]
 
 
 def followed_by(answer, result):

@@ -7,7 +7,8 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from .grammar import constrained, is_constrained
-from .habits import CHAT, CONTEXT, CONTROL, GENERATE, Habits, tokens
+from .habits import CHAT, CONTEXT, CONTROL, GENERATE, IMAGE_TOKENS, NATIVE, Habits, tokens
+from .image_routes import as_completion
 from .samples import split
 
 
@@ -120,6 +121,8 @@ class StandIn(Habits):
         if self.silent_closes:
             self.silent_closes -= 1
             return False
+        body, images = as_completion(self.kind, path, body)
+        body["images"] = images
         if objection := self.objection(path, body):
             _reply(writer, 400, {"error": objection})
             return True
@@ -149,7 +152,8 @@ class StandIn(Habits):
         prompt = self.prompt(body)
         if prompt in self._interrupted and not is_constrained(body):
             return self._interrupted.pop(prompt)
-        if body.get("max_tokens") == 1 and self.kind in ("generic", "transformers"):  # their only way to count
+        counts_so = self.kind in ("generic", "transformers") or body["images"] or "the tide goes out" in prompt
+        if body.get("max_tokens") == 1 and counts_so:  # the only way to count
             return Script("x")
         self.requests.append(body)
         self.prompts.append(prompt)
@@ -184,12 +188,14 @@ class StandIn(Habits):
             send(b"data: %s\n\n" % json.dumps(document, ensure_ascii=False).encode())
 
         pieces, ending = self._output(body, script)
-        prompt_size, is_stopped = len(tokens(self.prompt(body))), len(ending) > 1
+        prompt_size = len(tokens(self.prompt(body))) + IMAGE_TOKENS * len(body["images"]) * self.sees
+        is_stopped, is_cumulative = len(ending) > 1, (self.kind, path) == ("sglang", GENERATE)
         writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")
         await asyncio.sleep(script.wait)
         for at in range(0, len(pieces), self.pack):
             packed = pieces[at : at + self.pack]
-            send_frame(self._frame(path, body, packed, {}, prompt_size, at + len(packed)))
+            packed = pieces[: at + self.pack] if is_cumulative else packed
+            send_frame(self._frame(path, body, packed, {}, prompt_size, min(at + self.pack, len(pieces))))
             script.sent += 1
             await writer.drain()
             await asyncio.sleep(script.gap)
@@ -202,8 +208,8 @@ class StandIn(Habits):
             send(script.then[at : at + 331])
             await asyncio.sleep(0)
         if ending["finish_reason"] and not (script.drop or script.then):
-            send_frame(self._frame(path, body, [], ending, prompt_size, len(pieces)))
-            if self.reports_usage and path != GENERATE:
+            send_frame(self._frame(path, body, pieces * is_cumulative, ending, prompt_size, len(pieces)))
+            if self.reports_usage and path not in (GENERATE, NATIVE):
                 usage = {"prompt_tokens": prompt_size, "completion_tokens": len(pieces)}
                 cache = {"prompt_tokens_details": {"cached_tokens": 1}}
                 has_cache = self.kind != "lmdeploy" or path == CHAT
@@ -218,9 +224,19 @@ class StandIn(Habits):
         if path == GENERATE:
             reason = ending and {"type": ending["finish_reason"]}
             return {"text": text, "meta_info": usage | {"finish_reason": reason or None}}
-        if path == CHAT:
+        if path == CHAT and self.kind == "lmdeploy":
             return {"choices": [{"delta": {"content": text}, "output_ids": [7] * len(pieces)} | ending]}
-        frame = {"choices": [{"text": text, "logprobs": self._logprobs(pieces, body)} | ending]}
+        logprobs = self._logprobs(pieces, body, listed=self.kind == "llamacpp" or path == CHAT)
+        if path == NATIVE:
+            frame = {"content": text, "stop": bool(ending), "tokens_evaluated": prompt_size, "tokens_predicted": count}
+            frame["completion_probabilities"] = logprobs and logprobs["content"]
+            return frame | {"stop_type": "limit" if ending.get("finish_reason") == "length" else "eos"}
+        said = (
+            {"delta": {"reasoning" if self.has_reasoning_parser else "content": text}}
+            if path == CHAT
+            else {"text": text}
+        )
+        frame = {"choices": [said | {"logprobs": logprobs} | ending]}
         if body.get("timings_per_token"):
             return frame | {"timings": {"cache_n": 1, "prompt_n": prompt_size - 1, "predicted_n": count}}
         return frame | {"usage": usage} if body["stream_options"].get("continuous_usage_stats") else frame
@@ -230,10 +246,10 @@ class StandIn(Habits):
             return True
         return piece in body.get("preserved_tokens", ()) or body.get("skip_special_tokens") is False
 
-    def _logprobs(self, pieces, body):
+    def _logprobs(self, pieces, body, listed):
         if "logprobs" not in body:
             return None
-        if self.kind == "llamacpp":
+        if listed:
             entries = [{"token": piece, "logprob": -0.5, "bytes": [*piece.encode()]} for piece in pieces]
             other = {"token": "?", "logprob": -3.0, "bytes": [63]}
             return {"content": [entry | {"top_logprobs": [entry, other]} for entry in entries]}

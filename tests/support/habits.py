@@ -13,6 +13,7 @@ CONTEXT = 8192
 BOS = "<s>"
 CONTROL = r"<\|\w+\|>"
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"
+NATIVE, MEDIA_MARKER, IMAGE_TOKENS = "/completion", "<__media_9f__>", 50
 
 _COMMON = "model prompt stream stream_options max_tokens temperature top_p seed"
 _PENALTIES = "presence_penalty frequency_penalty logit_bias"
@@ -78,6 +79,8 @@ class Habits:
         self.has_reasoning_parser = False  # LMDeploy's --reasoning-parser
         self.router = {}  # for llama.cpp's router mode, each model's template
         self.loaded = set()  # the models that the router has been made to load
+        self.sees = True
+        self.trusts_templates = True  # vLLM's --trust-request-chat-template
         self.lacks_keyword = None  # a schema keyword that only this engine's grammar refuses
 
     def describe(self, target, body):
@@ -94,6 +97,8 @@ class Habits:
                 return 200, self._props(parse_qs(query).get("model", [None])[0])
             case "/tokenizer_info", "vllm" if self.hands_out_template:
                 return 200, {"chat_template": self.template, "bos_token": BOS}
+            case "/model_info", "sglang":
+                return 200, {"has_image_understanding": self.sees}
             case "/server_info", "sglang":
                 return 200, {"max_req_input_len": CONTEXT - 6}
             case "/tokenize", "llamacpp" if not self.router or "model" in body:
@@ -130,8 +135,18 @@ class Habits:
         """Why the engine refuses a request, if it does. The words are on purpose unlike any real engine's."""
         kind, schema = self.kind, schema_in(body)
         limit, room = body.get("max_tokens", 16), CONTEXT - len(tokens(self.prompt(body)))
-        if unknown := body.keys() - _LMDEPLOY_FIELDS.get(path, FIELDS[kind]):
+        if (
+            unknown := body.keys()
+            - {"images"}
+            - (_LMDEPLOY_FIELDS if kind == "lmdeploy" else {}).get(path, FIELDS[kind])
+        ):
             return f"unknown fields {unknown}"
+        if path == CHAT and not self.trusts_templates:
+            return "an untrusted template"
+        if body["images"] and not self.sees and kind not in ("sglang", "transformers"):  # these two ignore them
+            return "not a model that sees"
+        if body["images"] and len(body["images"]) != self.prompt(body).count("<|image|>"):
+            return "the wrong number of images"
         if None in body.values() and (kind != "lmdeploy" or path == GENERATE):
             return "a null field"
         if body.get("top_k") == {"sglang": 0, "lmdeploy": -1}.get(kind, "any"):
@@ -163,4 +178,9 @@ class Habits:
         if self.router and name is None:
             return {"role": "router", "default_generation_settings": {"n_ctx": 0}}
         self.loaded.add(name)
-        return {"chat_template": self.router.get(name, self.template), "bos_token": BOS, "eos_token": "<|im_end|>"}
+        vision = {"modalities": {"vision": self.sees}, "media_marker": MEDIA_MARKER}
+        return {
+            "chat_template": self.router.get(name, self.template),
+            "bos_token": BOS,
+            "eos_token": "<|im_end|>",
+        } | vision

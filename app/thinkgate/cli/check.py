@@ -94,6 +94,7 @@ async def _check_live(config: Config, report: CheckReport) -> bool:
             engine = chat.engine
             report.line("engine", f"{engine.kind}, serving {engine.model}, context {engine.context_size or 'unknown'}")
             _describe(chat.profile, chat.problems(), report)
+            report.line("images", f"no: {fault}" if (fault := await chat.vision.fault()) else "yes")
             if not chat.problems():
                 await _try_call(model, config, report)
         return True

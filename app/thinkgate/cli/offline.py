@@ -6,13 +6,18 @@ from pathlib import Path
 
 from ..config.schema import EVERY_MODEL, Config, ModelConfig
 from ..core.errors import SetupError
+from ..core.images import Image
+from ..core.prompt import Prompt
 from ..core.request import Request
 from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
 from ..dialects.responses import decode as responses
 from ..engines.listing import DEFAULT_MODEL
 from ..models.registry import ModelRegistry
+from ..models.vision import SAMPLE_IMAGE
+from ..pipeline.media import replace_media
 from ..templates.profile import TemplateProfile, build_profile
+from ..templates.rendering import render
 from ..templates.sources import load_source
 from .settings import NO_ENGINE
 
@@ -57,3 +62,13 @@ def load_profile(config: Config, name: str | None) -> TemplateProfile:
             await models.close()
 
     return asyncio.run(ask())
+
+
+def render_offline(profile: TemplateProfile, request: Request) -> Prompt:
+    """The prompt, with a placeholder for each image. None is opened or fetched."""
+
+    async def load(url: str) -> Image:
+        return SAMPLE_IMAGE
+
+    fault = "" if profile.images.placeholder else "its chat template prints no placeholder for one"
+    return render(profile, asyncio.run(replace_media(request, fault, load)))

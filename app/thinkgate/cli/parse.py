@@ -13,8 +13,7 @@ from ..core.request import Request, TextPart, Turn
 from ..dialects.chat.encode import ReplyStyle, assistant_message
 from ..pipeline.restoring import Unescape
 from ..templates.profile import TemplateProfile
-from ..templates.rendering import render
-from .offline import choose_model, load_profile, read_request
+from .offline import choose_model, load_profile, read_request, render_offline
 from .settings import NO_ENGINE, configure
 
 
@@ -24,7 +23,7 @@ def run(arguments: Namespace) -> int:
     )
     profile = _profile(arguments, request)
     format = profile.format if profile else find_format(arguments.parser)
-    prompt = render(profile, request) if profile else Prompt(())
+    prompt = render_offline(profile, request) if profile else Prompt(())
     ending = prompt.conversation
     if arguments.thinking and format.reasoning:
         ending = getattr(format.reasoning, "open" if arguments.thinking == "open" else "close")[0]

@@ -1,6 +1,8 @@
 """The configuration's schema. docs/configuration.md describes each key."""
 
 import re
+from contextlib import suppress
+from ipaddress import ip_network
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -54,6 +56,14 @@ def _extra_body(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _host(entry: str) -> str:
+    with suppress(ValueError):
+        return str(ip_network(entry.strip("[]"), strict=False))
+    if not re.fullmatch(r"([\w-]+(\.[\w-]+)*|\[[\da-fA-F:]+\])(:\d{1,5})?", entry, re.ASCII):
+        raise ValueError("expected a host such as cdn.example.com, with or without a port, or a network: 10.0.0.0/8")
+    return entry.lower()
+
+
 def _route(path: str) -> str:
     if not re.fullmatch(r"(/[\w~-][\w.~:-]*)+", path, re.ASCII):
         raise ValueError("expected one exact path, such as /v1/audio/speech")
@@ -94,6 +104,8 @@ class ModelConfig(Settings):
     upstream_ca: str | None = None
     aliases: list[Annotated[str, Field(min_length=1)]] = []
     passthrough: list[Annotated[str, AfterValidator(_route)]] = []
+    image_hosts: list[Annotated[str, AfterValidator(_host)]] = []
+    image_placeholder: str | None = Field(default=None, min_length=3)
     engine: EngineKind = "auto"
     template: str | None = None
     template_kwargs: dict[str, Any] = {}
@@ -126,6 +138,8 @@ class Limits(Settings):
     body_mb: Annotated[float, Field(gt=0)] = 64
     reply_mb: Annotated[float, Field(gt=0)] = 32
     frame_mb: Annotated[float, Field(gt=0)] = 16
+    image_mb: Annotated[float, Field(gt=0)] = 20
+    images: Count = 256
     choices: Count = 128
     concurrent_requests: Count | None = None
 

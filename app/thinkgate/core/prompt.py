@@ -2,6 +2,10 @@
 
 from msgspec import Struct, structs
 
+from .images import Image
+
+_MOST_TOKENS_OF_AN_IMAGE = 2**15
+
 
 class Rendered(Struct, frozen=True):
     """Text that the chat template printed."""
@@ -31,6 +35,7 @@ class Prompt(Struct, frozen=True):
     bos: str = ""  # how the template spells its BOS token, where that is known
     lacks_bos: bool = False  # the template prints a BOS but could not spell it, so the engine has to add it
     escaped: bool = False  # it holds a marker that the gateway has escaped, which the model may copy
+    images: tuple[Image, ...] = ()  # in the order of their placeholders in the text
 
     @property
     def text(self) -> str:
@@ -44,6 +49,11 @@ class Prompt(Struct, frozen=True):
     @property
     def reply(self) -> str:
         return "".join([segment.text for segment in self.segments if not isinstance(segment, Rendered)])
+
+    @property
+    def most_tokens(self) -> int:
+        """A bound on its length that needs no tokenizer: no text has more tokens than bytes."""
+        return len(self.text.encode()) + _MOST_TOKENS_OF_AN_IMAGE * len(self.images)
 
     def extended(self, *segments: Segment) -> "Prompt":
         return structs.replace(self, segments=(*self.segments, *(segment for segment in segments if segment.text)))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from thinkgate_parsers import ToolCall
 
 from .constraints import ClientGrammar, Regex
+from .images import Image
 from .json import Json
 from .sampling import Sampling
 
@@ -22,13 +23,14 @@ class TextPart(Struct, frozen=True):
 
 
 class MediaPart(Struct, frozen=True):
-    """An image, audio, video or file in a message. `templates/parts.py` decides what a model is shown of it."""
+    """An image, audio, video or file as a client gave it. `pipeline/media.py` makes an Image or a note of it."""
 
     medium: str
     param: str  # where it stood in the client's body, for errors
+    url: str = ""  # of an image, and not yet checked
 
 
-Part = TextPart | MediaPart
+Part = TextPart | MediaPart | Image
 
 
 class Turn(Struct, frozen=True):
@@ -119,6 +121,10 @@ class Request:
     stream: bool = False
     traced: bool = False  # the raw text is wanted too
     size: int = 0  # bytes of JSON that it was decoded from
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(part, Image) for turn in self.turns for part in turn.content)
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

@@ -106,14 +106,17 @@ def parts_of(content: Content, place: str) -> tuple[Part, ...]:
 def _part(part: Any, place: str) -> Part:
     if isinstance(part, str):
         return TextPart(part)
-    kind = str(part.get("type", "text"))
+    kind = str(part.get("type", "image_url" if "image_url" in part else "text"))
     if kind in _TEXT_PARTS:
         if not isinstance(text := part.get(_TEXT_PARTS[kind]), str):
             raise bad_request(f"'{place}' needs a '{_TEXT_PARTS[kind]}' string.", place)
         return TextPart(text)
     if medium := next((medium for medium in _MEDIA if medium in kind), None):
+        match part:
+            case {"image_url": {"url": str(url)} | str(url)} if medium == "image":
+                return MediaPart(medium, place, url)
         return MediaPart(medium, place)
-    raise unsupported(place, f"it is a part of type {kind[:40]}, and this gateway passes only text to the model")
+    raise unsupported(place, f"it is a part of type {kind[:40]}, and a model can be shown only text and images")
 
 
 def text_of(parts: Iterable[Part]) -> str:
@@ -122,5 +125,5 @@ def text_of(parts: Iterable[Part]) -> str:
     for part in parts:
         if isinstance(part, MediaPart):
             raise unsupported(part.param, f"it holds {part.medium} data, and only text can stand there")
-        texts.append(part.text)
+        texts += [part.text] if isinstance(part, TextPart) else []
     return "\n".join(texts)

@@ -51,6 +51,8 @@ class EngineCapabilities:
     max_breaks: int = 0  # how many breaks it is given, if it names the one that matched and they spare it a close
     awaits_close: bool = False  # a continuation misses its cache unless it has first seen the last stream close
     shows_special_tokens: bool = True
+    wraps_images: bool = False  # it writes the tokens around an image itself, so the prompt has only IMAGE_MARK
+    unreadable_images: tuple[str, ...] = ()  # media types
 
 
 class Engine:
@@ -59,6 +61,7 @@ class Engine:
     kind: ClassVar[str] = "generic"
     capabilities = EngineCapabilities()
     template_advice: ClassVar[str] = ""  # how to make it hand out its chat template, if it can
+    image_advice: ClassVar[str] = ""  # how to make it take images
 
     def __init__(self, client: EngineClient, listed: ListedModel) -> None:
         self.client, self.listed = client, listed
@@ -112,7 +115,7 @@ class Engine:
         """Yields the deltas of each read. It ends normally only after a finish reason."""
         attempts, has_begun = Attempts(request, merges_all_of=self.capabilities.merges_all_of), False
         while True:
-            sent = await self.stream_request(attempts.request)
+            sent = await self._request_for(attempts.request)
             sent = replace(sent, body=self.extra_body | sent.body) if self.extra_body else sent
             try:
                 async with aclosing(self.client.stream(sent)) as stream:
@@ -131,10 +134,28 @@ class Engine:
         """Is told that a refused request went through with a lower limit, so that later ones can start with one."""
 
     async def count(self, prompt: Prompt) -> int | None:
-        """The prompt's length in tokens, or None if the engine will not say. This way costs one generated token."""
-        stream = self.client.stream(await self.stream_request(EngineRequest(prompt, max_tokens=1)))
-        counts = [delta.counts.prompt async for deltas in stream for delta in deltas if delta.counts]
-        return next(filter(None, counts), None)
+        """The prompt's length in tokens, or None if the engine will not say."""
+        if not prompt.images and (length := await self.tokenized_length(prompt)):
+            return length
+        return await self._counted_by(await self._request_for(EngineRequest(prompt, max_tokens=1)))
+
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        """The length of a prompt's text, if the engine can tell that without generating a token."""
+        return None
+
+    async def image_fault(self, sample: Prompt) -> str:
+        """Why the model cannot be shown images here, or nothing. This way tries a prompt that has one."""
+        try:
+            await self.count(sample)
+        except ApiError as error:
+            if error.code not in ("engine_refused", "engine_error", "unsupported_parameter"):
+                raise
+            return ". ".join(filter(None, (error.message.rstrip("."), self.image_advice)))
+        return ""
+
+    async def image_request(self, request: EngineRequest) -> StreamRequest:
+        """As `stream_request`, for a prompt with images. No /v1/completions takes those."""
+        raise unsupported("image", f"the gateway knows no route for one on this kind of engine ({self.kind})")
 
     async def stream_request(self, request: EngineRequest) -> StreamRequest:
         """The route, the body and the frame decoder for a request."""
@@ -179,6 +200,15 @@ class Engine:
     async def adds_bos(self, bos: str) -> bool:
         """Whether the engine puts a BOS before every prompt. If it will not say, two are safer than none."""
         return (await self.count(Prompt((Rendered(bos),))) or 1) > 1
+
+    async def _request_for(self, request: EngineRequest) -> StreamRequest:
+        return await (self.image_request(request) if request.prompt.images else self.stream_request(request))
+
+    async def _counted_by(self, request: StreamRequest) -> int | None:
+        counts = [
+            delta.counts.prompt async for deltas in self.client.stream(request) for delta in deltas if delta.counts
+        ]
+        return next(filter(None, counts), None)
 
     async def _prepare_retry(self, attempts: Attempts, sent: StreamRequest, error: ApiError) -> bool:
         """Says whether a request that has given no text should be sent again in another form."""

@@ -1,17 +1,25 @@
 import json
 import re
 from functools import lru_cache
+from typing import Any
 from urllib.parse import urlencode
+
+import msgspec
+from msgspec import Struct
 
 from thinkgate_parsers.integration import json_grammar
 
-from ..core.completion import EngineRequest
+from ..core.completion import Delta, EngineRequest, TokenCounts
 from ..core.constraints import Grammar, JsonSchema
 from ..core.errors import unsupported
+from ..core.images import IMAGE_MARK
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.template_source import TemplateSource
 from .base import ALL_SAMPLING, Engine, EngineCapabilities
+from .http import failures
+from .http.client import StreamRequest
+from .logprobs import LogprobReader
 from .own_fields import LLAMACPP
 
 _TOKEN_SHAPES = (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜<>]+｜", r"^[^<].*?\[(?=<)")
@@ -30,6 +38,8 @@ class LlamaCpp(Engine):
         logprobs=True,
         awaits_close=True,  # or the continuation is given another slot
         reduces_limit=True,
+        wraps_images=True,
+        unreadable_images=("image/webp",),
     )
 
     async def discover(self) -> None:
@@ -67,8 +77,23 @@ class LlamaCpp(Engine):
     async def adds_bos(self, bos: str) -> bool:
         return bool(await self._ids(""))
 
-    async def count(self, prompt: Prompt) -> int | None:
-        return len(await self._ids(await self.with_one_bos(prompt))) or None
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        return len(await self._ids(await self.with_one_bos(prompt)))
+
+    async def image_fault(self, sample: Prompt) -> str:
+        sees = ((await self._props()).get("modalities") or {}).get("vision")
+        return "" if sees else "llama-server has no projector loaded. If the model has one, give it with --mmproj"
+
+    async def image_request(self, request: EngineRequest) -> StreamRequest:
+        body = await self.body(request)
+        marker = (await self._props()).get("media_marker") or "<__media__>"  # it is new after every restart
+        images = [image.base64 for image in request.prompt.images]
+        body["prompt"] = {"prompt_string": body["prompt"].replace(IMAGE_MARK, marker), "multimodal_data": images}
+        body["response_fields"] = _NativeFrame.__struct_fields__  # or the last frame repeats the whole prompt
+        del body["stream_options"]
+        for name, native in ("max_tokens", "n_predict"), ("logprobs", "n_probs"):
+            body |= {native: body.pop(name)} if name in body else {}
+        return StreamRequest("/completion", body, _native_delta, request.may_continue)
 
     async def _ids(self, text: str) -> list[int]:
         question = {"model": self.model, "content": text, "add_special": True}
@@ -78,6 +103,35 @@ class LlamaCpp(Engine):
         """The model's properties. In router mode, which gives each model a status, the question has to name it."""
         query = f"?{urlencode({'model': self.model})}" if self.listed.status else ""
         return await self.client.request_json(f"/props{query}", may_load=True)
+
+
+class _NativeFrame(Struct, gc=False):
+    """The fields of a frame of /completion that the gateway reads."""
+
+    content: str = ""
+    stop: bool = False
+    stop_type: str = ""
+    tokens_evaluated: int = 0
+    tokens_predicted: int = 0
+    timings: Json | None = None
+    completion_probabilities: list[Json] | None = None
+    error: Any = None
+
+
+_decode_native = msgspec.json.Decoder(_NativeFrame).decode
+
+
+def _native_delta(data: bytes) -> Delta:
+    frame = _decode_native(data)
+    if frame.error:
+        raise failures.from_reply(200, data)
+    counts = TokenCounts(frame.tokens_evaluated, (frame.timings or {}).get("cache_n", 0), frame.tokens_predicted)
+    if frame.stop:
+        return Delta(frame.content or None, "length" if frame.stop_type == "limit" else "stop", counts)
+    scored = frame.completion_probabilities
+    return Delta(
+        frame.content, None, counts, LogprobReader().read({"content": scored}, "", final=False) if scored else None
+    )
 
 
 @lru_cache(maxsize=256)

@@ -6,24 +6,19 @@
 """
 
 from dataclasses import replace
-from typing import Any
 
-import msgspec
-from msgspec import Struct
-
-from ..core.completion import Delta, EngineRequest, TokenCounts
+from ..core.completion import EngineRequest
 from ..core.constraints import JsonSchema, Regex
 from ..core.errors import ApiError, unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
 from ..core.request import Request
 from .base import KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities
-from .completions import FrameUsage, finish_of
-from .http import failures
+from .chat_route import CHAT, ChatDecoder
+from .generate_route import GENERATE, GenerateDecoder
 from .http.client import StreamRequest
 from .own_fields import LMDEPLOY
 
-_CHAT, _GENERATE = "/v1/chat/completions", "/generate"
 _RAW_CHAT: Json = {"messages": [], "tool_choice": "none", "return_token_ids": True}  # "none" turns a tool parser off
 _NO_LIMIT = 2**24  # /generate needs a number, and lowers it to the room that is left
 
@@ -44,29 +39,33 @@ class Lmdeploy(Engine):
         """Tries the two better routes with one token each, since nothing else says whether it runs a parser."""
         if not (ids := await self._ids(Prompt((Rendered("Hello"),)))):
             return
-        reply = await self._try(_CHAT, _RAW_CHAT | {"model": self.model, "input_ids": ids})
+        reply = await self._try(CHAT, _RAW_CHAT | {"model": self.model, "input_ids": ids})
         usage = reply.get("usage") or {}
         # An early release ignores the ids. Only a parser counts reasoning tokens.
         if usage.get("prompt_tokens") == len(ids) and not usage.get("completion_tokens_details"):
-            self._route, self.capabilities = _CHAT, replace(self.capabilities, constraints=(JsonSchema, Regex))
-        elif not self.listed.parent and "meta_info" in await self._try(_GENERATE, {"input_ids": ids}):
-            self._route = _GENERATE
+            self._route, self.capabilities = CHAT, replace(self.capabilities, constraints=(JsonSchema, Regex))
+        elif not self.listed.parent and "meta_info" in await self._try(GENERATE, {"input_ids": ids}):
+            self._route = GENERATE
 
     def check(self, request: Request) -> None:
         super().check(request)
-        if request.other_fields.get("min_new_tokens") and self._route != _CHAT:
+        if request.other_fields.get("min_new_tokens") and self._route != CHAT:
             raise unsupported("min_new_tokens", "LMDeploy has it only on a route that a reasoning parser takes over")
+        if request.sampling.seed is not None and self._route != CHAT and request.has_images:
+            raise unsupported("seed", "LMDeploy takes it beside an image only if it runs no reasoning parser")
 
     async def stream_request(self, request: EngineRequest) -> StreamRequest:
-        body = await self.body(request)
-        if self._route == _CHAT:
-            ids = await self._ids(request.prompt)
-            del body["prompt"]
-            return StreamRequest(_CHAT, body | _RAW_CHAT | {"input_ids": ids}, _ChatDecoder(len(ids)).decode)
-        if self._route == _GENERATE and request.sampling.seed is None and request.running_counts:
-            del body["model"], body["stream_options"]
-            return StreamRequest(_GENERATE, body | {"max_tokens": request.max_tokens or _NO_LIMIT}, _generate_delta)
+        if self._route == CHAT:
+            return await self._to_chat(request)
+        if self._route == GENERATE and request.sampling.seed is None and request.running_counts:
+            return await self._to_generate(request)
         return await super().stream_request(request)
+
+    async def image_request(self, request: EngineRequest) -> StreamRequest:
+        if not self._route:
+            raise unsupported("image", "this LMDeploy is too old for one, or has a reasoning parser and an adapter")
+        sent = await (self._to_chat(request) if self._route == CHAT else self._to_generate(request))
+        return replace(sent, body=sent.body | {"image_data": [image.url for image in request.prompt.images]})
 
     async def body(self, request: EngineRequest) -> Json:
         # It removes a doubled BOS itself. A null limit means none, where leaving it out once meant 16.
@@ -78,8 +77,19 @@ class Lmdeploy(Engine):
                 body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         return body
 
-    async def count(self, prompt: Prompt) -> int | None:
-        return len(await self._ids(prompt)) or await super().count(prompt)
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        return len(await self._ids(prompt))
+
+    async def _to_chat(self, request: EngineRequest) -> StreamRequest:
+        body, ids = await self.body(request), await self._ids(request.prompt)
+        del body["prompt"]
+        decoder = ChatDecoder(prompt_tokens=0 if request.prompt.images else len(ids))
+        return StreamRequest(CHAT, body | _RAW_CHAT | {"input_ids": ids}, decoder.decode)
+
+    async def _to_generate(self, request: EngineRequest) -> StreamRequest:
+        body = await self.body(request) | {"max_tokens": request.max_tokens or _NO_LIMIT}
+        del body["model"], body["stream_options"]
+        return StreamRequest(GENERATE, body, GenerateDecoder().decode)
 
     async def _ids(self, prompt: Prompt) -> list[int]:
         answer = await self.client.request_json("/v1/encode", {"input": prompt.text, "add_bos": True})
@@ -92,76 +102,3 @@ class Lmdeploy(Engine):
             if error.code != "engine_error":
                 raise
             return {}
-
-
-class _ChatDelta(Struct, gc=False):
-    """The `delta` of a frame of the chat route."""
-
-    content: str | None = None
-    reasoning_content: str | None = None
-
-
-class _ChatChoice(Struct, gc=False):
-    """An entry of that frame's `choices`."""
-
-    delta: _ChatDelta
-    finish_reason: str | None = None
-    output_ids: list[int] | None = None
-
-
-class _ChatFrame(Struct, gc=False):
-    """A frame of the chat route."""
-
-    choices: list[_ChatChoice] | None = None
-    usage: FrameUsage | None = None
-    error: Any = None
-
-
-class _GenerateMeta(Struct, gc=False):
-    """The `meta_info` of a frame of /generate."""
-
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    finish_reason: Json | None = None
-
-
-class _GenerateFrame(Struct, gc=False):
-    """A frame of /generate."""
-
-    text: str = ""
-    meta_info: _GenerateMeta | None = None
-    error: Any = None
-
-
-_decode_chat, _decode_generate = msgspec.json.Decoder(_ChatFrame).decode, msgspec.json.Decoder(_GenerateFrame).decode
-
-
-class _ChatDecoder:
-    """The decoder of one stream from the chat route. It keeps a running count of the ids in the frames."""
-
-    def __init__(self, prompt_tokens: int) -> None:
-        self._prompt_tokens, self._generated = prompt_tokens, 0
-
-    def decode(self, data: bytes) -> Delta:
-        frame = _decode_chat(data)
-        if frame.error:
-            raise failures.from_reply(200, data)
-        if not frame.choices:
-            return Delta(counts=frame.usage.counts() if frame.usage else None)
-        choice = frame.choices[0]
-        if choice.delta.reasoning_content:
-            raise failures.broken("it has been restarted with a reasoning parser; send the request again")
-        self._generated += len(choice.output_ids or ())
-        return _delta(choice.delta.content, choice.finish_reason, TokenCounts(self._prompt_tokens, 0, self._generated))
-
-
-def _generate_delta(data: bytes) -> Delta:
-    frame = _decode_generate(data)
-    if frame.error or (meta := frame.meta_info) is None:
-        raise failures.from_reply(200, data)
-    counts = TokenCounts(meta.prompt_tokens or 0, 0, meta.completion_tokens or 0)
-    return _delta(frame.text, meta.finish_reason and meta.finish_reason.get("type"), counts)
-
-
-def _delta(text: str | None, reason: Any, counts: TokenCounts) -> Delta:
-    return Delta(text or None, finish_of(str(reason)), counts) if reason else Delta(text or "", None, counts)

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import re
 import shutil
 import signal
 import socket
@@ -23,6 +24,7 @@ _OTHER_COPIES = ["onnx/*", "original/*", "consolidated*"]
 _FLOAT32_NEEDS = 2.4  # times the size of 16-bit weights: twice for the weights, and some room to work
 _HAS_ACCELERATOR = "import sys, torch; sys.exit(not torch.accelerator.is_available())"
 _STOP_WAIT = 10
+_NOT_A_NAME = re.compile(r"[-_.]?(mmproj|(ud-)?(i?q\d\w*|b?f(16|32))\b|\d{5}-of-\d{5})")  # in a GGUF file's name
 
 
 @contextmanager
@@ -56,7 +58,20 @@ def _llama_server(file: Path) -> list[str]:
         raise SetupError(f"{file} does not exist")
     if not (program := shutil.which("llama-server")):
         raise SetupError("a .gguf file needs llama-server on the PATH; install llama.cpp")
-    return [program, "--model", str(file), "--alias", file.stem]
+    projector = _projector_of(file)
+    return [program, "--model", str(file), "--alias", file.stem, *(["--mmproj", str(projector)] if projector else [])]
+
+
+def _projector_of(model: Path) -> Path | None:
+    """The file that lets a model see. Its name has "mmproj", and either the model's own name or none."""
+
+    def family(file: Path) -> str:
+        return _NOT_A_NAME.sub("", file.stem.lower()).strip("-_.")
+
+    files = sorted(model.parent.glob("*.gguf"))
+    is_alone = {family(file) for file in files if "mmproj" not in file.name.lower()} == {family(model)}
+    fitting = (family(model), *(("", "model") if is_alone else ()))
+    return next((file for file in files if "mmproj" in file.name.lower() and family(file) in fitting), None)
 
 
 def _transformers_serve(model: str) -> tuple[list[str], Path]:

@@ -2,13 +2,23 @@ import json
 
 from ..core.completion import EngineRequest
 from ..core.constraints import Grammar, JsonSchema, Regex
+from ..core.errors import unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt
+from ..core.request import Request
 from .base import ALL_SAMPLING, Engine, EngineCapabilities, running_usage
+from .generate_route import GENERATE, GenerateDecoder
 from .http import failures
+from .http.client import StreamRequest
 from .own_fields import SGLANG
 
 _KEPT_FROM_THE_PROMPT = 5  # its longest prompt is this much shorter than its longest prompt and reply together
+_IN_SAMPLING = {"seed": "sampling_seed", "max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+_BESIDE_SAMPLING = (
+    *("stream", "lora_path", "priority", "cache_salt", "extra_key", "session_id", "custom_logit_processor"),
+    *("images_config", "mm_processor_kwargs", "max_dynamic_patch", "min_dynamic_patch"),
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "disagg_prefill_dp_rank"),
+)
 
 
 class Sglang(Engine):
@@ -24,15 +34,17 @@ class Sglang(Engine):
         hidden_reserve=64,  # for speculative decoding
         max_breaks=4,
     )
-    _keeps_reserve = False
+    _keeps_reserve = _sends_deltas = False
 
     async def discover(self) -> None:
         if self.listed.parent:  # it ignores a name that is not spelt so, and the base model answers
             self.model = f"{self.listed.parent}:{self.listed.id}"
         info = await self._model_info()
         self.model_path = info.get("tokenizer_path") or info.get("model_path") or self.model_path
+        server = await self.client.request_json("/server_info")
+        self._sends_deltas = bool(server.get("incremental_streaming_output"))
         # Its cache may hold less than the model's context, and it never fills the context's last token.
-        if longest_prompt := (await self.client.request_json("/server_info")).get("max_req_input_len"):
+        if longest_prompt := server.get("max_req_input_len"):
             self.context_size = longest_prompt + _KEPT_FROM_THE_PROMPT
         elif self.context_size:
             self.context_size -= 1
@@ -40,6 +52,13 @@ class Sglang(Engine):
     async def fingerprint(self) -> object:
         """The listing and the model's path, which the listing lacks."""
         return await super().fingerprint(), await self._model_info()
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if request.logprobs is not None and request.has_images:
+            raise unsupported(
+                "logprobs", "SGLang's route for images gives them in a form that the gateway does not read"
+            )
 
     def note_lowered_limit(self) -> None:
         self._keeps_reserve = True
@@ -55,17 +74,36 @@ class Sglang(Engine):
             limit = max(min(limit, room), 1)
         body = self.common_fields(request) | running_usage(request) | {"skip_special_tokens": False}
         body |= {"prompt": ids or await self.with_one_bos(request.prompt), "max_tokens": limit}
-        match request.constraint:
-            case Grammar(gbnf):
-                body["ebnf"] = gbnf
-            case Regex(pattern):
-                body["regex"] = pattern
-            case JsonSchema(schema):
-                body["json_schema"] = json.dumps(schema)
-        return body
+        return body | _constraint_fields(request)
 
-    async def count(self, prompt: Prompt) -> int | None:
-        return len(await self._ids(prompt)) or await super().count(prompt)
+    async def image_fault(self, sample: Prompt) -> str:
+        """It has to be asked, since a model that cannot see would answer as if there were no image."""
+        sees = (await self._model_info()).get("has_image_understanding")
+        return "" if sees else "SGLang says that it does not understand them"
+
+    async def image_request(self, request: EngineRequest) -> StreamRequest:
+        fields = self.extra_body | self.common_fields(request) | _constraint_fields(request)
+        fields |= {"skip_special_tokens": False, "max_tokens": await self._limit_with_images(request)}
+        del fields["model"], fields["prompt"], fields["stream_options"]
+        body = {name: fields.pop(name) for name in _BESIDE_SAMPLING if name in fields}
+        body["sampling_params"] = {_IN_SAMPLING.get(name, name): value for name, value in fields.items()}
+        body |= {"text": request.prompt.text, "image_data": [image.url for image in request.prompt.images]}
+        if self.listed.parent:
+            body["lora_path"] = self.listed.id
+        if "cache_salt" in body:  # earlier releases have only this on /generate
+            body["extra_key"] = f"{body['cache_salt']}{body.get('extra_key', '')}"
+        return StreamRequest(GENERATE, body, GenerateDecoder(cumulative=not self._sends_deltas).decode)
+
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        return len(await self._ids(prompt))
+
+    async def _limit_with_images(self, request: EngineRequest) -> int | None:
+        """None stands for the rest of the context here. A number has to fit, and only the engine can count an image."""
+        limit, size = request.max_tokens, self.context_size
+        if not (limit and size) or limit == 1 or limit + request.prompt.most_tokens < size:
+            return limit
+        room = size - self.capabilities.hidden_reserve - (await self.count(request.prompt) or 0)
+        return limit if limit < room else None
 
     async def _ids(self, prompt: Prompt) -> list[int]:
         question = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
@@ -73,3 +111,14 @@ class Sglang(Engine):
 
     async def _model_info(self) -> Json:
         return await self.client.request_json("/model_info") or await self.client.request_json("/get_model_info")
+
+
+def _constraint_fields(request: EngineRequest) -> Json:
+    match request.constraint:
+        case Grammar(gbnf):
+            return {"ebnf": gbnf}
+        case Regex(pattern):
+            return {"regex": pattern}
+        case JsonSchema(schema):
+            return {"json_schema": json.dumps(schema)}
+    return {}

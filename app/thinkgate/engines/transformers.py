@@ -1,15 +1,19 @@
 import json
 
+from msgspec import structs
+
 from ..core.completion import EngineRequest
 from ..core.json import Json
-from .base import Engine, EngineCapabilities
+from ..core.prompt import Prompt
+from .base import EngineCapabilities
+from .chat_route import PRINT_FIRST_MESSAGE, ImagesThroughChat
 from .listing import ListedModel
 from .own_fields import TRANSFORMERS
 
 _IN_GENERATION_CONFIG = ("top_k", "min_p", "repetition_penalty")
 
 
-class Transformers(Engine):
+class Transformers(ImagesThroughChat):
     """`transformers serve`."""
 
     kind = "transformers"
@@ -17,10 +21,18 @@ class Transformers(Engine):
     capabilities = EngineCapabilities(
         ("temperature", "top_p", "seed", *_IN_GENERATION_CONFIG), own_fields=TRANSFORMERS, shows_special_tokens=False
     )
+    template_fields = {"chat_template_kwargs": {"chat_template": PRINT_FIRST_MESSAGE}}
 
     @classmethod
     def recognises(cls, listed: ListedModel) -> bool:
         return bool(listed.status)  # its owned_by is the model's owner
+
+    async def image_fault(self, sample: Prompt) -> str:
+        """A model that cannot see would answer as if there were no image, so the image has to add tokens."""
+        if fault := await super().image_fault(sample):
+            return fault
+        with_image, without = await self.count(sample), await self.count(structs.replace(sample, images=()))
+        return "transformers has loaded it as a text model" if with_image == without else ""
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request) | {"prompt": await self.with_one_bos(request.prompt)}

@@ -2,18 +2,20 @@ from ..core.completion import EngineRequest
 from ..core.constraints import Grammar, JsonSchema, Regex
 from ..core.json import Json
 from ..core.prompt import Prompt
-from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities, running_usage
+from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
+from .chat_route import ImagesThroughChat
 from .listing import ListedModel
 from .own_fields import TRTLLM
 
 
-class Trtllm(Engine):
+class Trtllm(ImagesThroughChat):
     """TensorRT-LLM's server. It refuses any field that it does not know, and null in most that it does."""
 
     kind = "trtllm"
     capabilities = EngineCapabilities(
         ALL_SAMPLING, own_fields=TRTLLM, constraints=(JsonSchema, Grammar, Regex), logprobs=True, reduces_limit=True
     )
+    image_advice = "For images, TRT-LLM needs --allow_request_chat_template, and no reasoning parser"
 
     @classmethod
     def recognises(cls, listed: ListedModel) -> bool:
@@ -31,6 +33,6 @@ class Trtllm(Engine):
                 body["response_format"] = {"type": "json", "schema": schema}  # type json_schema may lose its schema
         return body
 
-    async def count(self, prompt: Prompt) -> int | None:
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
         answer = await self.client.request_json("/_internal/tokenize", {"prompt": prompt.text.removeprefix(prompt.bos)})
-        return answer.get("count") or await super().count(prompt)
+        return answer.get("count")

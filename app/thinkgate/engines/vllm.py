@@ -2,11 +2,12 @@ from ..core.completion import EngineRequest
 from ..core.constraints import Grammar, JsonSchema, Regex
 from ..core.json import Json
 from ..core.prompt import Prompt
-from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities, running_usage
+from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
+from .chat_route import ImagesThroughChat
 from .own_fields import VLLM
 
 
-class Vllm(Engine):
+class Vllm(ImagesThroughChat):
     """vLLM's OpenAI-compatible server."""
 
     kind = "vllm"
@@ -19,6 +20,7 @@ class Vllm(Engine):
         max_breaks=4,
     )
     template_advice = "vLLM hands out its template when it is started with --enable-tokenizer-info-endpoint"
+    image_advice = "For images, vLLM needs --trust-request-chat-template, and no reasoning parser"
     _limit_must_fit = False  # later releases lower a limit to the room that is left, and earlier ones refuse it
 
     async def discover(self) -> None:
@@ -47,8 +49,8 @@ class Vllm(Engine):
                 body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         return body
 
-    async def count(self, prompt: Prompt) -> int | None:
-        return (await self._tokenized(prompt)).get("count") or await super().count(prompt)
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        return (await self._tokenized(prompt)).get("count")
 
     async def _tokenized(self, prompt: Prompt) -> Json:
         question = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
@@ -59,6 +61,6 @@ class Vllm(Engine):
         limit = min(filter(None, (request.max_tokens, self.context_size)), default=4096)
         if not self._limit_must_fit or not self.context_size or limit == 1:
             return limit
-        if limit + len(request.prompt.text.encode()) < self.context_size:  # no prompt has more tokens than bytes
+        if limit + request.prompt.most_tokens < self.context_size:
             return limit
         return max(min(limit, self.context_size - (await self.count(request.prompt) or 0)), 1)

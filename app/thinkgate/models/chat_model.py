@@ -6,11 +6,14 @@ from pathlib import Path
 
 from ..config.schema import ModelConfig
 from ..core.errors import SetupError
+from ..core.images import IMAGE_MARK
 from ..core.sampling import Sampling
 from ..core.template_source import TemplateSource
 from ..engines.base import Engine
+from ..templates.images import ImageStyle
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.sources import SUPPLY_ONE, load_source, source_from_tokenizer_config
+from .vision import Vision
 
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/(\w+)/?$")
 
@@ -28,6 +31,7 @@ class ChatModel:
     profile: TemplateProfile
     markers: tuple[str, ...]  # of its format
     sampling: Sampling  # its defaults
+    vision: Vision
 
     def hidden_markers(self) -> list[str]:
         """The format's markers that this engine would drop from its output."""
@@ -46,11 +50,14 @@ def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSou
     if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt
         source = replace(source, tokens={**engine.source.tokens, **source.tokens})
     profile = build_profile(source, config)
+    if engine.capabilities.wraps_images:
+        profile = replace(profile, images=ImageStyle(IMAGE_MARK, as_parts=False))
     engine.context_size = engine.context_size or source.context_size
     own = config.sampling.as_sampling()
     if refused := engine.refused_settings(own):
         raise SetupError(f"sampling.{refused[0]}: the engine ({engine.kind}) cannot honour it")
-    return ChatModel(config, engine, profile, tuple(profile.format.markers()), own.over(source.sampling))
+    markers = tuple(profile.format.markers())
+    return ChatModel(config, engine, profile, markers, own.over(source.sampling), Vision(engine, profile))
 
 
 def _engines_source(engine: Engine) -> TemplateSource:

@@ -22,6 +22,7 @@ from ..models.chat_model import ChatModel
 from ..models.model import Model
 from ..templates.rendering import render
 from .filters import filters_for
+from .media import with_media_shown
 from .phases import Goal
 from .reader import ReplyReader
 from .runner import ChoiceRunner
@@ -40,6 +41,7 @@ class Generation:
             chat = await model.for_chat()
         except SetupError as error:
             raise unavailable_model(error) from None
+        request = await with_media_shown(request, chat, limits)
         _check_support(chat, request)
         goal = _goal(chat, request)
         if request.answer_schema or _forces_schemas(goal):

@@ -8,6 +8,7 @@ from thinkgate_parsers.integration import write_calls
 from ..core.json import Json
 
 USER_FILLER, ASSISTANT_FILLER = "Continue.", "Understood."
+IMAGE_FOLLOWS, IMAGES_FROM_TOOLS = "[An image, which is in the next message.]", "The images from the tool results:"
 
 
 def describe_tools(definitions: list[Json]) -> str:
@@ -38,3 +39,8 @@ def tool_result(name: str, result: str) -> str:
 
 def late_system(text: str) -> str:
     return f"System message:\n{text}"
+
+
+def unshown_media(medium: str, reason: str, *, from_tool: bool) -> str:
+    source = "The tool returned" if from_tool else "The user sent"
+    return f"[{source} {medium} data, which cannot be shown here{f': {reason}' if reason else ''}.]"

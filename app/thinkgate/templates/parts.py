@@ -1,11 +1,11 @@
-"""Turns a message's parts into the one string that a template prints. This is where media is refused or shown."""
+"""Turns a message's parts into the one string that a template prints."""
 
 from dataclasses import dataclass
 
 from thinkgate_parsers import ToolCall
 
-from ..core.errors import unsupported
-from ..core.request import Part, Role, TextPart, Turn
+from ..core.images import Image, numbered_mark
+from ..core.request import Role, TextPart, Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,14 +20,15 @@ class TextTurn:
     name: str = ""
 
 
-def as_text(turn: Turn) -> TextTurn:
-    content = "\n".join([_text(part, turn.role) for part in turn.content])
-    return TextTurn(turn.role, content, turn.reasoning, turn.calls, turn.call_id, turn.name)
-
-
-def _text(part: Part, role: Role) -> str:
-    if isinstance(part, TextPart):
-        return part.text
-    if role == "tool":  # a note lets an agent's run go on
-        return f"[The tool returned {part.medium} data, which cannot be shown here.]"
-    raise unsupported(part.param, f"it holds {part.medium} data, and this gateway passes only text to the model")
+def as_text(turn: Turn, images: list[Image]) -> TextTurn:
+    """Each image is added to `images`, and leaves its mark in the text. A newline parts two texts, and nothing else."""
+    pieces, follows_text = [], False
+    for part in turn.content:
+        if isinstance(part, Image):
+            pieces.append(numbered_mark(len(images)))
+            images.append(part)
+        else:
+            assert isinstance(part, TextPart), "pipeline/media.py has replaced all other media"
+            pieces += ("\n", part.text) if follows_text else (part.text,)
+        follows_text = isinstance(part, TextPart)
+    return TextTurn(turn.role, "".join(pieces), turn.reasoning, turn.calls, turn.call_id, turn.name)

@@ -13,6 +13,7 @@ from ..core.errors import SetupError
 from ..core.json import Json
 from .adapting import adapt_messages, completed_definition, parsed_arguments
 from .capabilities import TemplateCapabilities
+from .images import split_at_images
 from .listing import ToolListing
 from .parts import TextTurn
 from .preambles import place_preambles
@@ -171,5 +172,6 @@ class Prober:
 
     def _render(self, turns: list[TextTurn], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
         messages = adapt_messages(turns, self.capabilities, self.format, [])
+        split_at_images(messages)
         own_tools = deepcopy(tools) or self.capabilities.without_tools()  # a template may change what it is given
         return place_preambles(self.template.render(messages, own_tools, generate, self.kwargs | kwargs), self.format)

@@ -24,6 +24,7 @@ from ..core.errors import SetupError
 from ..core.template_source import TemplateSource
 from .capabilities import TemplateCapabilities
 from .escaping import Escaper
+from .images import ImageStyle, probe_images
 from .listing import ToolListing
 from .parts import TextTurn
 from .probing import ASK, Prober
@@ -50,6 +51,7 @@ class TemplateProfile:
     off_word: str  # system text that turns thinking off, for a template with no kwarg to do it
     escaper: Escaper
     listing: ToolListing
+    images: ImageStyle
     expects_thought: bool
     misreads: bool  # the format that the configuration names does not read the template's own calls
 
@@ -73,7 +75,9 @@ def build_profile(source: TemplateSource, config: ModelConfig) -> TemplateProfil
     kwargs = config.template_kwargs
     spelt = {key: value for key, value in kwargs.items() if key.endswith("_token") and isinstance(value, str)}
     source = replace(source, tokens={**source.tokens, **spelt})
-    return _build(source, config.parser, config.reasoning, config.escape_markers, json.dumps(kwargs))
+    return _build(
+        source, config.parser, config.reasoning, config.escape_markers, config.image_placeholder, json.dumps(kwargs)
+    )
 
 
 @lru_cache(maxsize=256)
@@ -82,6 +86,7 @@ def _build(
     parser: str | Format,
     reasoning: Literal["auto", "none"] | MarkerPair,
     escapes: bool,
+    image_placeholder: str | None,
     kwargs: str,
 ) -> TemplateProfile:
     template = Template(source, json.loads(kwargs))
@@ -104,7 +109,8 @@ def _build(
         knows_calls=detection.basis != "fallback", thinks=shows_thought, misprints=misprints
     )
     expects_thought = bool(format.channels) or shows_thought or parser != "auto" or reasoning != "auto"
-    words = find_words(prober, source.special_tokens) if escapes else TemplateWords()
+    images = ImageStyle(image_placeholder, as_parts=False) if image_placeholder else probe_images(prober.render)
+    words = find_words(prober, {*source.special_tokens, *images.markers()}) if escapes else TemplateWords()
     if (eos := template.tokens["eos_token"]).strip() and eos not in format.end:
         detection = replace(detection, format=format.model_copy(update={"end": (*format.end, eos)}))
     misreads = capabilities.calls != "written" and not reads_own_calls
@@ -118,6 +124,7 @@ def _build(
         off_word,
         Escaper(words),
         ToolListing(prober.show_schema),
+        images,
         expects_thought,
         misreads,
     )

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from thinkgate_parsers.integration import Thinking, stripped, thinking_mode, write_calls
 
 from ..core.errors import bad_request, unsupported
+from ..core.images import Image
 from ..core.json import Json
 from ..core.prompt import Prefilled, Prompt, Rendered
 from ..core.request import Request, Tool
 from . import instructions
 from .adapting import adapt_messages, completed_definition
+from .images import split_at_images, with_images_out_of_results, with_placeholders
 from .parts import TextTurn, as_text
 from .preambles import place_preambles
 from .profile import UNKNOWN_FORMAT, TemplateProfile
@@ -19,21 +22,31 @@ from .template import TemplateRefusal
 _CONTINUE_HERE = "zqcontinuehere"
 
 
+class Rendering(NamedTuple):
+    """What a template printed, and the numbers of the images in it, in order."""
+
+    text: str
+    images: list[int]
+
+
 def render(profile: TemplateProfile, request: Request) -> Prompt:
     if request.tools and profile.detection.basis == "unknown":
         raise unsupported("tools", UNKNOWN_FORMAT)
     _check_names(profile, request.tools)
-    turns = [*map(as_text, request.turns)]
+    images: list[Image] = []
+    turns = [as_text(turn, images) for turn in request.turns]
+    if images and not profile.images.in_results:
+        turns = with_images_out_of_results(turns)
     if request.continue_final:
-        conversation, prefill = _continue(profile, request, turns)
+        (conversation, order), prefill = _continue(profile, request, turns)
     else:
         last = turns[-1]
         if len(turns) > 1 and last.role == "assistant" and not (last.content or last.calls):
             turns.pop()  # what is left of a reply that failed, which the client is now retrying
-        conversation, prefill = _render(profile, request, turns, request.add_generation_prompt), ""
+        (conversation, order), prefill = _render(profile, request, turns, request.add_generation_prompt), ""
     escaped = profile.escaper.has_escaped(conversation + prefill)
-    prompt = Prompt((Rendered(conversation),), profile.template.tokens["bos_token"], profile.lacks_bos, escaped)
-    return prompt.extended(Prefilled(prefill))
+    bos, shown = profile.template.tokens["bos_token"], tuple(images[number] for number in order)
+    return Prompt((Rendered(conversation),), bos, profile.lacks_bos, escaped, shown).extended(Prefilled(prefill))
 
 
 def _check_names(profile: TemplateProfile, tools: tuple[Tool, ...]) -> None:
@@ -43,16 +56,17 @@ def _check_names(profile: TemplateProfile, tools: tuple[Tool, ...]) -> None:
             raise bad_request(f"The tool name {tool.name[:200]!r} spells one of this model's control tokens.", "tools")
 
 
-def _continue(profile: TemplateProfile, request: Request, turns: list[TextTurn]) -> tuple[str, str]:
+def _continue(profile: TemplateProfile, request: Request, turns: list[TextTurn]) -> tuple[Rendering, str]:
     """The conversation before the final message, and what that message has already written of the reply."""
     *past, last = turns
     if (thought := _open_thought(profile, last)) is not None and profile.format.reasoning:
-        conversation = _render(profile, request, past, generate=True)
+        conversation, order = _render(profile, request, past, generate=True)
         if thinking_mode(conversation, profile.format.reasoning) is not Thinking.OPEN:
             conversation += profile.format.reasoning.open[0]
-        return conversation, profile.escaper.reasoning(thought)
+        return Rendering(conversation, order), profile.escaper.reasoning(thought)
     marked = replace(last, content=last.content + _CONTINUE_HERE)
-    text, found, _ = _render(profile, request, [*past, marked], generate=False).rpartition(_CONTINUE_HERE)
+    whole, order = _render(profile, request, [*past, marked], generate=False)
+    text, found, _ = whole.rpartition(_CONTINUE_HERE)
     if not found:
         raise unsupported("continue_final_message", "this model's template does not print the final message")
     content = profile.escaper.close_seams(profile.escaper.turn(marked).content).removesuffix(_CONTINUE_HERE)
@@ -60,7 +74,7 @@ def _continue(profile: TemplateProfile, request: Request, turns: list[TextTurn])
     for closer in stripped(*profile.format.reasoning.close) if profile.format.reasoning else ():
         endings.append(content.rpartition(closer)[2])  # the template may have laid the reasoning out anew
     prefill = next((ending for ending in map(str.lstrip, endings) if text.endswith(ending)), "")
-    return text.removesuffix(prefill), prefill
+    return Rendering(text.removesuffix(prefill), order), prefill
 
 
 def _open_thought(profile: TemplateProfile, turn: TextTurn) -> str | None:
@@ -73,7 +87,7 @@ def _open_thought(profile: TemplateProfile, turn: TextTurn) -> str | None:
     return None
 
 
-def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], generate: bool) -> str:
+def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], generate: bool) -> Rendering:
     escaper, given = profile.escaper, _given_kwargs(profile, request)
     kwargs = profile.thinking_kwargs.kwargs(request.thinking.enabled, request.thinking.effort, given)
     notes = []
@@ -83,15 +97,17 @@ def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], g
     if profile.off_word and is_off:
         notes.append(profile.off_word)
     turns = [*map(escaper.turn, turns)]
-    refusals = []
+    refusals, has_images = [], request.has_images
     for tools, tool_notes in _tool_offers(profile, request.tools):
         messages = adapt_messages(turns, profile.capabilities, profile.format, tool_notes + notes)
+        order = split_at_images(messages) if has_images and profile.images.as_parts else []
         try:
             text = profile.template.render(messages, tools or profile.capabilities.without_tools(), generate, kwargs)
         except TemplateRefusal as refusal:
             refusals.append(escaper.close_seams(str(refusal)))
         else:
-            return escaper.close_seams(place_preambles(text, profile.format))
+            text = escaper.close_seams(place_preambles(text, profile.format))
+            return Rendering(*with_placeholders(text, profile.images, order)) if has_images else Rendering(text, [])
     raise bad_request(f"The model's chat template refused this request: {refusals[0]}", "messages")
 
 

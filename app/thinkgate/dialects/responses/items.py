@@ -106,7 +106,16 @@ def as_listed(item: Json) -> Json:
             {"text": part} if isinstance(part, str) else part
             for part in ([content] if isinstance(content, str) else content)
         ]
-        kind: Json = {"type": "output_text", "annotations": []} if is_output else {"type": "input_text"}
-        item["content"] = [kind | part | ({"type": kind["type"]} if "text" in part else {}) for part in parts]
+        item["content"] = [_listed_part(part, is_output) for part in parts]
     defaults: Json = {"summary": []} if item["type"] == "reasoning" else {"status": "completed"}
     return defaults | {key: value for key, value in item.items() if value is not None}
+
+
+def _listed_part(part: Json, is_output: bool) -> Json:
+    if "text" not in part:
+        return {"detail": "auto"} | part if part.get("type") == "input_image" else part
+    return (
+        {"annotations": [], "logprobs": []} | part | {"type": "output_text"}
+        if is_output
+        else part | {"type": "input_text"}
+    )

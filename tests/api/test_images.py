@@ -1,0 +1,190 @@
+"""Images reach each engine beside a prompt that the gateway rendered, and a conversation is never stuck on one."""
+
+import asyncio
+import base64
+
+import openai
+import pytest
+
+from tests.support.client import ask, every_way
+from tests.support.engine import StandIn
+from tests.support.habits import IMAGE_TOKENS, tokens
+from tests.support.pictures import BLUE, RED, data_url, disc, image, looking_at
+from tests.support.prompts import past_call
+from tests.support.samples import CALLS, HELLO, OSLO, WEATHER
+from thinkgate.media import fetching
+
+SEEING = ["vllm", "sglang", "lmdeploy", "trtllm", "llamacpp"]
+THINKS = "<think>\nA disc.\n</think>\n\n"
+PNG = disc((224, 0, 0))
+
+
+def screenshots(**results):
+    calls = [past_call(id, "weather") for id in sorted(results)]
+    answers = [{"role": "tool", "tool_call_id": id, "content": [image(url)]} for id, url in results.items()]
+    return [*HELLO, {"role": "assistant", "tool_calls": calls}, *answers]
+
+
+@pytest.mark.parametrize("kind", [*SEEING, "transformers"])
+@every_way
+async def test_an_image_reaches_the_engine_and_the_reply_is_parsed(client, engine, way):
+    engine.writes(THINKS + "Red.")
+    answer = await ask(client, way, looking_at(RED, BLUE))
+    assert answer.summary == ("A disc.", "Red.", [], "stop") and engine.requests[0]["images"] == [RED, BLUE]
+    assert engine.prompts == ["<s><|im_start|>user\n<|image|><|image|>What is it?<|im_end|>\n<|im_start|>assistant\n"]
+    assert answer.usage[0] == len(tokens(engine.prompts[0])) + 2 * IMAGE_TOKENS
+
+
+@pytest.mark.parametrize("kind", SEEING)
+async def test_a_budget_and_a_forced_call_work_with_an_image(client, engine):
+    engine.writes(f"<think>\n{'Hm ' * 50}")
+    engine.writes("Unwanted.")
+    engine.writes(CALLS["hermes"].partition('"arguments":' if engine.kind != "lmdeploy" else ">")[2])
+    options = {"tools": [WEATHER], "tool_choice": "required", "thinking_budget": 6}
+    answer = await ask(client, "chat-stream", looking_at(RED), **options)
+    assert answer.calls == [OSLO] and answer.reasoning.count("Hm") < 6 and answer.usage[0] > IMAGE_TOKENS
+    assert len(engine.requests) >= 3 and all(body["images"] == [RED] for body in engine.requests)
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llamacpp"])
+async def test_logprobs_and_a_limit_with_an_image(client, engine):
+    engine.writes("It is red.")
+    options = {"max_tokens": 2, "logprobs": True, "extra_body": {"enable_thinking": False}}
+    (choice,) = (await client.chat.completions.create(model="m", messages=looking_at(RED), **options)).choices
+    assert ([entry.token for entry in choice.logprobs.content], choice.finish_reason) == (["It", " is"], "length")
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llamacpp"])
+@pytest.mark.parametrize("way", ["chat", "responses"])
+async def test_images_follow_their_results_when_those_are_put_in_order(client, engine, way):
+    await ask(client, way, screenshots(b=BLUE, a=RED), tools=[WEATHER])
+    assert engine.requests[0]["images"] == [RED, BLUE] and "tool\n<|image|><|im_end|>" in engine.prompts[0]
+
+
+async def test_a_stored_response_keeps_its_image(client, engine):
+    content = [{"type": "input_image", "image_url": RED}]
+    first = await client.responses.create(model="m", input=[{"role": "user", "content": content}])
+    await client.responses.create(model="m", input="And its shape?", previous_response_id=first.id)
+    (listed,) = (await client.responses.input_items.list(first.id)).data
+    assert engine.requests[1]["images"] == [RED] and listed.to_dict()["content"] == [content[0] | {"detail": "auto"}]
+
+
+async def test_a_placeholder_in_a_clients_text_stays_text(client, engine):
+    await ask(client, "chat", looking_at(RED, question="Is <|image|> or <image> a tag?"))
+    assert engine.prompts[0].count("<|image|>") == 1 and "<image>" not in engine.prompts[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "habit", "words"),
+    [
+        ("vllm", "trusts_templates", "--trust-request-chat-template"),
+        ("trtllm", "trusts_templates", "--allow_request_chat_template"),
+        ("llamacpp", "sees", "--mmproj"),
+        *((kind, "sees", "cannot be shown images") for kind in ("sglang", "lmdeploy", "transformers", "generic")),
+    ],
+)
+async def test_a_model_that_cannot_see_refuses_only_the_newest_image(client, engine, habit, words):
+    setattr(engine, habit, False)
+    with pytest.raises(openai.BadRequestError, match=words) as refusal:
+        await ask(client, "chat", looking_at(RED))
+    assert refusal.value.param == "messages[0].content[0]" and not engine.requests
+    await ask(client, "chat", [*looking_at(RED), {"role": "assistant", "content": "No."}, *screenshots(a=BLUE)])
+    assert engine.prompts[0].count("image data, which cannot be shown here.]") == 2
+
+
+async def test_an_engine_that_parses_replies_itself_is_found_out(client, engine):
+    engine.has_reasoning_parser = True
+    with pytest.raises(openai.BadRequestError, match="no reasoning parser"):
+        await ask(client, "chat", looking_at(RED))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        data_url(PNG, "image/jpeg"),
+        "DATA:image/png;charset=utf-8;BASE64," + base64.encodebytes(PNG).decode(),
+        "data:image/png;base64," + base64.urlsafe_b64encode(PNG).decode().rstrip("="),
+    ],
+    ids=["a wrong type", "in lines", "URL-safe"],
+)
+async def test_a_data_url_is_encoded_afresh(client, engine, url):
+    await ask(client, "chat", looking_at(url))
+    assert engine.requests[0]["images"] == [RED]
+
+
+@pytest.mark.parametrize("kind", ["llamacpp"])
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("data:image/png;base64,!!!", "not valid base64"),
+        ("data:image/png,abc", "not in base64"),
+        (data_url(b"<svg/>"), "not a PNG"),
+        (data_url(b"RIFF0000WEBP"), "cannot read image/webp"),
+        (data_url(PNG + bytes(2000)), "limits.image_mb"),
+        (f"file://{__file__}", "must be a data: URL"),
+        (__file__, "must be a data: URL"),
+    ],
+    ids=range(7),
+)
+async def test_an_unusable_image_is_an_error_and_later_a_note(start, engine, url, words):
+    client = await start({"limits": {"image_mb": 0.001}})
+    with pytest.raises(openai.BadRequestError, match=words):
+        await ask(client, "chat", looking_at(url))
+    await ask(client, "chat", screenshots(a=url))
+    assert words in engine.prompts[0] and engine.requests[0]["images"] == []
+
+
+async def test_too_many_images(start):
+    with pytest.raises(openai.BadRequestError, match="at most 1 images"):
+        await ask(await start({"limits": {"images": 1}}), "chat", looking_at(RED, BLUE))
+
+
+@pytest.fixture
+async def host(stack):
+    host = await stack.enter_async_context(StandIn())
+    host.answers("/red.png", PNG, "application/octet-stream")
+    host.answers("/large.png", PNG + bytes(2000))
+    host.answers("/cut.png", PNG, missing=5)
+    host.canned["/moved.png"] = b"HTTP/1.1 302 Found\r\nlocation: /red.png\r\ncontent-length: 0\r\n\r\n"
+    return host
+
+
+@pytest.mark.parametrize("listed", ["127.0.0.1", "127.0.0.0/8", "localhost", "LocalHost:{port}"])
+async def test_an_image_is_fetched_once_from_a_listed_host(start, engine, host, listed):
+    client = await start(image_hosts=[listed.format(port=host.port)])
+    name = "127.0.0.1" if listed.startswith("127") else "localhost"
+    await ask(client, "chat", looking_at(*[f"http://{name}:{host.port}/red.png"] * 2))
+    assert engine.requests[0]["images"] == [RED, RED] and host.paths == ["/red.png"]
+    assert host.headers[0]["host"] == f"{name}:{host.port}" and "authorization" not in host.headers[0]
+
+
+@pytest.mark.parametrize(
+    ("listed", "url", "words", "requests"),
+    [
+        ([], "{url}/red.png", "image_hosts", 0),
+        (["127.0.0.1:1"], "{url}/red.png", "image_hosts", 0),
+        (["localhost"], "{url}/red.png", "image_hosts", 0),
+        (["127.0.0.1"], "http://ann:secret@127.0.0.1:{port}/red.png", "no credentials", 0),
+        (["pictures.test"], "http://pictures.test:{port}/red.png", "only private addresses", 0),
+        (["127.0.0.1"], "{url}/moved.png", "redirects are not followed", 1),
+        (["127.0.0.1"], "{url}/large.png", "limits.image_mb", 1),
+        (["127.0.0.1"], "{url}/cut.png", "could not be fetched", 1),
+        (["127.0.0.1"], "{url}/absent.png", "status 404", 1),
+    ],
+)
+async def test_what_is_not_fetched(start, host, monkeypatch, listed, url, words, requests):
+    loop = asyncio.get_running_loop()
+    look_up = loop.getaddrinfo
+    monkeypatch.setattr(loop, "getaddrinfo", lambda _, *rest, **options: look_up("127.0.0.1", *rest, **options))
+    client = await start({"limits": {"image_mb": 0.001}}, image_hosts=listed)
+    with pytest.raises(openai.BadRequestError, match=words):
+        await ask(client, "chat", looking_at(url.format(url=host.url, port=host.port)))
+    assert len(host.paths) == requests
+
+
+async def test_a_silent_host_is_given_up(start, monkeypatch):
+    monkeypatch.setattr(fetching, "FETCH_SECONDS", 0.1)
+    async with await asyncio.start_server(lambda reader, writer: reader.read(), "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/red.png"
+        with pytest.raises(openai.BadRequestError, match=r"within 0\.1 seconds"):
+            await ask(await start(image_hosts=["127.0.0.1"]), "chat", looking_at(url))
