@@ -12,7 +12,7 @@ from tests.support.grammar import grammar_in
 from tests.support.samples import CALLS, HELLO, WEATHER
 
 THINKS = "<think>\nHm.\n</think>\n\n"
-YES_OR_NO = 'root ::= "YES" | "NO"'
+YES_OR_NO = 'root ::= "YES" | "NO" | ")<[" [^)\\x00]'
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,10 @@ async def test_every_phase_has_the_salt_and_the_least_length_counts_down(client,
         ("trtllm", {"cache_salt": "tenant"}),
         ("llamacpp", {"grammar_lazy": True}),
         ("llamacpp", {"grammar": "%llguidance {}\nstart: /a/"}),
+        ("llamacpp", {"grammar": f'root ::= {"(" * 101}"a"{")" * 101}'}),
+        ("llamacpp", {"grammar": "root ::= <[99999999]>"}),
+        ("llamacpp", {"grammar": 'root ::= "a"{5,2}'}),
+        ("llamacpp", {"grammar": r'root ::= "\x00"'}),
         ("llamacpp", {"guided_regex": "a+"}),
         ("lmdeploy", {"grammar": YES_OR_NO}),
         ("generic", {"guided_choice": ["YES"]}),

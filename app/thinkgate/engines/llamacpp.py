@@ -19,6 +19,7 @@ from ..core.template_source import TemplateSource
 from .base import ALL_SAMPLING, Engine, EngineCapabilities
 from .http import failures
 from .http.client import StreamRequest
+from .llamacpp_grammars import grammar_fault
 from .logprobs import LogprobReader
 from .own_fields import LLAMACPP
 
@@ -56,8 +57,8 @@ class LlamaCpp(Engine):
         return size, [props.get(key) for key in ("model_alias", "model_path", "chat_template", "bos_token")]
 
     def check_grammar(self, text: str, param: str) -> None:
-        if text.lstrip().startswith("%llguidance"):
-            raise unsupported(param, "a %llguidance grammar aborts a llama-server that was built without it; use GBNF")
+        if fault := grammar_fault(text):
+            raise unsupported(param, fault)
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request)
