@@ -12,7 +12,7 @@ from tests.support.grammar import grammar_in
 from tests.support.samples import CALLS, HELLO, WEATHER
 
 THINKS = "<think>\nHm.\n</think>\n\n"
-YES_OR_NO = 'root ::= "YES" | "NO" | ")<[" [^)\\x00]'
+YES_OR_NO = 'root ::= "YES" | "NO"'
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,15 @@ async def test_a_clients_grammar_binds_the_answer_alone(client, engine, fields):
 async def test_a_schema_under_an_engines_name_is_an_answer_schema(client, engine, way, name):
     engine.always_writes(THINKS + "Perhaps.")
     assert (await ask(client, way, **{name: {"enum": ["YES"]}})).summary == ("Hm.", '"YES"', [], "stop")
+
+
+@pytest.mark.parametrize("kind", ["llamacpp"])
+async def test_a_grammar_whose_literals_only_look_dangerous_is_sent(client, engine):
+    grammar = 'root ::= ")<[" [^)\\x00]  # {9,1} ('
+    engine.choose = lambda body: Script(status=400, error={"error": "seen"})
+    with pytest.raises(openai.BadRequestError, match="seen"):
+        await ask(client, "chat", enable_thinking=False, grammar=grammar)
+    assert grammar_in(engine.requests[0]) == grammar
 
 
 async def test_a_clients_grammar_is_never_left_out(client, engine):
