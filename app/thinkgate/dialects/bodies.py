@@ -3,12 +3,18 @@
 from typing import TypeVar
 
 import msgspec
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..core.errors import ApiError, bad_request
 from ..core.json import MAX_NESTING, Json, is_too_deep
 
 Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class Options(BaseModel):
+    """An object of settings in a body. It is frozen, so that pydantic shares a default one and does not copy it."""
+
+    model_config = ConfigDict(frozen=True)
 
 
 def read_json(data: bytes) -> Json:

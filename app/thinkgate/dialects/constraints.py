@@ -11,7 +11,7 @@ from ..core.constraints import ClientGrammar, Regex
 from ..core.errors import bad_request, unsupported
 from ..core.json import Json
 from ..core.request import AnswerGrammar, AnswerSchema
-from .bodies import read_json
+from .bodies import Options, read_json
 
 Binding = AnswerSchema | AnswerGrammar
 Schema = Annotated[Json, BeforeValidator(lambda value: read_json(value.encode()) if isinstance(value, str) else value)]
@@ -19,7 +19,7 @@ Choices = Annotated[list[str], Field(min_length=1)]
 _ANY_OBJECT = {"type": "object"}
 
 
-class StructuredOutputs(BaseModel):
+class StructuredOutputs(Options):
     """A body's `structured_outputs`, as vLLM has it."""
 
     json_schema: Schema | None = Field(default=None, alias="json")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from ..core.errors import bad_request
 from ..core.json import Json
@@ -10,7 +10,7 @@ from ..core.offload import off_loop_if_large
 from ..core.request import Effort, ThinkingOptions
 from ..core.sampling import SamplingFields
 from .base import Incoming
-from .bodies import read_json, validated
+from .bodies import Options, read_json, validated
 from .constraints import ConstraintFields
 
 _UNSET = BeforeValidator(lambda value: None if value == -1 else value)  # llama.cpp's way to leave a number open
@@ -38,7 +38,7 @@ def _as_biases(value: Any) -> Any:
 LogitBias = Annotated[dict[str, float] | None, BeforeValidator(_as_biases), AfterValidator(lambda bias: bias or None)]
 
 
-class ReasoningOptions(BaseModel):
+class ReasoningOptions(Options):
     """A body's `reasoning`. All but the first two fields are OpenRouter's."""
 
     effort: Effort | None = None
@@ -48,7 +48,7 @@ class ReasoningOptions(BaseModel):
     exclude: bool | None = None
 
 
-class ThinkingSwitch(BaseModel):
+class ThinkingSwitch(Options):
     """A body's `thinking`, as Anthropic, DeepSeek and Z.ai have it."""
 
     type: str | None = None

@@ -16,6 +16,8 @@ from .gateway import Gateway
 from .request_log import RequestLog
 from .supervision import supervise
 
+_STREAM_HEADERS = EventSourceResponse(iter(())).raw_headers
+
 
 class EventStream:
     """The sending side of a streamed reply.
@@ -33,8 +35,7 @@ class EventStream:
     async def open(self) -> None:
         if not self.is_open:
             self.is_open = True
-            headers = EventSourceResponse(iter(())).raw_headers
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
             await self.write(self.encoder.open())
 
     async def write(self, data: bytes) -> None:

@@ -10,7 +10,7 @@ from thinkgate_parsers import ToolCall
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Effort, Request, Role, Tool, ToolChoice, Turn
-from ..bodies import validated
+from ..bodies import Options, validated
 from ..constraints import format_binding
 from ..extensions import Stops, TokenLimit
 from ..openai import (
@@ -55,7 +55,7 @@ class ChatMessage(BaseModel):
     tool_call_id: str | None = None
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Options):
     """A body's `stream_options`."""
 
     include_usage: bool | None = None

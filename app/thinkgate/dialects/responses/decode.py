@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from pydantic import BaseModel
-
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Request, TextPart, Tool, ToolChoice, Turn
+from ..bodies import Options
 from ..constraints import format_binding
 from ..extensions import TokenLimit
 from ..openai import SharedFields, force_tool, offer_tools
@@ -14,7 +13,7 @@ from .items import kind_of, to_turns
 from .tools import Toolbox
 
 
-class TextOptions(BaseModel):
+class TextOptions(Options):
     """A body's `text`."""
 
     format: Json | None = None

@@ -41,7 +41,6 @@ class EngineClient:
     def __init__(self, config: ModelConfig, max_frame: int) -> None:
         self._timeouts, self._max_frame = config.timeouts, max_frame
         self._transport = Transport(_tls(config) if config.upstream.lower().startswith("https") else None)
-        self._http = httpx.AsyncClient(transport=self._transport, trust_env=False)
         self._base = config.upstream
         self._headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "thinkgate"}
         if config.upstream_key:
@@ -55,7 +54,7 @@ class EngineClient:
         self._transport.retire()
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._transport.aclose()
 
     async def request_json(
         self, path: str, body: Json | None = None, *, optional: bool = True, may_load: bool = False
@@ -141,7 +140,8 @@ class EngineClient:
 
     async def _begin(self, request: httpx.Request, wait: float) -> httpx.Response:
         request.extensions["timeout"] = {"connect": self._timeouts.connect, "read": wait}
-        return await self._http.send(request, stream=True)
+        # httpx's own client would add cookies, redirects and authentication, which cost time and are not wanted.
+        return await self._transport.handle_async_request(request)
 
     async def _read(self, response: httpx.Response) -> bytes:
         data = bytearray()
