@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from ..core.completion import TokenLogprob
 from ..core.errors import ApiError, bad_request, unsupported
 from ..core.json import Json
-from ..core.request import MediaPart, Part, TextPart, Tool, ToolChoice
+from ..core.request import MediaPart, Part, TextPart
 from .base import Dialect
-from .bodies import validated
 from .extensions import ExtensionFields
 
 Content = str | list[Json | str] | None
@@ -31,15 +30,6 @@ class OpenAIDialect(Dialect):
     def api_key(self, headers: Mapping[bytes, bytes]) -> bytes:
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
         return key.strip() if scheme.lower() == b"bearer" else b""
-
-
-class FunctionDefinition(BaseModel):
-    """A function in a body's `tools`."""
-
-    name: str = Field(pattern=r'^[^\s<>"]{1,256}$')
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
 
 
 class SharedFields(ExtensionFields):
@@ -63,40 +53,6 @@ def logprob_entries(tokens: Iterable[TokenLogprob]) -> list[Json]:
     return [entry(token) | {"top_logprobs": [*map(entry, token.alternatives)]} for token in tokens]
 
 
-def function_tool(fields: object, place: str) -> Tool:
-    validated(FunctionDefinition, fields, place)
-    assert isinstance(fields, dict)
-    known = FunctionDefinition.model_fields
-    return Tool({key: value for key, value in fields.items() if key in known and value is not None})
-
-
-def offer_tools(
-    tools: list[Tool], mode: object, names: Iterable[object] | None, *, parallel: bool
-) -> tuple[tuple[Tool, ...], ToolChoice]:
-    """The tools to show the model, and the choice among them. `names` are those that `allowed_tools` lists."""
-    if mode not in ("none", "auto", "required"):
-        raise bad_request("The mode of 'tool_choice' must be none, auto or required.", "tool_choice")
-    allowed = _offered(tools, [tool.name for tool in tools] if names is None else names)
-    if mode == "required" and not allowed:
-        raise bad_request("'tool_choice' requires a call, but there are no tools.", "tool_choice")
-    shown = () if mode == "none" else tuple(tool for tool in tools if tool.name in allowed)
-    return shown, ToolChoice(mode == "required", None if names is None and mode != "required" else allowed, parallel)
-
-
-def force_tool(tools: list[Tool], name: object) -> tuple[tuple[Tool, ...], ToolChoice]:
-    """As `offer_tools`, for a named function. The gateway writes its name, so all tools can stay in the prompt."""
-    return tuple(tools), ToolChoice(required=True, allowed=_offered(tools, [name]), parallel=False)
-
-
-def _offered(tools: list[Tool], names: Iterable[object]) -> frozenset[str]:
-    offered, found = {tool.name for tool in tools}, set()
-    for name in names:
-        if not isinstance(name, str) or name not in offered:
-            raise bad_request(f"'tool_choice' names {str(name)[:200]!r}, which is not among 'tools'.", "tool_choice")
-        found.add(name)
-    return frozenset(found)
-
-
 def parts_of(content: Content, place: str) -> tuple[Part, ...]:
     if isinstance(content, list):
         return tuple(_part(part, f"{place}[{at}]") for at, part in enumerate(content))
@@ -117,13 +73,3 @@ def _part(part: Any, place: str) -> Part:
                 return MediaPart(medium, place, url)
         return MediaPart(medium, place)
     raise unsupported(place, f"it is a part of type {kind[:40]}, and a model can be shown only text and images")
-
-
-def text_of(parts: Iterable[Part]) -> str:
-    """The text of parts in a place where media has no meaning, such as an assistant's message."""
-    texts = []
-    for part in parts:
-        if isinstance(part, MediaPart):
-            raise unsupported(part.param, f"it holds {part.medium} data, and only text can stand there")
-        texts += [part.text] if isinstance(part, TextPart) else []
-    return "\n".join(texts)

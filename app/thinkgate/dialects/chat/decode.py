@@ -13,15 +13,9 @@ from ...core.request import Effort, Request, Role, Tool, ToolChoice, Turn
 from ..bodies import Options, validated
 from ..constraints import format_binding
 from ..extensions import Stops, TokenLimit
-from ..openai import (
-    Content,
-    SharedFields,
-    force_tool,
-    function_tool,
-    offer_tools,
-    parts_of,
-    text_of,
-)
+from ..openai import Content, SharedFields, parts_of
+from ..tools import force_tool, function_tool, offer_tools
+from ..turns import text_of
 
 _THOUGHTS = ("thinking", "reasoning")
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}

@@ -8,7 +8,8 @@ from ...core.request import Request, TextPart, Tool, ToolChoice, Turn
 from ..bodies import Options
 from ..constraints import format_binding
 from ..extensions import TokenLimit
-from ..openai import SharedFields, force_tool, offer_tools
+from ..openai import SharedFields
+from ..tools import force_tool, offer_tools
 from .items import kind_of, to_turns
 from .tools import Toolbox
 

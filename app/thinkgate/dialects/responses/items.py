@@ -2,7 +2,6 @@
 
 import json
 import logging
-from itertools import groupby
 from typing import Literal
 
 from pydantic import BaseModel
@@ -11,9 +10,10 @@ from thinkgate_parsers import ToolCall
 
 from ...core.errors import unsupported
 from ...core.json import Json
-from ...core.request import TextPart, Turn
+from ...core.request import Turn
 from ..bodies import validated
-from ..openai import Content, parts_of, text_of
+from ..openai import Content, parts_of
+from ..turns import merge_replies
 from .reasoning import reasoning_text
 from .tools import INPUT, flat_name
 
@@ -60,11 +60,7 @@ def to_turns(items: list[Json], first_new: int) -> list[Turn]:
             continue  # it was cut off, and never ran
         if piece := _turn(item, f"input[{at - first_new}]"):
             pieces.append(piece)
-    turns: list[Turn] = []
-    for role, group in groupby(pieces, lambda piece: piece.role):
-        run = [*group]
-        turns += [_merged(run)] if role == "assistant" else run
-    return turns
+    return merge_replies(pieces)
 
 
 def _turn(item: Json, place: str) -> Turn | None:
@@ -88,13 +84,6 @@ def _turn(item: Json, place: str) -> Turn | None:
     if kind != "additional_tools":
         log.info("skipped an input item of type %r: it belongs to a hosted tool", kind[:40])
     return None
-
-
-def _merged(pieces: list[Turn]) -> Turn:
-    """The one assistant turn that a run of reasoning, message and call items makes up."""
-    text = "\n\n".join(filter(None, (text_of(piece.content) for piece in pieces)))
-    reasoning = "\n\n".join(piece.reasoning for piece in pieces if piece.reasoning)
-    return Turn("assistant", (TextPart(text),), reasoning, tuple(call for piece in pieces for call in piece.calls))
 
 
 def as_listed(item: Json) -> Json:

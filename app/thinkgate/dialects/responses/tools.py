@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...core.errors import bad_request
 from ...core.json import Json
 from ...core.request import Tool
-from ..openai import function_tool
+from ..tools import function_tool
 
 log = logging.getLogger("thinkgate")
 INPUT = "input"  # the one parameter of a custom tool

@@ -1,0 +1,33 @@
+"""Puts turns together from the pieces that clients send."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from ..core.errors import unsupported
+from ..core.request import MediaPart, Part, TextPart, Turn
+
+
+def merge_replies(pieces: list[Turn]) -> list[Turn]:
+    """The pieces, with each run of the assistant's made into one turn."""
+    turns: list[Turn] = []
+    for role, group in groupby(pieces, lambda piece: piece.role):
+        run = [*group]
+        turns += [_merged(run)] if role == "assistant" else run
+    return turns
+
+
+def _merged(pieces: list[Turn]) -> Turn:
+    """The one assistant turn that a run of reasoning, text and calls makes up."""
+    text = "\n\n".join(filter(None, (text_of(piece.content) for piece in pieces)))
+    reasoning = "\n\n".join(piece.reasoning for piece in pieces if piece.reasoning)
+    return Turn("assistant", (TextPart(text),), reasoning, tuple(call for piece in pieces for call in piece.calls))
+
+
+def text_of(parts: Iterable[Part]) -> str:
+    """The text of parts in a place where media has no meaning, such as an assistant's message."""
+    texts = []
+    for part in parts:
+        if isinstance(part, MediaPart):
+            raise unsupported(part.param, f"it holds {part.medium} data, and only text can stand there")
+        texts += [part.text] if isinstance(part, TextPart) else []
+    return "\n".join(texts)
