@@ -6,7 +6,7 @@ from typing import ClassVar
 from msgspec.json import encode
 
 from ...core.json import Json
-from .reasoning import encode_reasoning
+from ..packing import ENCRYPTED_CONTENT, pack
 from .tools import Target, custom_input
 
 
@@ -105,7 +105,7 @@ class ReasoningItem(Item):
         content = [{"type": "reasoning_text", "text": text}] if text and self._as_text else []
         summary = [{"type": "summary_text", "text": text}] if text else []
         return {"type": "reasoning", "summary": summary, "content": content} | (
-            {"encrypted_content": encode_reasoning(text)} if text else {}
+            {"encrypted_content": pack(ENCRYPTED_CONTENT, text)} if text else {}
         )
 
     def _end_parts(self, item: Json) -> None:
