@@ -32,7 +32,7 @@ async def test_an_engines_own_fields_reach_it(client, engine, fields, way):
 
 
 async def test_every_phase_has_the_salt_and_the_least_length_counts_down(client, engine):
-    engine.always_writes(f"<think>\n{'Hm ' * 20}</think>\n\nHi.")
+    engine.writes(["<think>\n", *["Hm "] * 20])
     await ask(client, "chat", thinking_budget=5, cache_salt="tenant", min_tokens=8)
     assert [(body["cache_salt"], body["min_tokens"]) for body in engine.requests] == [("tenant", 8), ("tenant", 3)]
 
