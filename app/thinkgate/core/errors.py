@@ -15,6 +15,14 @@ class ApiError(Exception):
         self.status, self.message, self.code, self.param = status, message, code, param
 
 
+class PromptTooLong(ApiError):
+    """An overflow whose two figures are known."""
+
+    def __init__(self, cause: ApiError, tokens: int, maximum: int) -> None:
+        super().__init__(cause.status, cause.message, code=cause.code, param=cause.param)
+        self.tokens, self.maximum = tokens, maximum
+
+
 def bad_request(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, message, code="invalid_value", param=param)
 

@@ -30,6 +30,7 @@ class Finish(Struct, frozen=True):
     """The end of a choice."""
 
     reason: Literal["stop", "length", "tool_calls"]
+    stop_string: str = ""  # the client's, if one ended the answer
 
 
 Event = ParserEvent | Logprobs | Raw | Finish

@@ -96,6 +96,7 @@ class ThinkingOptions:
     enabled: bool | None = None
     effort: Effort | None = None
     budget: int | None = None  # in tokens
+    prefers_off: bool = False  # off where the template can turn it off, and elsewhere at `effort`
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,12 +64,20 @@ class Exchange:
 
 
 @dataclass(frozen=True, slots=True)
+class Count:
+    """A request whose prompt is only to be counted, and how to make a document of that number."""
+
+    request: Request
+    document: Callable[[int], Json]
+
+
+@dataclass(frozen=True, slots=True)
 class Route:
-    """One method on one path. Its handler answers with a JSON document, or with an exchange for the server to run."""
+    """One method on one path. Its handler answers with a JSON document, or with work for the server to do."""
 
     method: Literal["GET", "POST", "DELETE"]
     path: str
-    handle: Callable[[Incoming], Awaitable[bytes | Exchange]]
+    handle: Callable[[Incoming], Awaitable[bytes | Exchange | Count]]
     summary: str  # for the OpenAPI document, as is the body's schema
     body: type[BaseModel] | None = None
 
@@ -78,7 +86,7 @@ class Dialect(ABC):
     """One client-facing API: its routes, the shape of its errors, and how its clients send a key."""
 
     prefixes: ClassVar[tuple[str, ...]]  # it answers for every path that begins so, even one that it has no route for
-    key_hint: ClassVar[str]  # how to send a key, for the error that asks for one
+    key_hint: ClassVar[str] = "'Authorization: Bearer KEY'"  # how to send a key, for the error that asks for one
 
     @abstractmethod
     def routes(self) -> Sequence[Route]: ...
@@ -86,6 +94,7 @@ class Dialect(ABC):
     @abstractmethod
     def error_body(self, error: ApiError) -> Json: ...
 
-    @abstractmethod
-    def api_key(self, headers: Mapping[bytes, bytes]) -> bytes:
-        """The key that the client sent, if any. The headers' names are in lower case."""
+    def api_keys(self, headers: Mapping[bytes, bytes]) -> tuple[bytes, ...]:
+        """What the client sent in each place where a key may stand. The headers' names are in lower case."""
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        return (key.strip(),) if scheme.lower() == b"bearer" else ()

@@ -53,6 +53,7 @@ class ThinkingSwitch(Options):
 
     type: str | None = None
     budget_tokens: Budget = None
+    display: str | None = None
 
 
 class ExtensionFields(SamplingFields, ConstraintFields):

@@ -1,6 +1,6 @@
-"""What OpenAI's two APIs have in common: errors, keys, and the fields that mean the same in both."""
+"""What OpenAI's two APIs have in common: errors, and the fields that mean the same in both."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import Field
@@ -22,14 +22,8 @@ _MEDIA = ("image", "audio", "video", "file")
 class OpenAIDialect(Dialect):
     """The base of Chat Completions and Responses."""
 
-    key_hint = "'Authorization: Bearer KEY'"
-
     def error_body(self, error: ApiError) -> Json:
         return {"error": error_fields(error)}
-
-    def api_key(self, headers: Mapping[bytes, bytes]) -> bytes:
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        return key.strip() if scheme.lower() == b"bearer" else b""
 
 
 class SharedFields(ExtensionFields):

@@ -7,6 +7,7 @@ every prefix that was ever released must still open.
 import base64
 
 ENCRYPTED_CONTENT = "tg1."  # of a reasoning item
+SIGNATURE = "tgs1."  # of a thinking block
 
 
 def pack(prefix: str, text: str) -> str:

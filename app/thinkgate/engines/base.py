@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from ..core.completion import Delta, EngineRequest
 from ..core.constraints import Constraint, Grammar
-from ..core.errors import OVERFLOW, ApiError, unsupported
+from ..core.errors import OVERFLOW, ApiError, PromptTooLong, unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
 from ..core.request import Request
@@ -142,6 +142,13 @@ class Engine:
     async def tokenized_length(self, prompt: Prompt) -> int | None:
         """The length of a prompt's text, if the engine can tell that without generating a token."""
         return None
+
+    async def with_figures(self, overflow: ApiError, prompt: Prompt) -> ApiError:
+        """The overflow with the lengths of the prompt and the context, if those are its cause and can be had."""
+        with suppress(ApiError):
+            if self.context_size and (tokens := await self.tokenized_length(prompt) or 0) > self.context_size:
+                return PromptTooLong(overflow, tokens, self.context_size)
+        return overflow
 
     async def image_fault(self, sample: Prompt) -> str:
         """Why the model cannot be shown images here, or nothing. This way tries a prompt that has one."""

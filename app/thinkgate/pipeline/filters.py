@@ -38,7 +38,7 @@ class StopStrings:
 
     def __init__(self, strings: tuple[str, ...]) -> None:
         self._strings = MarkerSet(strings)
-        self._held = ""
+        self._held = self.found = ""
         self.stopped = False
 
     def apply(self, events: list[Event], *, final: bool) -> list[Event]:
@@ -54,8 +54,8 @@ class StopStrings:
     def _release(self, *, final: bool) -> list[Event]:
         if self.stopped:
             return []
-        end, stop = self._strings.find(self._held, 0, final)
-        text, self._held, self.stopped = self._held[:end], self._held[end:], bool(stop)
+        end, self.found = self._strings.find(self._held, 0, final)
+        text, self._held, self.stopped = self._held[:end], self._held[end:], bool(self.found)
         return [Text(text)] if text else []
 
 

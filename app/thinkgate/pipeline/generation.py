@@ -13,7 +13,7 @@ from thinkgate_parsers.integration import SteerableParser, next_index, starting_
 
 from ..config.schema import MB, Limits
 from ..core.completion import EngineRequest
-from ..core.errors import SetupError, bad_request, unavailable_model, unsupported
+from ..core.errors import ApiError, SetupError, bad_request, unavailable_model, unsupported
 from ..core.events import Batch, Preparation, Usage
 from ..core.offload import off_loop_if_large
 from ..core.prompt import Prompt
@@ -54,6 +54,7 @@ class Generation:
         thinking = starting_mode(prompt.conversation, goal.format).value
         self.preparation = Preparation(prompt, sampling, chat.engine.kind, chat.profile.detection.name, thinking)
         own_fields, self.ignored_fields = chat.engine.capabilities.own_fields.sort(request.other_fields)
+        self._engine = chat.engine
         self._runners: list[ChoiceRunner] = []
         for index in range(request.n):
             # With one seed, every choice would be the same.
@@ -68,6 +69,11 @@ class Generation:
     def batches(self) -> AsyncGenerator[Batch, None]:
         """Runs the choices, and gives their events as they come."""
         return self._runners[0].run(0) if len(self._runners) == 1 else self._interleaved()
+
+    async def count_prompt(self) -> int:
+        if (tokens := await self._engine.count(self.preparation.prompt)) is None:
+            raise ApiError(501, f"The engine ({self._engine.kind}) does not count tokens.", code="not_implemented")
+        return tokens
 
     @property
     def usage(self) -> Usage:

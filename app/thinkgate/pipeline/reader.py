@@ -14,7 +14,7 @@ from ..core.errors import bad_output
 from ..core.events import Event, Finish, Raw
 from ..core.prompt import Prompt
 from ..core.request import Request
-from .filters import Filter
+from .filters import Filter, StopStrings
 from .logprobs import LogprobMatcher
 from .phases import Goal, Outcome, Phase, PhaseEnd, Purpose
 from .transcript import Transcript
@@ -110,7 +110,8 @@ class ReplyReader:
             events = self._logprobs.attach(None, events)
         if self.end is PhaseEnd.TRUNCATED:
             return [*events, Finish("length")]
-        return [*events, Finish("tool_calls" if self._has_call else "stop")]
+        stop_string = "".join(stage.found for stage in self._filters if isinstance(stage, StopStrings))
+        return [*events, Finish("tool_calls" if self._has_call else "stop", stop_string)]
 
     def _divided_at_budget(self, deltas: list[Delta]) -> Iterator[Delta]:
         """Divides a delta where the budget runs out inside it, taking its tokens to be equally long."""

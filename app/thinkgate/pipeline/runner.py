@@ -44,9 +44,11 @@ class ChoiceRunner:
                             if reader.end in INTERRUPTIONS and not reader.engine_has_finished:
                                 break
                 except ApiError as error:
-                    # A later phase's prompt holds the reply so far, so its overflow is only the context running out.
-                    if error.code != OVERFLOW or not usage.completion:
+                    if error.code != OVERFLOW:
                         raise
+                    if not usage.completion:
+                        raise await self._engine.with_figures(error, self._base.prompt) from None
+                    # A later phase's prompt holds the reply so far, so its overflow is only the context running out.
                     reader.end = PhaseEnd.TRUNCATED
                 finally:
                     reader.counter.end_phase()

@@ -13,6 +13,7 @@ from ..core.errors import ApiError
 from ..core.json import Json
 from ..dialects.base import Dialect
 from ..dialects.chat.dialect import ChatDialect
+from ..dialects.messages.dialect import MessagesDialect
 from ..dialects.responses.dialect import ResponsesDialect
 from .gateway import Gateway
 from .inspector import InspectorDialect, page_route
@@ -72,6 +73,7 @@ def _dialects(gateway: Gateway) -> list[Dialect]:
     return [
         ChatDialect(config.reasoning_field),
         ResponsesDialect(gateway.store, reasoning_as_text=config.responses_reasoning == "both"),
+        MessagesDialect(),
         *([InspectorDialect()] if config.inspector else []),
     ]
 

@@ -38,7 +38,7 @@ class RequestMiddleware:
         headers, dialect = dict(scope["headers"]), self._dialect_of(scope["path"])
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if _CLIENT_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
-        owner = self._owner(dialect.api_key(headers)) if self._keys else ""
+        owner = next(filter(None, map(self._owner, dialect.api_keys(headers))), None) if self._keys else ""
         entry = scope["log"] = RequestLog(request_id, scope["method"], scope["path"], owner=owner)
         counted = scope["method"] == "POST"
 

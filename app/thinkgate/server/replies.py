@@ -3,13 +3,14 @@
 import time
 from contextlib import aclosing
 
+from msgspec.json import encode
 from sse_starlette import EventSourceResponse
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..core.events import Usage
-from ..dialects.base import Exchange, StreamEncoder
+from ..dialects.base import Count, Exchange, StreamEncoder
 from ..models.model import Model
 from ..pipeline.generation import Generation
 from .gateway import Gateway
@@ -90,6 +91,14 @@ class Reply:
                 if (data := self._encoder.encode(index, events)) and stream:
                     await stream.write(data)
         return generation.usage
+
+
+async def counted(gateway: Gateway, count: Count, entry: RequestLog, receive: Receive) -> bytes:
+    """The answer to a request for a count. Its prompt is the very one that a reply would get."""
+    model = await gateway.models.find(count.request.model)
+    entry.model = model.name
+    generation = await Generation.prepare(model, count.request, gateway.config.limits)
+    return encode(count.document(await supervise(gateway, model.name, generation.count_prompt(), receive)))
 
 
 async def _fail(error: Exception, stream: EventStream | None, entry: RequestLog) -> bytes:

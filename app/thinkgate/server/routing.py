@@ -10,10 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..dialects.base import Dialect, Incoming, Route
+from ..dialects.base import Count, Dialect, Incoming, Route
 from .gateway import Gateway
 from .intake import receive_body
-from .replies import Reply
+from .replies import Reply, counted
 
 
 def dialect_routes(gateway: Gateway, dialect: Dialect) -> list[routing.Route]:
@@ -38,6 +38,8 @@ class Endpoint:
         body = await receive_body(http, gateway.config.limits) if route.method == "POST" else b""
         incoming = Incoming(body, http.path_params, http.query_params, scope["log"].owner, gateway.models.only_name)
         answer = await route.handle(incoming)
+        if isinstance(answer, Count):
+            answer = await counted(gateway, answer, scope["log"], receive)
         if isinstance(answer, bytes):
             await Response(answer, media_type="application/json")(scope, receive, send)
         else:

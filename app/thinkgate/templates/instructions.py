@@ -1,4 +1,4 @@
-"""Every sentence that the gateway itself puts in a prompt."""
+"""The sentences that the gateway adds to a conversation, whatever its dialect."""
 
 import json
 

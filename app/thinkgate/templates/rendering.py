@@ -89,11 +89,13 @@ def _open_thought(profile: TemplateProfile, turn: TextTurn) -> str | None:
 
 def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], generate: bool) -> Rendering:
     escaper, given = profile.escaper, _given_kwargs(profile, request)
-    kwargs = profile.thinking_kwargs.kwargs(request.thinking.enabled, request.thinking.effort, given)
+    thinking, can_turn_off = request.thinking, profile.thinking_kwargs.can_turn_off or profile.off_word
+    enabled = False if thinking.prefers_off and can_turn_off else thinking.enabled
+    kwargs = profile.thinking_kwargs.kwargs(enabled, thinking.effort, given)
     notes = []
     if request.answer_schema is not None:
         notes.append(instructions.ask_for_json(escaper.for_template(request.answer_schema.schema)))
-    is_off = request.thinking.effort == "none" or False in (request.thinking.enabled, given.get("enable_thinking"))
+    is_off = thinking.effort == "none" or False in (enabled, given.get("enable_thinking"))
     if profile.off_word and is_off:
         notes.append(profile.off_word)
     turns = [*map(escaper.turn, turns)]

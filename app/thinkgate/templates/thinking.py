@@ -22,6 +22,10 @@ class ThinkingKwargs:
     efforts: dict[Effort, str] = field(default_factory=dict)  # the template's word for each level that it has
     off_by_default: bool = False  # only for a template whose effort is its switch
 
+    @property
+    def can_turn_off(self) -> bool:
+        return bool(self.toggles) or "none" in self.efforts
+
     def kwargs(self, thinking: bool | None, effort: Effort | None, given: Json) -> Json:
         """The kwargs for one request. What the client set by the template's own names has the last word."""
         if isinstance(given.get("enable_thinking"), bool):

@@ -1,0 +1,76 @@
+"""A Messages body, as the one request."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ...core.errors import unsupported
+from ...core.json import Json
+from ...core.request import Request, ThinkingOptions, Turn
+from ..constraints import format_binding
+from ..extensions import ExtensionFields, Stops, ThinkingSwitch
+from ..turns import text_of
+from .blocks import BlockReader, Blocks, MessageFields, OutputOptions
+from .tools import ToolCatalog, ToolChoiceOptions
+
+
+class MessagesBody(ExtensionFields):
+    """The body of a request to create a message, or to count its tokens."""
+
+    messages: list[MessageFields] = Field(min_length=1)
+    system: Blocks = []
+    max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # 0 asks only to fill the prefix cache
+    stop_sequences: Stops = []
+    tools: list[Json] = []
+    tool_choice: ToolChoiceOptions = ToolChoiceOptions()
+    output_config: OutputOptions = OutputOptions()
+    output_format: Json | None = None  # the older place of `output_config.format`
+    mcp_servers: list[Any] = []
+
+    @property
+    def shows_reasoning(self) -> bool:
+        is_omitted = isinstance(self.thinking, ThinkingSwitch) and self.thinking.display == "omitted"
+        return super().shows_reasoning and not is_omitted
+
+
+def decode(body: MessagesBody, size: int = 0) -> Request:
+    """`size` is that of the body's JSON, in bytes."""
+    if body.mcp_servers:
+        raise unsupported("mcp_servers", "the gateway runs no tools itself")
+    catalog = ToolCatalog(body.tools)
+    turns = BlockReader(catalog).turns(body.system, body.messages)
+    if not turns:
+        raise unsupported("messages", "none of them has any content")
+    tools, tool_choice = catalog.offer(body.tool_choice)
+    answer_format = format_binding(body.output_config.format or body.output_format, "output_config.format")
+    answer_schema, answer_grammar = body.answer_constraint(answer_format)
+    return Request(
+        model=body.model,
+        turns=turns,
+        tools=tools,
+        tool_choice=tool_choice,
+        answer_schema=answer_schema,
+        answer_grammar=answer_grammar,
+        sampling=body.as_sampling(),
+        thinking=_thinking(body),
+        max_tokens=1 if body.max_tokens == 0 else body.n_predict or body.max_tokens,  # no engine takes 0
+        stop=tuple(filter(None, body.stop_sequences)),
+        template_kwargs=body.template_kwargs(),
+        other_fields=body.model_extra or {},
+        continue_final=_is_prefill(turns[-1]),
+        stream=body.stream,
+        size=size,
+    )
+
+
+def _is_prefill(last: Turn) -> bool:
+    return last.role == "assistant" and not last.calls and bool(text_of(last.content))
+
+
+def _thinking(body: MessagesBody) -> ThinkingOptions:
+    """Here an effort does not turn thinking on: Claude Code turns it off by leaving out all but the effort."""
+    configs = [body.output_config, *(message.output_config for message in body.messages)]
+    effort = next((config.effort for config in reversed(configs) if config and config.effort), None)
+    options = body.thinking_options(effort)
+    return replace(options, prefers_off=bool(effort) and options.enabled is None and options.budget is None)

@@ -1,0 +1,164 @@
+"""Events as the content blocks of a message, streamed or whole.
+
+The SDKs take any block that is stopped for a complete one, and close its JSON themselves. So a cut call's block is left
+open, and a malformed call ends the stream with an error.
+"""
+
+import re
+import secrets
+from dataclasses import dataclass
+from typing import Literal, assert_never
+
+import msgspec
+from msgspec.json import encode
+
+from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text
+
+from ...core.errors import ApiError, bad_output
+from ...core.events import Event, Finish, Logprobs, Raw, Usage
+from ...core.json import Json
+from ...core.request import Request
+from ..base import StreamEncoder
+from ..packing import SIGNATURE, pack
+from .errors import error_document
+
+BlockType = Literal["thinking", "text", "tool_use"]
+
+_DELTAS = {
+    "thinking": b'"thinking_delta","thinking"',
+    "text": b'"text_delta","text"',
+    "tool_use": b'"input_json_delta","partial_json"',
+}
+_DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{"type":%s:%s}}\n\n'
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_CALL_ID = re.compile(r"[\w-]+", re.ASCII)
+
+
+@dataclass(slots=True)
+class OpenBlock:
+    """The block that is being written, and its text so far if that will be needed."""
+
+    type: BlockType
+    fields: Json
+    texts: list[str]
+
+
+class MessageEncoder(StreamEncoder):
+    """The encoder of one message. With `warms_cache`, the client wants no output at all."""
+
+    def __init__(self, request: Request, *, shows_reasoning: bool, warms_cache: bool) -> None:
+        self._streams, self._shows_reasoning, self._warms_cache = request.stream, shows_reasoning, warms_cache
+        self._identity = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
+        self._identity["model"] = request.model
+        self._call_ids = {call.id for turn in request.turns for call in turn.calls}
+        self._block: OpenBlock | None = None
+        self._index = -1
+        self._content: list[Json] = []  # the finished blocks of a reply that is not streamed
+        self._unsent: list[bytes] = []
+        self._ending: Json = {"stop_reason": "max_tokens", "stop_sequence": None}
+
+    def open(self) -> bytes:
+        start: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(Usage())}
+        return _event("message_start", message=self._identity | start)
+
+    def encode(self, index: int, events: list[Event]) -> bytes:
+        for event in () if self._warms_cache else events:
+            match event:
+                case Reasoning(text):
+                    self._write("thinking", text)
+                case Text(text):
+                    self._write("text", text)
+                case CallArguments(text):
+                    self._write("tool_use", text)
+                case CallStart():
+                    self._start("tool_use", {"id": self._unique(event.id), "name": event.name, "input": {}})
+                case CallEnd():
+                    self._stop()
+                case CallAbort():
+                    self._abandon_call(cut=event.cut)
+                case Finish():
+                    self._finish(event)
+                case Logprobs() | Raw():
+                    pass
+                case _:
+                    assert_never(event)
+        return self._take_unsent()
+
+    def heartbeat(self) -> bytes:
+        return _event("ping")
+
+    async def close(self, usage: Usage) -> bytes:
+        if self._streams:
+            return _event("message_delta", delta=self._ending, usage=_usage(usage)) + _event("message_stop")
+        return encode(self._identity | {"content": self._content} | self._ending | {"usage": _usage(usage)})
+
+    async def fail(self, error: ApiError, usage: Usage) -> bytes:
+        return self._take_unsent() + _event("error", error=error_document(error)["error"])
+
+    def _write(self, kind: BlockType, text: str) -> None:
+        block = self._block if self._block and self._block.type == kind else self._start(kind, {kind: ""})
+        if kind == "thinking" or not self._streams:
+            block.texts.append(text)
+        if self._streams and (kind != "thinking" or self._shows_reasoning):
+            self._unsent.append(_DELTA % (self._index, _DELTAS[kind], encode(text)))
+
+    def _start(self, kind: BlockType, fields: Json) -> OpenBlock:
+        self._stop()
+        fields = {"type": kind} | fields | ({"signature": ""} if kind == "thinking" else {})
+        self._block, self._index = OpenBlock(kind, fields, []), self._index + 1
+        self._send("content_block_start", content_block=fields)
+        return self._block
+
+    def _stop(self) -> None:
+        block, self._block = self._block, None
+        if block is None:
+            return
+        text = "".join(block.texts)
+        written: Json = {"text": text} if block.type == "text" else {"input": msgspec.Raw(text)}
+        if block.type == "thinking":
+            written = {"thinking": text if self._shows_reasoning else "", "signature": pack(SIGNATURE, text)}
+            self._send("content_block_delta", delta={"type": "signature_delta", "signature": written["signature"]})
+        self._send("content_block_stop")
+        if not self._streams:
+            self._content.append(block.fields | written)
+
+    def _abandon_call(self, *, cut: bool) -> None:
+        if self._block and self._block.type == "tool_use":  # otherwise the call was held back, and never began
+            name, self._block = self._block.fields["name"], None
+            if not cut:
+                raise bad_output(f"The model's call to {name} was malformed.")
+
+    def _finish(self, finish: Finish) -> None:
+        self._stop()
+        self._ending["stop_reason"] = _STOP_REASONS[finish.reason]
+        if finish.reason == "stop" and finish.stop_string:
+            self._ending = {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_string}
+
+    def _unique(self, call_id: str) -> str:
+        """Claude Code drops a call whose id it has seen, and a model that numbers its calls begins again at 0."""
+        if call_id in self._call_ids or not _CALL_ID.fullmatch(call_id):
+            call_id = f"toolu_{secrets.token_hex(12)}"
+        self._call_ids.add(call_id)
+        return call_id
+
+    def _send(self, kind: str, **fields: object) -> None:
+        if self._streams:
+            self._unsent.append(_event(kind, index=self._index, **fields))
+
+    def _take_unsent(self) -> bytes:
+        data, self._unsent = b"".join(self._unsent), []
+        return data
+
+
+def _event(kind: str, **fields: object) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (kind.encode(), encode({"type": kind} | fields))
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": max(usage.prompt - usage.cached, 0),  # in this API, the two add up to the prompt
+        "cache_read_input_tokens": usage.cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning},
+    }

@@ -1,0 +1,24 @@
+"""Errors in Anthropic's shape."""
+
+from ...core.errors import OVERFLOW, ApiError, PromptTooLong
+from ...core.json import Json
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def error_document(error: ApiError) -> Json:
+    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": _message(error)}}
+
+
+def _message(error: ApiError) -> str:
+    """An overflow has Anthropic's own words, from which clients learn that they must compact, and by how much."""
+    if isinstance(error, PromptTooLong):
+        return f"prompt is too long: {error.tokens} tokens > {error.maximum} maximum"
+    return "prompt is too long" + error.message.removeprefix(OVERFLOW) if error.code == OVERFLOW else error.message
