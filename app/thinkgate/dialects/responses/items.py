@@ -12,10 +12,11 @@ from ...core.errors import unsupported
 from ...core.json import Json
 from ...core.request import Turn
 from ..bodies import validated
+from ..custom_tools import INPUT
 from ..openai import Content, parts_of
 from ..turns import merge_replies
 from .reasoning import reasoning_text
-from .tools import INPUT, flat_name
+from .tools import flat_name
 
 log = logging.getLogger("thinkgate")
 _CALLS = ("function_call", "custom_tool_call")

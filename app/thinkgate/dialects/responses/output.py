@@ -6,8 +6,9 @@ from typing import ClassVar
 from msgspec.json import encode
 
 from ...core.json import Json
+from ..custom_tools import custom_input
 from ..packing import ENCRYPTED_CONTENT, pack
-from .tools import Target, custom_input
+from .tools import Target
 
 
 class EventWriter:

@@ -1,6 +1,5 @@
 """Shows a model every kind of tool as a plain function, and maps its calls back."""
 
-import json
 import logging
 import re
 from dataclasses import dataclass
@@ -8,10 +7,10 @@ from dataclasses import dataclass
 from ...core.errors import bad_request
 from ...core.json import Json
 from ...core.request import Tool
+from ..custom_tools import as_function
 from ..tools import function_tool
 
 log = logging.getLogger("thinkgate")
-INPUT = "input"  # the one parameter of a custom tool
 _NAMESPACE = re.compile(r'[^\s<>"]{0,256}')  # it becomes a part of its functions' names, so it has their rule
 
 
@@ -26,16 +25,6 @@ class Target:
 
 def flat_name(name: object, namespace: object) -> str:
     return f"{str(namespace).rstrip('_')}__{name}" if namespace else str(name)
-
-
-def custom_input(arguments: str) -> str:
-    """A custom tool's input, from its call's arguments. Models sometimes give the one parameter another name."""
-    try:
-        fields = json.loads(arguments)
-    except (ValueError, RecursionError):  # valid JSON that is beyond Python's limits
-        return arguments
-    value = fields.get(INPUT, next(iter(fields.values())) if len(fields) == 1 else None)
-    return value.encode(errors="replace").decode() if isinstance(value, str) else arguments
 
 
 class Toolbox:
@@ -53,7 +42,7 @@ class Toolbox:
             if kind == "namespace":
                 self.add(tool.get("tools"), f"{place}[{at}].tools", _namespace(tool, f"{place}[{at}].name"))
             elif kind in ("function", "custom"):
-                self._add_one(tool if kind == "function" else _as_function(tool), f"{place}[{at}]", namespace, kind)
+                self._add_one(tool if kind == "function" else as_function(tool), f"{place}[{at}]", namespace, kind)
             else:
                 log.info("skipped a hosted tool of type %r: the gateway runs no tools itself", str(kind)[:40])
 
@@ -89,16 +78,3 @@ def _namespace(tool: Json, place: str) -> str:
     if not _NAMESPACE.fullmatch(name):
         raise bad_request(f"'{place}' may have at most 256 characters, and no whitespace, <, > or \".", place)
     return name
-
-
-def _as_function(tool: Json) -> Json:
-    description = "The tool's whole input, as raw text."
-    match tool.get("format"):
-        case {"type": "grammar", "definition": str(definition), **rest}:
-            description += f" It must fit this {rest.get('syntax', '')} grammar:\n{definition}"
-    parameters = {
-        "type": "object",
-        "properties": {INPUT: {"type": "string", "description": description}},
-        "required": [INPUT],
-    }
-    return {"name": tool.get("name"), "description": tool.get("description"), "parameters": parameters}
