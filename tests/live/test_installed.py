@@ -28,6 +28,7 @@ async def test_it_serves(serve, engine):
     for way in WAYS:
         engine.writes(CALLS["hermes"])
         assert (await ask(client, way, tools=[WEATHER])).calls == [OSLO]
+    engine.drops_constraints = True
     engine.writes("[]")
     with pytest.raises(openai.InternalServerError, match="does not fit its schema"):
         await ask(client, "chat", response_format={"type": "json_object"}, enable_thinking=False)
