@@ -19,6 +19,14 @@ class Text(Struct, frozen=True):
     text: str
 
 
+class MessageStart(Text, frozen=True):
+    """In a format with channels, the start of a message that is commentary or follows another. Only a steerable parser
+    gives these. Its text is the break between the two messages, for a reader that joins them.
+    """
+
+    is_commentary: bool
+
+
 class CallStart(Struct, frozen=True):
     """The start of a tool call."""
 

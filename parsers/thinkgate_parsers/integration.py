@@ -4,6 +4,7 @@ The two are released together, so this module may change in any release. Other p
 `thinkgate_parsers.__all__`.
 """
 
+from ._events import MessageStart
 from ._format.catalog import find_format, format_name
 from ._format.description import MarkerPair, stripped
 from ._format.ids import native_id, next_index
@@ -62,6 +63,7 @@ __all__ = [  # noqa: RUF022
     "json_grammar",
     # Reading a reply
     "MarkerSet",
+    "MessageStart",
     "Point",
     "Progress",
     "SteerableParser",

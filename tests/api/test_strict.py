@@ -94,7 +94,7 @@ async def test_a_strict_tool_whose_schema_is_not_valid_can_still_be_called(clien
 async def test_a_sentence_before_a_call_does_not_cost_the_call(client, engine, way):
     engine.always_writes(f"<think>Why.</think>\n\nLet me check.\n\n{CALLS['hermes']}")
     answer = await ask(client, way, tools=[WEATHER], response_format=LEGS)
-    assert answer.summary == ("Why.", "Let me check.", [OSLO], "tool_calls")
+    assert answer.summary == ("Why.\nLet me check.", "", [OSLO], "tool_calls")
 
 
 @pytest.mark.parametrize("prose", ["It has eight legs. ```", "It has legs. " * 200], ids=["short", "endless"])

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from thinkgate_parsers import CallAbort, CallEnd, CallStart, Event, Text
+from thinkgate_parsers import CallAbort, CallEnd, CallStart, Event, Reasoning, Text
 from thinkgate_parsers.integration import MarkerSet
 
 from ..core.prompt import Prompt
@@ -44,10 +44,10 @@ class StopStrings:
     def apply(self, events: list[Event], *, final: bool) -> list[Event]:
         passed: list[Event] = []
         for event in events:
-            if isinstance(event, Text):
+            if type(event) is Text:
                 self._held += event.text
-            passed += self._release(final=not isinstance(event, Text))
-            if not (self.stopped or isinstance(event, Text)):
+            passed += self._release(final=type(event) is not Text)
+            if not (self.stopped or type(event) is Text):
                 passed.append(event)
         return passed + self._release(final=True) if final else passed
 
@@ -74,3 +74,26 @@ class OneCall:
                 self.stopped = True
                 return events[: at + 1]
         return events
+
+
+class TextBesideCalls:
+    """Makes reasoning of the text beside a call, where the answer must be JSON. The SDKs parse all of a reply's text.
+
+    Text before the first call is held back by the reader, which sets `is_calling` as it lets that through.
+    """
+
+    def __init__(self) -> None:
+        self.is_calling = False
+        self._gap = ""  # what parts the text from the reasoning before it
+
+    def apply(self, events: list[Event]) -> list[Event]:
+        passed: list[Event] = []
+        for event in events:
+            self.is_calling |= isinstance(event, CallStart)
+            if not (self.is_calling and isinstance(event, Text)):
+                self._gap = "\n" if isinstance(event, Reasoning | CallStart) else self._gap
+                passed.append(event)
+            elif event.text:
+                passed.append(Reasoning(self._gap + event.text))
+                self._gap = ""
+        return passed

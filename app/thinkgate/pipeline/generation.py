@@ -161,6 +161,7 @@ def _parser(chat: ChatModel, request: Request, goal: Goal, prompt: Prompt) -> St
         whole_calls=chat.config.tool_calls == "whole" or not request.stream,
         recover=chat.config.recover,
     )
+    parser.mark_messages()
     parser.number_calls_from(goal.first_call_index)
     if request.tool_choice.allowed is not None:
         parser.accept_only_offered()

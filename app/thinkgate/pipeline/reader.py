@@ -14,7 +14,7 @@ from ..core.errors import bad_output
 from ..core.events import Event, Finish, Raw
 from ..core.prompt import Prompt
 from ..core.request import Request
-from .filters import Filter, StopStrings
+from .filters import Filter, StopStrings, TextBesideCalls
 from .logprobs import LogprobMatcher
 from .phases import Goal, Outcome, Phase, PhaseEnd, Purpose
 from .transcript import Transcript
@@ -48,6 +48,7 @@ class ReplyReader:
         self._logprobs = None if request.logprobs is None else LogprobMatcher(request.logprobs)
         self._budget: int | None = None
         self._preamble: list[ParserEvent] | None = None  # held until a call follows it
+        self._beside_calls = TextBesideCalls() if goal.tools and goal.answer_schema is not None else None
         self._discarded = ""  # by the last pause
         self._has_call = self._may_interrupt = self.engine_has_finished = False
         self.end = PhaseEnd.FINISHED
@@ -161,12 +162,16 @@ class ReplyReader:
         preamble += events
         if self.end is PhaseEnd.PAUSED:
             self._preamble = None
+            if self._beside_calls:
+                self._beside_calls.is_calling = True
             return preamble
         if sum(len(event.text) for event in preamble if isinstance(event, Text)) > _LONGEST_PREAMBLE:
             self.end = PhaseEnd.RAMBLED
         return []
 
     def _filtered(self, events: list[ParserEvent], *, final: bool = False) -> list[Event]:
+        if self._beside_calls:
+            events = self._beside_calls.apply(events)
         for stage in self._filters:
             events = stage.apply(events, final=final)
             if stage.stopped:

@@ -9,6 +9,7 @@ import re
 from collections import deque
 
 from thinkgate_parsers import CallArguments, CallStart, Event, Reasoning, Text
+from thinkgate_parsers.integration import MessageStart
 
 from ..templates.escaping import ZERO_WIDTH_SPACE, WordTree
 
@@ -36,7 +37,7 @@ class Unescape:
         for event in events:
             if self._run and self._run[0] is not type(event):
                 passed += self._end_run()
-            if isinstance(event, _Fragment):
+            if isinstance(event, _Fragment) and not isinstance(event, MessageStart):
                 passed += self._restored(event)
             elif isinstance(event, CallStart):
                 name = RestoredText(self._words, is_json=False)

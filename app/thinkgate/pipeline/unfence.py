@@ -21,7 +21,7 @@ class Unfence:
     def apply(self, events: list[Event], *, final: bool) -> list[Event]:
         passed: list[Event] = []
         for event in events:
-            passed += self._add(event.text) if isinstance(event, Text) else [*self._flush(), event]
+            passed += self._add(event.text) if type(event) is Text else [*self._flush(), event]
         return passed + self._flush() if final else passed
 
     def _add(self, text: str) -> list[Event]:

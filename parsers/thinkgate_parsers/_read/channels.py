@@ -20,6 +20,7 @@ class Destination(Enum):
 
     REASONING = auto()
     ANSWER = auto()
+    COMMENTARY = auto()  # text for the user that is not yet the answer
     CALLS = auto()
     NOWHERE = auto()
 
@@ -36,6 +37,7 @@ class ChannelReader:
     def __init__(self, state: ReaderState, channels: Channels) -> None:
         self._state, self._cursor, self._output, self._channels = state, state.cursor, state.output, channels
         self._calls = CallReader(state)
+        self._commentary_words = {*_WORDS.findall(channels.preamble_header)} - {*_WORDS.findall(channels.answer_header)}
 
     def read(self) -> Step[None]:
         state, cursor, channels = self._state, self._cursor, self._channels
@@ -64,7 +66,7 @@ class ChannelReader:
                 yield from self._body(destination, name)
             elif not ending and not self._is_only_markup(raw):
                 self._output.text(raw)  # no header after all: nothing may be lost
-                yield from self._body(Destination.ANSWER, "")
+                yield from self._body(Destination.ANSWER, "", has_header=False)
             elif ending in state.format.end and state.recover and not header.strip():
                 yield from self._after_end_token()
 
@@ -145,9 +147,11 @@ class ChannelReader:
         if channels.foreign and any(word.startswith(channels.foreign) for word in others):
             return Destination.NOWHERE, ""
         is_reasoning = any(word in channels.reasoning for word in words)
+        if not is_reasoning and self._commentary_words.intersection(words):
+            return Destination.COMMENTARY, ""
         return Destination.REASONING if is_reasoning else Destination.ANSWER, ""
 
-    def _body(self, destination: Destination, name: str) -> Step[None]:
+    def _body(self, destination: Destination, name: str, *, has_header: bool = True) -> Step[None]:
         state, output, closers = self._state, self._output, self._channels.close
         state.thinking = Thinking.OPEN if destination is Destination.REASONING else Thinking.CLOSED
         if destination is Destination.REASONING:
@@ -164,6 +168,8 @@ class ChannelReader:
             else:
                 yield from state.reach(Point.ANSWER)
                 state.has_reply = True
+                if has_header:
+                    output.begin_message(is_commentary=destination is Destination.COMMENTARY)
             yield from self._text(output.text, is_answer=True)
         yield from self._cursor.take(closers)
 

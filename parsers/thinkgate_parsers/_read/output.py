@@ -10,13 +10,24 @@ from .whitespace import ReasoningTrimmer, TextTrimmer
 class Output:
     """One reply's list of events, and the three writers that add to it: for reasoning, text and calls."""
 
-    __slots__ = ("_reasoning", "_text", "calls", "events", "fences", "reasoning", "recoveries", "slips")
+    __slots__ = (
+        "_reasoning",
+        "_text",
+        "calls",
+        "events",
+        "fences",
+        "marks_messages",
+        "reasoning",
+        "recoveries",
+        "slips",
+    )
 
     def __init__(self, format: Format, *, expects_calls: bool, whole_calls: bool) -> None:
         self.events: list[Event] = []
         self.recoveries: list[Recovery] = []
         self.slips: dict[Slip, int] = {}  # of the call being read, by position; they count once it is complete
         self.fences = CodeFences()
+        self.marks_messages = False
         self.calls = CallBuffer(self.events, format, whole_calls=whole_calls)
         self._text = TextTrimmer(self.events, trims_before_calls=expects_calls and format.trim)
         self._reasoning = ReasoningTrimmer(self.events)
@@ -42,6 +53,9 @@ class Output:
     @property
     def last_reasoning(self) -> str:
         return self._reasoning.last
+
+    def begin_message(self, *, is_commentary: bool) -> None:
+        self._text.begin_message(is_commentary=is_commentary, marked=self.marks_messages)
 
     def end_reasoning(self) -> None:
         self._reasoning.end_block()

@@ -27,6 +27,10 @@ class SteerableParser(Parser):
         """Makes a call to any other tool text."""
         self._state.only_offered = True
 
+    def mark_messages(self) -> None:
+        """Has the parser give MessageStart events."""
+        self._output.marks_messages = True
+
     def number_calls_from(self, index: int) -> None:
         self._output.calls.index = index
 

@@ -3,7 +3,7 @@
 Which of the two a run of whitespace is depends on what follows it, so it waits here until that is known.
 """
 
-from .._events import Event, Reasoning, Text
+from .._events import Event, MessageStart, Reasoning, Text
 
 _NEWLINES = "\r\n"
 
@@ -47,16 +47,17 @@ class TextTrimmer:
     longer text.
     """
 
-    __slots__ = ("_after_call", "_events", "_has_emitted", "_in_text", "_skips_newlines", "_space", "_trims")
+    __slots__ = ("_after_call", "_events", "_has_emitted", "_in_text", "_next", "_skips_newlines", "_space", "_trims")
 
     def __init__(self, events: list[Event], *, trims_before_calls: bool) -> None:
         self._events, self._trims = events, trims_before_calls
         self._space: list[str] = []  # dropped if a call comes next
         self._in_text = False  # text has been emitted since the last call
         self._has_emitted = self._after_call = self._skips_newlines = False
+        self._next: Text | None = None  # goes before the next text, if any comes
 
     def add(self, text: str) -> None:
-        if self._in_text and not self._space and not (self._trims and text[-1:].isspace()):
+        if self._in_text and not self._space and not self._next and not (self._trims and text[-1:].isspace()):
             if text:
                 self._events.append(Text(text))
         elif body := text.rstrip():
@@ -74,6 +75,13 @@ class TextTrimmer:
     @property
     def is_after_call(self) -> bool:
         return self._after_call and not self._in_text
+
+    def begin_message(self, *, is_commentary: bool, marked: bool) -> None:
+        """A blank line parts a message's text from that of the one before."""
+        gap = "\n\n" if self._has_emitted else ""
+        self._next = (
+            MessageStart(gap, is_commentary) if marked and (gap or is_commentary) else Text(gap) if gap else None
+        )
 
     def follow_reasoning(self) -> None:
         self._skips_newlines = not self._has_emitted
@@ -93,6 +101,7 @@ class TextTrimmer:
         if self._skips_newlines:
             text = text.lstrip(_NEWLINES)
         if text:
-            self._events.append(Text(text))
+            self._events += (self._next, Text(text)) if self._next else (Text(text),)
+            self._next = None
             self._in_text = self._has_emitted = True
             self._skips_newlines = False
