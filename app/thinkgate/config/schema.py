@@ -158,7 +158,7 @@ class Config(Settings):
     models: Annotated[dict[str, ModelConfig], AfterValidator(_distinct_names)] = Field(min_length=1)
     api_keys: list[Key] = []
     cors_origins: list[str] = []
-    reasoning_field: Literal["reasoning_content", "reasoning"] = "reasoning_content"
+    reasoning_field: Literal["reasoning_content", "reasoning", "both"] = "reasoning_content"
     responses_reasoning: Literal["both", "summary"] = "both"
     store: Annotated[StoreConfig, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)] = StoreConfig()
     limits: Limits = Limits()

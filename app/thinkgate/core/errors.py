@@ -13,6 +13,7 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.message, self.code, self.param = status, message, code, param
+        self.headers: dict[str, str] = {}
 
 
 class PromptTooLong(ApiError):

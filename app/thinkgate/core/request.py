@@ -79,6 +79,7 @@ class AnswerSchema:
 
     schema: Json
     param: str  # what the client's dialect calls it, for errors
+    description: str = ""
 
 
 @dataclass(frozen=True, slots=True)

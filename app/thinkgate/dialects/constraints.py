@@ -73,14 +73,14 @@ class ConstraintFields(BaseModel):
 
 def format_binding(wanted: Json | None, param: str) -> Binding | None:
     """What a `response_format` or its like asks for. A schema may stand beside its type, or one level down."""
-    fields = {key: value for key, value in (wanted or {}).items() if value is not None}
+    fields = _given(wanted or {})
     if isinstance(inner := fields.get("json_schema"), dict):
-        fields = inner | {"type": fields.get("type")}
+        fields = {"schema": _ANY_OBJECT} | _given(inner) | {"type": fields.get("type")}
     match fields.get("type") or "text", fields:
         case "text", _:
             return None
         case "json_schema" | "json_object" | "json", {"schema": dict(schema)}:
-            return AnswerSchema(schema, param)
+            return AnswerSchema(schema, param, str(fields.get("description", "")))
         case "json_object", _:
             return AnswerSchema(_ANY_OBJECT, param)
         case "json_schema" | "json", _:
@@ -90,3 +90,7 @@ def format_binding(wanted: Json | None, param: str) -> Binding | None:
         case ("regex", {"regex": str(pattern)}) | ("regex_schema", {"regex_schema": str(pattern)}):
             return AnswerGrammar(Regex(pattern), param)
     raise unsupported(param, "its type must be text, json_object or json_schema")
+
+
+def _given(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}

@@ -10,7 +10,7 @@ INPUT = "input"  # the one parameter of a custom tool
 def as_function(tool: Json) -> Json:
     description = "The tool's whole input, as raw text."
     match tool.get("format"):
-        case {"type": "grammar", "definition": str(definition), **rest}:
+        case {"definition": str(definition), **rest} | {"grammar": {"definition": str(definition), **rest}}:
             description += f" It must fit this {rest.get('syntax', '')} grammar:\n{definition}"
     parameters = {
         "type": "object",

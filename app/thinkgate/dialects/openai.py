@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ..core.completion import TokenLogprob
 from ..core.errors import ApiError, bad_request, unsupported
@@ -33,6 +33,12 @@ class SharedFields(ExtensionFields):
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
+    moderation: Any = None
+
+    @field_validator("moderation")
+    @classmethod
+    def _refuse(cls, _: object) -> None:
+        raise ValueError("the gateway has no moderation model, and so could block nothing")
 
 
 def error_fields(error: ApiError) -> Json:

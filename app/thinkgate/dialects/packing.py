@@ -8,6 +8,7 @@ import base64
 
 ENCRYPTED_CONTENT = "tg1."  # of a reasoning item
 SIGNATURE = "tgs1."  # of a thinking block
+COMPACTION = "tgc1."  # of the summary in a compaction item
 
 
 def pack(prefix: str, text: str) -> str:

@@ -79,4 +79,6 @@ def _dialects(gateway: Gateway) -> list[Dialect]:
 
 
 async def _no_route(http: Request, error: HTTPException) -> Response:
-    raise ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path[:200]}", code="unknown_route")
+    failure = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path[:200]}", code="unknown_route")
+    failure.headers.update(error.headers or {})  # a 405 has `Allow`
+    raise failure

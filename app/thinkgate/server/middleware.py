@@ -58,7 +58,8 @@ class RequestMiddleware:
             entry.status = CLIENT_LEFT
         except Exception as error:
             failure = entry.record_failure(error)
-            response = JSONResponse(dialect.error_body(failure), failure.status, _ERROR_HEADERS.get(failure.status))
+            extra = _ERROR_HEADERS.get(failure.status, {}) | failure.headers
+            response = JSONResponse(dialect.error_body(failure), failure.status, extra)
             if failure.code == "invalid_model_output":  # the SDKs would ask again, and pay for each reply
                 response.headers["x-should-retry"] = "false"
             await response(scope, receive, send_with_id)

@@ -41,10 +41,12 @@ def status_routes(gateway: Gateway) -> APIRouter:
         model = await gateway.models.find(name)
         return await _card(name if name in gateway.models.aliases else model.name, model)
 
+    @router.head("/health", include_in_schema=False)
     @router.get("/health")
     async def health() -> Json:
         return {"status": "ok"}
 
+    @router.head("/ready", include_in_schema=False)
     @router.get("/ready")
     async def ready(http: Request) -> Response:
         listing = await _state(gateway.models.refresh())

@@ -28,9 +28,10 @@ def explain_calls(format: Format) -> str:
     )
 
 
-def ask_for_json(schema: Json) -> str:
+def ask_for_json(schema: Json, description: str) -> str:
     request = "Give your final answer as JSON alone, with no code fence and no other text."
-    return f"{request} It must fit this JSON Schema:\n{json.dumps(schema, ensure_ascii=False)}"
+    request = f"{request} {description}\n" if description else f"{request} "
+    return f"{request}It must fit this JSON Schema:\n{json.dumps(schema, ensure_ascii=False)}"
 
 
 def tool_result(name: str, result: str) -> str:

@@ -93,8 +93,8 @@ def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], g
     enabled = False if thinking.prefers_off and can_turn_off else thinking.enabled
     kwargs = profile.thinking_kwargs.kwargs(enabled, thinking.effort, given)
     notes = []
-    if request.answer_schema is not None:
-        notes.append(instructions.ask_for_json(escaper.for_template(request.answer_schema.schema)))
+    if wanted := request.answer_schema:
+        notes.append(instructions.ask_for_json(*escaper.for_template([wanted.schema, wanted.description])))
     is_off = thinking.effort == "none" or False in (enabled, given.get("enable_thinking"))
     if profile.off_word and is_off:
         notes.append(profile.off_word)

@@ -1,9 +1,9 @@
 """A Chat Completions body, as the one request."""
 
 import json
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from thinkgate_parsers import ToolCall
 
@@ -12,6 +12,7 @@ from ...core.json import Json
 from ...core.request import Effort, Request, Role, Tool, ToolChoice, Turn
 from ..bodies import Options, validated
 from ..constraints import format_binding
+from ..custom_tools import INPUT, as_function
 from ..extensions import Stops, TokenLimit
 from ..openai import Content, SharedFields, parts_of
 from ..tools import force_tool, function_tool, offer_tools
@@ -28,11 +29,31 @@ class PastFunction(BaseModel):
     arguments: Any = None
 
 
+class PastCustomTool(BaseModel):
+    """The custom tool of a call in the history."""
+
+    name: str
+    input: str = ""
+
+
 class PastCall(BaseModel):
     """A call in the history."""
 
     id: str | None = None
-    function: PastFunction
+    function: PastFunction | None = None
+    custom: PastCustomTool | None = None
+
+    @model_validator(mode="after")
+    def _has_a_target(self) -> Self:
+        if not (self.function or self.custom):
+            raise ValueError("a call needs 'function' or 'custom'")
+        return self
+
+    def as_call(self) -> ToolCall:
+        if self.custom:
+            return ToolCall(self.id or "", self.custom.name, _as_text({INPUT: self.custom.input}))
+        assert self.function
+        return ToolCall(self.id or "", self.function.name, _as_text(self.function.arguments))
 
 
 class ChatMessage(BaseModel):
@@ -72,6 +93,9 @@ class ChatBody(SharedFields):
     functions: list[Json] = []
     function_call: Literal["none", "auto"] | Json = "auto"
     modalities: list[str] = []
+
+    def custom_tools(self) -> frozenset[str]:
+        return frozenset(tool["custom"]["name"] for tool in self.tools if tool.get("type") == "custom")
 
 
 def decode(body: ChatBody, size: int = 0) -> Request:
@@ -120,7 +144,7 @@ def _assistant(message: ChatMessage, place: str) -> Turn:
         content = [part for part in content if isinstance(part, str) or part.get("type") not in _THOUGHTS]
         reasoning = reasoning or "\n".join(_thought(part, place) for part in thoughts)
     past = message.tool_calls or ([PastCall(function=message.function_call)] if message.function_call else [])
-    calls = tuple(ToolCall(call.id or "", call.function.name, _as_text(call.function.arguments)) for call in past)
+    calls = tuple(call.as_call() for call in past)
     text = text_of(parts_of(content, place)) or message.refusal
     return Turn("assistant", parts_of(text, place), reasoning, calls)
 
@@ -137,13 +161,14 @@ def _as_text(arguments: object) -> str:
 def _tools(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
     tools, parallel = [], body.parallel_tool_calls
     for at, tool in enumerate(body.tools):
-        if tool.get("type", "function") != "function":
-            raise unsupported(f"tools[{at}].type", "this route takes only function tools")
-        tools.append(function_tool(tool.get("function"), f"tools[{at}].function"))
+        if (kind := tool.get("type", "function")) not in ("function", "custom"):
+            raise unsupported(f"tools[{at}].type", "this route takes only function tools and custom tools")
+        is_custom = kind == "custom" and isinstance(tool.get(kind), dict)
+        tools.append(function_tool(as_function(tool[kind]) if is_custom else tool.get(kind), f"tools[{at}].{kind}"))
     match body.tool_choice:
         case str(mode):
             return offer_tools(tools, mode, None, parallel=parallel)
-        case {"function": {"name": name}}:
+        case {"function": {"name": name}} | {"custom": {"name": name}}:
             return force_tool(tools, name)
         case {"allowed_tools": {"tools": list(allowed), **rest}}:
             return offer_tools(tools, rest.get("mode", "auto"), map(_name_of, allowed), parallel=parallel)
@@ -160,6 +185,6 @@ def _functions(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
 
 def _name_of(tool: object) -> object:
     match tool:
-        case {"function": {"name": name}} | {"name": name}:
+        case {"function": {"name": name}} | {"custom": {"name": name}} | {"name": name}:
             return name
     return tool

@@ -10,12 +10,12 @@ from .encode import ChunkEncoder, CompletionEncoder, ReplyStyle
 
 
 class ChatDialect(OpenAIDialect):
-    """Chat Completions. `reasoning_field` is the name that its replies give to the reasoning."""
+    """Chat Completions. `reasoning_field` is the name that its replies give to the reasoning, or `both`."""
 
     prefixes = ("/",)  # so it also answers for the gateway's own routes, and for unknown ones
 
     def __init__(self, reasoning_field: str) -> None:
-        self._reasoning_field = reasoning_field
+        self._reasoning_fields = ("reasoning_content", "reasoning") if reasoning_field == "both" else (reasoning_field,)
 
     def routes(self) -> list[Route]:
         return [Route("POST", "/v1/chat/completions", self._complete, "Create a chat completion", ChatBody)]
@@ -23,8 +23,9 @@ class ChatDialect(OpenAIDialect):
     async def _complete(self, incoming: Incoming) -> Exchange:
         body, request = await read_chat(incoming)
         style = ReplyStyle(
-            reasoning_fields=(self._reasoning_field,) if body.shows_reasoning else (),
+            reasoning_fields=self._reasoning_fields if body.shows_reasoning else (),
             as_function_call=bool(body.functions),
+            custom_tools=body.custom_tools(),
             include_usage=bool(body.stream_options.include_usage),
         )
         return Exchange(request, (ChunkEncoder if request.stream else CompletionEncoder)(request, style))

@@ -7,13 +7,14 @@ from typing import assert_never
 
 from msgspec.json import encode
 
-from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Message, Reasoning, Text
+from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Message, Reasoning, Text, ToolCall
 
 from ...core.errors import ApiError
 from ...core.events import Event, Finish, Logprobs, Raw, Usage, message_of
 from ...core.json import Json
 from ...core.request import Request
 from ..base import Encoder, StreamEncoder
+from ..custom_tools import custom_input
 from ..openai import error_fields, logprob_entries
 
 _DONE = b"data: [DONE]\n\n"
@@ -26,6 +27,7 @@ class ReplyStyle:
 
     reasoning_fields: tuple[str, ...] = ("reasoning_content",)  # the reasoning goes out under each of these
     as_function_call: bool = False  # it sent `functions`, and so reads `function_call`
+    custom_tools: frozenset[str] = frozenset()  # calls to these have raw text in place of arguments
     include_usage: bool = False
 
     def finish_reason(self, finish: Finish) -> str:
@@ -56,12 +58,13 @@ class ChunkEncoder(StreamEncoder):
 
     def __init__(self, request: Request, style: ReplyStyle) -> None:
         self._identity = _identity(request, "chat.completion.chunk")
-        start = b"data: " + encode(self._identity)[:-1]
+        start = b"data: " + encode(self._identity | ({"usage": None} if style.include_usage else {}))[:-1]
         self._starts = [b'%s,"choices":[{"index":%d,"delta":{' % (start, index) for index in range(request.n)]
         self._style = style
         self._reasoning_keys = [b'"%s":' % name.encode() for name in style.reasoning_fields]
         self._calls = [-1] * request.n  # the index of each choice's latest call
         self._logprobs: list[Json] = []
+        self._custom: dict[int, list[Event]] = {}  # each choice's unfinished call to a custom tool
 
     def open(self) -> bytes:
         return b"".join(start + b'"role":"assistant","content":""' + _UNFINISHED for start in self._starts)
@@ -75,18 +78,19 @@ class ChunkEncoder(StreamEncoder):
                     if keys := self._reasoning_keys:
                         text = encode(event.text)
                         parts += (start, (text + b",").join(keys), text, _UNFINISHED)
+                case _ if index in self._custom and isinstance(event, CallArguments | CallEnd | CallAbort):
+                    parts += (start, delta, _UNFINISHED) if (delta := self._custom_delta(index, event)) else ()
+                case CallStart() if event.name in self._style.custom_tools:
+                    self._custom[index] = [event]
                 case CallArguments() if self._style.as_function_call:
                     parts += (start, b'"function_call":{"arguments":', encode(event.text), b"}", _UNFINISHED)
                 case CallArguments():
                     call = b'"tool_calls":[{"index":%d,"function":{"arguments":' % self._calls[index]
                     parts += (start, call, encode(event.text), b"}}]", _UNFINISHED)
                 case Text():
-                    parts += (
-                        start,
-                        b'"content":',
-                        encode(event.text),
-                        self._ending(None) if self._logprobs else _UNFINISHED,
-                    )
+                    if event.text:
+                        ending = self._ending(None) if self._logprobs else _UNFINISHED
+                        parts += (start, b'"content":', encode(event.text), ending)
                 case CallStart() if self._style.as_function_call:
                     parts += (start, b'"function_call":', encode({"name": event.name, "arguments": ""}), _UNFINISHED)
                 case CallStart():
@@ -96,6 +100,8 @@ class ChunkEncoder(StreamEncoder):
                     parts += (start, b'"tool_calls":', encode(calls), _UNFINISHED)
                 case Logprobs():
                     self._logprobs = logprob_entries(event.entries)
+                case Finish("tool_calls") if self._style.custom_tools and self._calls[index] < 0:
+                    parts += (start, self._ending("stop"))  # its only call was malformed, and went out as text
                 case Finish():
                     parts += (start, self._ending(self._style.finish_reason(event)))
                 case CallEnd() | CallAbort() | Raw():
@@ -114,6 +120,17 @@ class ChunkEncoder(StreamEncoder):
 
     async def fail(self, error: ApiError, usage: Usage) -> bytes:
         return b"data: %s\n\n" % encode({"error": error_fields(error)}) + _DONE
+
+    def _custom_delta(self, index: int, event: CallArguments | CallEnd | CallAbort) -> bytes:
+        """A custom tool's call is sent only once it is whole, since half of a raw input does not look broken."""
+        self._custom[index].append(CallEnd() if isinstance(event, CallAbort) else event)
+        if isinstance(event, CallArguments):
+            return b""
+        (call,) = message_of(self._custom.pop(index)).calls
+        if isinstance(event, CallAbort):
+            return b"" if event.cut else b'"content":' + encode(call.arguments)
+        self._calls[index] += 1
+        return b'"tool_calls":' + encode([{"index": self._calls[index]} | _call(call, self._style)])
 
     def _ending(self, finish: str | None) -> bytes:
         logprobs, self._logprobs = {"content": self._logprobs, "refusal": None} if self._logprobs else None, []
@@ -152,8 +169,11 @@ def assistant_message(reply: Message, style: ReplyStyle) -> Json:
     if reply.calls and style.as_function_call:
         message["function_call"] = {"name": reply.calls[0].name, "arguments": reply.calls[0].arguments}
     elif reply.calls:
-        message["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in reply.calls
-        ]
+        message["tool_calls"] = [_call(call, style) for call in reply.calls]
     return message
+
+
+def _call(call: ToolCall, style: ReplyStyle) -> Json:
+    if call.name in style.custom_tools:
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call.arguments)}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

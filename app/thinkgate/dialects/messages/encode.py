@@ -67,7 +67,8 @@ class MessageEncoder(StreamEncoder):
                 case Reasoning(text):
                     self._write("thinking", text)
                 case Text(text):
-                    self._write("text", text)
+                    if text:
+                        self._write("text", text)
                 case CallArguments(text):
                     self._write("tool_use", text)
                 case CallStart():

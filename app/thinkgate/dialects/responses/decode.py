@@ -2,15 +2,17 @@
 
 from typing import Any
 
+from pydantic import BaseModel
+
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Request, TextPart, Tool, ToolChoice, Turn
-from ..bodies import Options
+from ..bodies import Options, validated
 from ..constraints import format_binding
-from ..extensions import TokenLimit
+from ..extensions import ReasoningOptions, TokenLimit
 from ..openai import SharedFields
 from ..tools import force_tool, offer_tools
-from .items import kind_of, to_turns
+from .items import TOOL_LISTS, kind_of, to_turns
 from .tools import Toolbox
 
 
@@ -18,6 +20,21 @@ class TextOptions(Options):
     """A body's `text`."""
 
     format: Json | None = None
+    verbosity: Any = None
+
+
+class CacheOptions(Options):
+    """A body's `prompt_cache_options`."""
+
+    prewarm: bool | None = None  # asks only to fill the prefix cache
+
+
+class ConfigurationUpdate(BaseModel):
+    """An input item that changes the request's settings."""
+
+    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = TextOptions()
+    tools: Json = {}
 
 
 class ResponsesBody(SharedFields):
@@ -32,6 +49,10 @@ class ResponsesBody(SharedFields):
     previous_response_id: str | None = None
     metadata: Json = {}
     prompt_cache_key: str | None = None
+    prompt_cache_options: CacheOptions = CacheOptions()
+    prompt_cache_retention: Any = None
+    max_tool_calls: int | None = None  # it limits only hosted tools
+    user: str | None = None
     safety_identifier: str | None = None
     background: bool = False
     conversation: Any = None
@@ -60,14 +81,22 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
     toolbox = Toolbox()
     toolbox.add(body.tools, "tools")
     first_new = len(items) - len(body.items())
+    effort, answer_format = None, body.text.format
     for at, item in enumerate(items):
-        if kind_of(item) == "additional_tools":
+        if (kind := kind_of(item)) in TOOL_LISTS:
             toolbox.add(item.get("tools"), f"input[{at - first_new}].tools")
+        elif kind == "configuration_update":
+            update = validated(ConfigurationUpdate, item, place := f"input[{at - first_new}]")
+            effort, answer_format = update.reasoning.effort or effort, update.text.format or answer_format
+            toolbox.update(update.tools, f"{place}.tools")
     turns = ([Turn("system", (TextPart(body.instructions),))] if body.instructions else []) + to_turns(items, first_new)
     if not turns:
         raise bad_request("'input' must hold at least one message.", "input")
     tools, tool_choice = _tools(body, toolbox)
-    answer_schema, answer_grammar = body.answer_constraint(format_binding(body.text.format, "text.format"))
+    if note := toolbox.describe_namespaces(tools):
+        after_system = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
+        turns.insert(after_system, Turn("system", (TextPart(note),)))
+    answer_schema, answer_grammar = body.answer_constraint(format_binding(answer_format, "text.format"))
     request = Request(
         model=body.model,
         turns=turns,
@@ -76,8 +105,8 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
         answer_schema=answer_schema,
         answer_grammar=answer_grammar,
         sampling=body.as_sampling(),
-        thinking=body.thinking_options(),
-        max_tokens=body.n_predict or body.max_output_tokens,
+        thinking=body.thinking_options(effort),
+        max_tokens=1 if body.prompt_cache_options.prewarm else body.n_predict or body.max_output_tokens,
         logprobs=body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None),
         template_kwargs=body.template_kwargs(),
         other_fields=body.model_extra or {},
@@ -91,9 +120,9 @@ def _tools(body: ResponsesBody, toolbox: Toolbox) -> tuple[tuple[Tool, ...], Too
     match body.tool_choice:
         case str(mode):
             return offer_tools(toolbox.functions, mode, None, parallel=body.parallel_tool_calls)
-        case {"type": "function" | "custom"}:
-            return force_tool(toolbox.functions, toolbox.chosen(body.tool_choice)[0])
+        case {"type": kind} if kind != "namespace" and (chosen := toolbox.chosen(body.tool_choice)):
+            return force_tool(toolbox.functions, chosen[0])
         case {"type": "allowed_tools", "tools": list(allowed)} as choice:
             names = [name for entry in allowed for name in toolbox.chosen(entry)]
             return offer_tools(toolbox.functions, choice.get("mode", "auto"), names, parallel=body.parallel_tool_calls)
-    raise unsupported("tool_choice", "only a function or a custom tool can be chosen")
+    raise unsupported("tool_choice", "only a tool that the client runs can be chosen")

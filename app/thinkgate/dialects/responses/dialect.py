@@ -10,10 +10,11 @@ from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.offload import off_loop_if_large
 from ...store.responses import Store
-from ..base import Exchange, Incoming, Route
+from ..base import Count, Exchange, Incoming, Route
 from ..bodies import validated
 from ..extensions import read_body
 from ..openai import OpenAIDialect
+from .compaction import CompactionEncoder, summary_request
 from .decode import ResponsesBody, decode
 from .encode import ResponseEncoder
 from .items import as_listed, kind_of
@@ -38,23 +39,32 @@ class ResponsesDialect(OpenAIDialect):
     def routes(self) -> list[Route]:
         return [
             Route("POST", "/v1/responses", self._create, "Create a response", ResponsesBody),
+            Route("POST", "/v1/responses/input_tokens", self._count, "Count a response's input tokens", ResponsesBody),
+            Route("POST", "/v1/responses/compact", self._compact, "Compact a conversation", ResponsesBody),
             Route("GET", "/v1/responses/{response_id}", self._retrieve, "Get a stored response"),
             Route("DELETE", "/v1/responses/{response_id}", self._delete, "Delete a stored response"),
             Route("GET", "/v1/responses/{response_id}/input_items", self._input_items, "List its input"),
         ]
 
     async def _create(self, incoming: Incoming) -> Exchange:
-        data, store = incoming.body, self._store
-        body = await read_body(ResponsesBody, incoming)
-        body.check()
-        items, stored_size = await self._conversation(incoming.owner, body)
-        size = len(data) + stored_size
+        store = self._store
+        body, items, size = await self._read(incoming)
         request, toolbox = await off_loop_if_large(size, lambda: decode(body, items, size))
         keep = None
         if body.store and store.enabled:
             await store.ready("store")  # so that its absence is an HTTP status, and costs no generation
             keep = partial(store.save, incoming.owner, items)
         return Exchange(request, ResponseEncoder(body, toolbox, keep, reasoning_as_text=self._reasoning_as_text))
+
+    async def _count(self, incoming: Incoming) -> Count:
+        body, items, size = await self._read(incoming)
+        request, _ = await off_loop_if_large(size, lambda: decode(body, items, size))
+        return Count(request, lambda tokens: {"object": "response.input_tokens", "input_tokens": tokens})
+
+    async def _compact(self, incoming: Incoming) -> Exchange:
+        body, items, size = await self._read(incoming)
+        request, _ = await off_loop_if_large(size, lambda: decode(body, items, size))
+        return Exchange(summary_request(request), CompactionEncoder(items))
 
     async def _retrieve(self, incoming: Incoming) -> bytes:
         if incoming.query.get("stream") == "true":
@@ -70,6 +80,13 @@ class ResponsesDialect(OpenAIDialect):
         outputs = len(json.decode(await self._store.document(incoming.owner, response_id))["output"])
         chain = await self._store.conversation(incoming.owner, response_id)
         return json.encode(_page(chain[: len(chain) - outputs], page))
+
+    async def _read(self, incoming: Incoming) -> tuple[ResponsesBody, list[Json], int]:
+        """The body, its whole conversation, and the size in bytes of both."""
+        body = await read_body(ResponsesBody, incoming)
+        body.check()
+        items, stored_size = await self._conversation(incoming.owner, body)
+        return body, items, len(incoming.body) + stored_size
 
     async def _conversation(self, owner: str, body: ResponsesBody) -> tuple[list[Json], int]:
         """All items that the request stands for, and the size in bytes of those that came from the store."""

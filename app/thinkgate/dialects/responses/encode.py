@@ -1,6 +1,5 @@
 """Events as a response: its stream of events, and the object that they add up to."""
 
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -9,29 +8,29 @@ from typing import assert_never
 from msgspec.json import encode
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text
+from thinkgate_parsers.integration import MessageStart
 
 from ...core.errors import OVERFLOW, ApiError
 from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Usage
 from ...core.json import Json
-from ...core.sampling import Sampling
 from ..base import StreamEncoder
 from ..openai import error_fields, logprob_entries
 from .decode import ResponsesBody
-from .output import CustomCallItem, EventWriter, FunctionCallItem, Item, MessageItem, ReasoningItem
+from .document import new_response, sampling_fields, usage_fields
+from .output import (
+    ClientToolCallItem,
+    CustomCallItem,
+    EventWriter,
+    FunctionCallItem,
+    Item,
+    MessageItem,
+    ReasoningItem,
+    WholeCallItem,
+)
 from .tools import Toolbox
 
 Keep = Callable[[Json], Awaitable[None]]
-_ECHOED = (
-    "model",
-    "instructions",
-    "previous_response_id",
-    "max_output_tokens",
-    "tool_choice",
-    "parallel_tool_calls",
-    "metadata",
-    "prompt_cache_key",
-    "safety_identifier",
-)
+_CALL_ITEMS = {"function": FunctionCallItem, "custom": CustomCallItem}
 
 
 class ResponseEncoder(StreamEncoder):
@@ -41,14 +40,15 @@ class ResponseEncoder(StreamEncoder):
         self._toolbox, self._keep, self._reasoning_as_text = toolbox, keep, reasoning_as_text
         self._streams, self._shows_reasoning = body.stream, body.shows_reasoning
         self._writer = EventWriter(streams=body.stream)
-        self._response = _new_response(body) | {"store": keep is not None}
+        self._response = new_response(body) | {"store": keep is not None}
         self._output: list[Json] = []
         self._item: Item | None = None
         self._logprobs: list[Json] = []
-        self._truncated = False
+        self._truncated, self._warms_cache = False, body.prompt_cache_options.prewarm
+        self._phase = ""  # of the next message
 
     def prepared(self, preparation: Preparation) -> None:
-        self._response |= _sampling_fields(preparation.sampling)
+        self._response |= sampling_fields(preparation.sampling)
 
     def open(self) -> bytes:
         self._writer.send("response.created", {"response": self._response})
@@ -59,18 +59,21 @@ class ResponseEncoder(StreamEncoder):
         return self._writer.take()
 
     def encode(self, index: int, events: list[Event]) -> bytes:
-        for event in events:
+        for event in () if self._warms_cache else events:
             match event:
                 case Reasoning() if self._shows_reasoning:
                     (self._item if type(self._item) is ReasoningItem else self._reasoning()).add(event.text)
                 case CallArguments():
                     assert self._item
                     self._item.add(event.text)
+                case MessageStart():
+                    self._end("completed")
+                    self._phase = "commentary" if event.is_commentary else "final_answer"
                 case Text():
                     self._text(event.text)
                 case CallStart():
                     target = self._toolbox.target(event.name)
-                    kind = CustomCallItem if target.is_custom else FunctionCallItem
+                    kind = _CALL_ITEMS.get(target.kind, ClientToolCallItem)
                     self._begin(kind(self._writer, self._end("completed"), event.id, target))
                 case CallEnd():
                     self._end("completed")
@@ -123,7 +126,7 @@ class ResponseEncoder(StreamEncoder):
     def _text(self, text: str) -> None:
         item = self._item
         if not isinstance(item, MessageItem):
-            self._begin(item := MessageItem(self._writer, self._end("completed")))
+            self._begin(item := MessageItem(self._writer, self._end("completed"), self._phase))
         if self._logprobs:
             item.add_scored(text, self._logprobs)
             self._logprobs = []
@@ -134,8 +137,9 @@ class ResponseEncoder(StreamEncoder):
         """Ends a call that went wrong. Only a malformed one gets a done event, on which clients report its JSON."""
         if type(self._item) is FunctionCallItem and not cut:
             self._end("incomplete")
-        elif isinstance(self._item, CustomCallItem) and not cut:
-            self._text(self._take_item().snapshot("incomplete")["input"])
+        elif isinstance(item := self._item, WholeCallItem) and not cut:
+            self._item = None
+            self._text(item.arguments)
         elif isinstance(self._item, FunctionCallItem):
             self._abandon()
 
@@ -145,7 +149,7 @@ class ResponseEncoder(StreamEncoder):
         return item
 
     def _abandon(self) -> None:
-        if self._item and not isinstance(self._item, CustomCallItem):
+        if self._item and not isinstance(self._item, WholeCallItem):
             self._output.append(self._item.snapshot("incomplete"))
         self._item = None
 
@@ -161,40 +165,4 @@ class ResponseEncoder(StreamEncoder):
         return len(self._output)
 
     def _final(self, status: str, usage: Usage) -> Json:
-        counts = {
-            "input_tokens": usage.prompt,
-            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
-            "output_tokens": usage.completion,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
-            "total_tokens": usage.prompt + usage.completion,
-        }
-        return self._response | {"status": status, "output": self._output, "usage": counts}
-
-
-def _new_response(body: ResponsesBody) -> Json:
-    """Every key that the SDK or the Open Responses schema requires."""
-    unset = dict.fromkeys(("description", "parameters", "strict"))
-    return {name: getattr(body, name) for name in _ECHOED} | {
-        "id": f"resp_{secrets.token_hex(16)}",
-        "object": "response",
-        "created_at": int(time.time()),
-        "status": "in_progress",
-        "output": [],
-        "tools": [
-            {"type": "function"} | unset | t if t.get("type", "function") == "function" else t for t in body.tools
-        ],
-        "text": {"format": body.text.format or {"type": "text"}},
-        "reasoning": body.reasoning.model_dump(include={"effort", "summary"}),
-        **_sampling_fields(body.as_sampling()),
-        "top_logprobs": body.top_logprobs or 0,
-        "truncation": "disabled",
-        "background": False,
-        "service_tier": "default",
-        **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", "max_tool_calls")),
-    }
-
-
-def _sampling_fields(sampling: Sampling) -> Json:
-    """A response must state these four. One that is left to the engine is given as OpenAI's default."""
-    defaults = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
-    return {name: sampling.given().get(name, default) for name, default in defaults.items()}
+        return self._response | {"status": status, "output": self._output, "usage": usage_fields(usage)}

@@ -2,25 +2,28 @@
 
 import json
 import logging
+from collections import defaultdict, deque
 from typing import Literal
 
+from msgspec import structs
 from pydantic import BaseModel
 
 from thinkgate_parsers import ToolCall
 
 from ...core.errors import unsupported
 from ...core.json import Json
-from ...core.request import Turn
+from ...core.request import TextPart, Turn
 from ..bodies import validated
 from ..custom_tools import INPUT
 from ..openai import Content, parts_of
+from ..packing import COMPACTION, unpack
 from ..turns import merge_replies
+from .client_tools import CLIENT_TOOLS
 from .reasoning import reasoning_text
 from .tools import flat_name
 
 log = logging.getLogger("thinkgate")
-_CALLS = ("function_call", "custom_tool_call")
-_RESULTS = ("function_call_output", "custom_tool_call_output")
+TOOL_LISTS = ("additional_tools", "tool_search_output")  # the types of the items that bring more tools
 _HOSTED = ("_call", "_output", "_tools", "_request", "_response")  # how the types of hosted tools' items end
 
 
@@ -44,7 +47,9 @@ class InputCall(BaseModel):
 class InputResult(BaseModel):
     """An input item that is a call's output."""
 
-    call_id: str
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
     output: Content = None
 
 
@@ -54,37 +59,82 @@ def kind_of(item: Json) -> str:
 
 def to_turns(items: list[Json], first_new: int) -> list[Turn]:
     """The items as turns. `first_new` is where this request's own input begins, after any stored items."""
-    answered = {str(item.get("call_id")) for item in items if kind_of(item) in _RESULTS}
+    answered = {str(item.get("call_id")) for item in items if kind_of(item).endswith("_output")}
     pieces: list[Turn] = []
     for at, item in enumerate(items):
-        if kind_of(item) in _CALLS and item.get("status") == "incomplete" and str(item.get("call_id")) not in answered:
-            continue  # it was cut off, and never ran
-        if piece := _turn(item, f"input[{at - first_new}]"):
-            pieces.append(piece)
-    return merge_replies(pieces)
+        is_cut = item.get("status") == "incomplete" and kind_of(item).endswith("_call")
+        if not is_cut or str(item.get("call_id")) in answered:  # otherwise it never ran
+            pieces += _pieces(item, f"input[{at - first_new}]")
+    return merge_replies(_with_call_ids(pieces))
 
 
-def _turn(item: Json, place: str) -> Turn | None:
+def _pieces(item: Json, place: str) -> list[Turn]:
     kind = kind_of(item)
     if kind == "message":
         message = validated(InputMessage, item, place)
         role = "system" if message.role == "developer" else message.role
-        return Turn(role, parts_of(message.content, f"{place}.content"))
+        return [Turn(role, parts_of(message.content, f"{place}.content"))]
     if kind == "reasoning":
-        return Turn("assistant", reasoning=text) if (text := reasoning_text(item)) else None
-    if kind in _CALLS:
+        return [Turn("assistant", reasoning=text)] if (text := reasoning_text(item)) else []
+    if kind in ("function_call", "custom_tool_call"):
         call = validated(InputCall, item, place)
         arguments = call.arguments if call.input is None else {INPUT: call.input}
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        return Turn("assistant", calls=(ToolCall(call.call_id, flat_name(call.name, call.namespace), text),))
-    if kind in _RESULTS:
+        return [_call(call.call_id, flat_name(call.name, call.namespace), arguments)]
+    if kind in ("function_call_output", "custom_tool_call_output"):
         result = validated(InputResult, item, place)
-        return Turn("tool", parts_of(result.output, f"{place}.output"), call_id=result.call_id)
-    if not kind.endswith(_HOSTED):
+        name = flat_name(result.name, result.namespace) if result.name and not result.call_id else ""
+        return [Turn("tool", parts_of(result.output, f"{place}.output"), call_id=result.call_id, name=name)]
+    if kind == "compaction":
+        if not (summary := unpack(COMPACTION, item.get("encrypted_content"))):
+            raise unsupported(f"{place}.encrypted_content", "another server made this summary, so it cannot be read")
+        return [Turn("user", (TextPart(f"A summary of the conversation so far:\n{summary}"),))]
+    return _tool_pieces(item, place)
+
+
+def _tool_pieces(item: Json, place: str) -> list[Turn]:
+    """The turns for an item that belongs to one of OpenAI's built-in tools."""
+    kind, call_id = kind_of(item), str(item.get("call_id") or item.get("id") or "")
+    name = kind.removesuffix("_output").removesuffix("_call")
+    if kind == "mcp_call":
+        call = _call(call_id, flat_name(item.get("name"), item.get("server_label")), item.get("arguments") or {})
+        return [call, _result(call_id, item.get("output") or item.get("error"))]
+    if name in CLIENT_TOOLS and kind != name and item.get("execution") != "server":
+        if kind.endswith("_call"):
+            return [_call(call_id, name, CLIENT_TOOLS[name].arguments_of(item))]
+        if kind == "tool_search_output":
+            return [_result(call_id, ", ".join(str(tool.get("name", tool.get("type"))) for tool in item["tools"]))]
+        return [_result(call_id, {key: item[key] for key in ("status", "output") if item.get(key)})]
+    if name == "computer" or not (kind.endswith(_HOSTED) or kind == "configuration_update"):
         raise unsupported(f"{place}.type", f"the gateway cannot show a model an item of type {kind[:40]}")
-    if kind != "additional_tools":
+    if kind not in (*TOOL_LISTS, "configuration_update"):
         log.info("skipped an input item of type %r: it belongs to a hosted tool", kind[:40])
-    return None
+    return []
+
+
+def _call(call_id: str, name: str, arguments: object) -> Turn:
+    return Turn("assistant", calls=(ToolCall(call_id, name, _as_text(arguments)),))
+
+
+def _result(call_id: str, output: object) -> Turn:
+    return Turn("tool", (TextPart(_as_text(output or "")),), call_id=call_id)
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _with_call_ids(pieces: list[Turn]) -> list[Turn]:
+    """Gives a result that has only a name the id of the first unanswered call to that tool."""
+    if not any(piece.name for piece in pieces):
+        return pieces
+    answered = {piece.call_id for piece in pieces}
+    waiting: dict[str, deque[str]] = defaultdict(deque)
+    for at, piece in enumerate(pieces):
+        for call in piece.calls:
+            waiting[call.name] += [] if call.id in answered else [call.id]
+        if piece.name and waiting[piece.name]:
+            pieces[at] = structs.replace(piece, call_id=waiting[piece.name].popleft())
+    return pieces
 
 
 def as_listed(item: Json) -> Json:

@@ -3,11 +3,13 @@
 import secrets
 from typing import ClassVar
 
-from msgspec.json import encode
+from msgspec.json import decode, encode
 
+from ...core.errors import bad_output
 from ...core.json import Json
 from ..custom_tools import custom_input
 from ..packing import ENCRYPTED_CONTENT, pack
+from .client_tools import CLIENT_TOOLS
 from .tools import Target
 
 
@@ -118,12 +120,13 @@ class ReasoningItem(Item):
 
 
 class MessageItem(Item):
-    """The model's answer."""
+    """The model's answer, or its commentary."""
 
     prefix = "msg"
 
-    def __init__(self, writer: EventWriter, index: int) -> None:
+    def __init__(self, writer: EventWriter, index: int, phase: str = "") -> None:
         super().__init__(writer, index)
+        self._kind = {"type": "message", "role": "assistant"} | ({"phase": phase} if phase else {})
         self._logprobs: list[Json] = []
 
     def open(self) -> None:
@@ -140,7 +143,7 @@ class MessageItem(Item):
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
 
     def _fields(self, text: str) -> Json:
-        return {"type": "message", "role": "assistant", "content": [self._part(text)] if text else []}
+        return {**self._kind, "content": [self._part(text)] if text else []}
 
     def _end_parts(self, item: Json) -> None:
         self._send("output_text.done", content_index=0, text=item["content"][0]["text"], logprobs=self._logprobs)
@@ -169,16 +172,45 @@ class FunctionCallItem(Item):
         self._send("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
 
 
-class CustomCallItem(FunctionCallItem):
-    """A call to a custom tool. It is sent only once it is whole, since half of a raw input does not look broken."""
-
-    prefix = "ctc"
+class WholeCallItem(FunctionCallItem):
+    """A call that is sent only once it is whole, since half of it would not look broken."""
 
     def open(self) -> None:
         pass
 
+    @property
+    def arguments(self) -> str:
+        return "".join(self._pieces)
+
+
+class ClientToolCallItem(WholeCallItem):
+    """A call to a built-in tool that the client runs."""
+
+    prefix = "call"
+
     def close(self, status: str) -> Json:
-        text, self._pieces = custom_input("".join(self._pieces)), []
+        Item.open(self)
+        return super().close(status)
+
+    def _fields(self, text: str) -> Json:
+        tool = CLIENT_TOOLS[name := self._call["name"]]
+        try:
+            arguments = tool.default_arguments | decode(text)
+        except (ValueError, RecursionError):  # valid JSON that is beyond the decoder's limits
+            raise bad_output(f"The model's call to {name} cannot be read.") from None
+        return {"type": f"{name}_call", "call_id": self._call["call_id"], tool.key: arguments} | tool.item_fields
+
+    def _end_parts(self, item: Json) -> None:
+        """It has no events of its own."""
+
+
+class CustomCallItem(WholeCallItem):
+    """A call to a custom tool."""
+
+    prefix = "ctc"
+
+    def close(self, status: str) -> Json:
+        text, self._pieces = custom_input(self.arguments), []
         Item.open(self)
         self._stream_as("custom_tool_call_input")
         self.add(text)

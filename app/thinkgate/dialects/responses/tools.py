@@ -4,11 +4,12 @@ import logging
 import re
 from dataclasses import dataclass
 
-from ...core.errors import bad_request
+from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Tool
 from ..custom_tools import as_function
 from ..tools import function_tool
+from .client_tools import CLIENT_TOOLS, runs_on_client
 
 log = logging.getLogger("thinkgate")
 _NAMESPACE = re.compile(r'[^\s<>"]{0,256}')  # it becomes a part of its functions' names, so it has their rule
@@ -20,7 +21,7 @@ class Target:
 
     name: str
     namespace: str | None = None
-    is_custom: bool = False
+    kind: str = "function"  # or "custom", or a key of CLIENT_TOOLS
 
 
 def flat_name(name: object, namespace: object) -> str:
@@ -31,8 +32,14 @@ class Toolbox:
     """A request's tools as plain functions, and the way back from each one's name to its target."""
 
     def __init__(self) -> None:
-        self.functions: list[Tool] = []
+        self._functions: dict[str, Tool] = {}
         self._targets: dict[str, Target] = {}
+        self._removed: set[str] = set()
+        self._namespaces: dict[str, str] = {}  # the description of each that has one
+
+    @property
+    def functions(self) -> list[Tool]:
+        return [tool for name, tool in self._functions.items() if name not in self._removed]
 
     def add(self, tools: object, place: str, namespace: str | None = None) -> None:
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
@@ -40,11 +47,42 @@ class Toolbox:
         for at, tool in enumerate(tools):
             kind = tool.get("type", "function")
             if kind == "namespace":
-                self.add(tool.get("tools"), f"{place}[{at}].tools", _namespace(tool, f"{place}[{at}].name"))
+                self.add(tool.get("tools"), f"{place}[{at}].tools", name := _namespace(tool, f"{place}[{at}].name"))
+                if name and tool.get("description"):
+                    self._namespaces[name] = str(tool["description"])
             elif kind in ("function", "custom"):
                 self._add_one(tool if kind == "function" else as_function(tool), f"{place}[{at}]", namespace, kind)
+            elif runs_on_client(tool):
+                self._add_one(CLIENT_TOOLS[kind].as_function(tool), f"{place}[{at}]", None, kind)
+            elif str(kind).startswith("computer"):
+                raise unsupported(f"{place}[{at}].type", "only OpenAI's own models know the actions of a computer tool")
             else:
                 log.info("skipped a hosted tool of type %r: the gateway runs no tools itself", str(kind)[:40])
+
+    def update(self, changes: Json, place: str) -> None:
+        """Applies the `tools` of a configuration_update."""
+        if "replace" in changes:
+            self._removed = {*self._functions}
+        for key in ("remove", "replace", "add"):
+            entries = changes.get(key) or []
+            for at, entry in enumerate(entries if isinstance(entries, list) else [None]):
+                match entry:
+                    case {"reference": dict(reference)} if key == "remove":
+                        self._removed.update(self.chosen(reference))
+                    case {"reference": dict(reference)}:
+                        self._removed.difference_update(self.chosen(reference))
+                    case dict() if key == "remove":
+                        self._removed.update(self.chosen(entry.get("definition", entry)))
+                    case dict():
+                        self.add([entry.get("definition", entry)], f"{place}.{key}")
+                    case _:
+                        raise bad_request(f"'{place}.{key}[{at}]' must be a tool, or refer to one.", place)
+
+    def describe_namespaces(self, shown: tuple[Tool, ...]) -> str:
+        """What the client said of these tools' namespaces. No template has a place for that."""
+        used = {self._targets[tool.name].namespace for tool in shown}
+        described = ((flat_name("", name), text) for name, text in self._namespaces.items() if name in used)
+        return "\n".join(f"The tools whose names begin with {prefix}: {text}" for prefix, text in described)
 
     def target(self, name: str) -> Target:
         """The tool that a call is to. A model may leave the namespace out, if only one tool has the name."""
@@ -55,6 +93,8 @@ class Toolbox:
 
     def chosen(self, choice: object) -> list[str]:
         """The functions that an entry of tool_choice stands for."""
+        if isinstance(choice, dict) and str(choice.get("type")) in CLIENT_TOOLS.keys() & self._targets.keys():
+            return [choice["type"]]
         if not isinstance(choice, dict) or choice.get("type", "function") not in ("function", "custom", "namespace"):
             return []
         if choice.get("type") == "namespace":
@@ -64,11 +104,11 @@ class Toolbox:
 
     def _add_one(self, fields: Json, place: str, namespace: str | None, kind: str) -> None:
         tool = function_tool(fields, place)
-        target = Target(fields["name"], namespace or None, kind == "custom")
+        target = Target(fields["name"], namespace or None, kind)
         name = flat_name(target.name, namespace)
-        if name not in self._targets:
-            self._targets[name] = target
-            self.functions.append(Tool(tool.definition | {"name": name}))
+        if name not in self._targets or name in self._removed:
+            self._targets[name], self._functions[name] = target, Tool(tool.definition | {"name": name})
+            self._removed.discard(name)
         elif self._targets[name] != target:
             raise bad_request(f"Two tools would both be called {name!r} in the model's prompt.", place)
 

@@ -1,0 +1,67 @@
+"""Compaction: the model sums a conversation up, and the summary takes the place of all but what the user wrote."""
+
+import secrets
+import time
+from dataclasses import replace
+
+from msgspec.json import encode
+
+from ...core.errors import bad_output
+from ...core.events import Event, Finish, Usage, message_of
+from ...core.json import Json
+from ...core.request import Request, TextPart, ToolChoice, Turn
+from ..base import Encoder
+from ..packing import COMPACTION, pack
+from .document import usage_fields
+from .items import TOOL_LISTS, as_listed, kind_of
+
+_ASK = (
+    "Write a summary of this conversation, from which you could go on without seeing your own messages or the tools' "
+    "results again. Say what was done, what was found and what is left to do. Keep names, paths and figures exact. "
+    "Write only the summary."
+)
+
+
+def summary_request(request: Request) -> Request:
+    """The request that asks for the summary, as plain text with no calls."""
+    turns = [*request.turns, Turn("user", (TextPart(_ASK),))]
+    free = replace(request, tools=(), tool_choice=ToolChoice(), answer_schema=None, answer_grammar=None)
+    return replace(free, turns=turns, stream=False)
+
+
+class CompactionEncoder(Encoder):
+    """The encoder of a compacted conversation. `items` is the conversation before."""
+
+    def __init__(self, items: list[Json]) -> None:
+        self._items = items
+        self._events: list[Event] = []
+
+    def encode(self, index: int, events: list[Event]) -> bytes:
+        self._events += events
+        return b""
+
+    async def close(self, usage: Usage) -> bytes:
+        summary = message_of(self._events).content.strip()
+        if Finish("length") in self._events or not summary:  # the client would throw the conversation away for it
+            raise bad_output("The model's summary was empty, or was cut by the token limit.")
+        compaction = {"type": "compaction", "encrypted_content": pack(COMPACTION, summary)}
+        output = [*filter(None, map(_kept, self._items)), compaction]
+        return encode(
+            {
+                "id": f"resp_{secrets.token_hex(16)}",
+                "object": "response.compaction",
+                "created_at": int(time.time()),
+                "output": [{"id": f"item_{secrets.token_hex(16)}"} | item for item in output],
+                "usage": usage_fields(usage),
+            }
+        )
+
+
+def _kept(item: Json) -> Json | None:
+    """What stays of an item: the client's own messages, and whatever sets the tools and the settings."""
+    kind = kind_of(item)
+    if kind in TOOL_LISTS:
+        return {"type": "additional_tools", "role": "developer", "tools": item["tools"]}
+    if kind == "message" and item["role"] != "assistant":
+        return as_listed(item)
+    return item if kind == "configuration_update" else None
