@@ -32,10 +32,14 @@ def read_json(data: bytes) -> Json:
     return document
 
 
+def without_nulls(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
 def validated(schema: type[Schema], fields: object, place: str = "") -> Schema:
     """A null field is the same as an absent one."""
     if isinstance(fields, dict):
-        fields = {key: value for key, value in fields.items() if value is not None}
+        fields = without_nulls(fields)
     try:
         return schema.model_validate(fields)
     except ValidationError as invalid:

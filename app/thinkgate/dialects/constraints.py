@@ -11,7 +11,7 @@ from ..core.constraints import ClientGrammar, Regex
 from ..core.errors import bad_request, unsupported
 from ..core.json import Json
 from ..core.request import AnswerGrammar, AnswerSchema
-from .bodies import Options, read_json
+from .bodies import Options, read_json, without_nulls
 
 Binding = AnswerSchema | AnswerGrammar
 Schema = Annotated[Json, BeforeValidator(lambda value: read_json(value.encode()) if isinstance(value, str) else value)]
@@ -73,9 +73,9 @@ class ConstraintFields(BaseModel):
 
 def format_binding(wanted: Json | None, param: str) -> Binding | None:
     """What a `response_format` or its like asks for. A schema may stand beside its type, or one level down."""
-    fields = _given(wanted or {})
+    fields = without_nulls(wanted or {})
     if isinstance(inner := fields.get("json_schema"), dict):
-        fields = {"schema": _ANY_OBJECT} | _given(inner) | {"type": fields.get("type")}
+        fields = {"schema": _ANY_OBJECT} | without_nulls(inner) | {"type": fields.get("type")}
     match fields.get("type") or "text", fields:
         case "text", _:
             return None
@@ -90,7 +90,3 @@ def format_binding(wanted: Json | None, param: str) -> Binding | None:
         case ("regex", {"regex": str(pattern)}) | ("regex_schema", {"regex_schema": str(pattern)}):
             return AnswerGrammar(Regex(pattern), param)
     raise unsupported(param, "its type must be text, json_object or json_schema")
-
-
-def _given(fields: Json) -> Json:
-    return {key: value for key, value in fields.items() if value is not None}

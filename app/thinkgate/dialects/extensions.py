@@ -7,11 +7,11 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 from ..core.errors import bad_request
 from ..core.json import Json
 from ..core.offload import off_loop_if_large
-from ..core.request import Effort, ThinkingOptions
+from ..core.request import Effort, Request, ThinkingOptions, Tool, ToolChoice, Turn
 from ..core.sampling import SamplingFields
 from .base import Incoming
 from .bodies import Options, read_json, validated
-from .constraints import ConstraintFields
+from .constraints import Binding, ConstraintFields
 
 _UNSET = BeforeValidator(lambda value: None if value == -1 else value)  # llama.cpp's way to leave a number open
 TokenLimit = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, _UNSET]
@@ -81,6 +81,25 @@ class ExtensionFields(SamplingFields, ConstraintFields):
     @property
     def shows_reasoning(self) -> bool:
         return self.include_reasoning and not self.reasoning.exclude
+
+    def as_request(
+        self, turns: list[Turn], offer: tuple[tuple[Tool, ...], ToolChoice], answer_format: Binding | None, size: int
+    ) -> Request:
+        """A request with all that every dialect reads alike. The dialect then sets what it spells in its own way."""
+        answer_schema, answer_grammar = self.answer_constraint(answer_format)
+        return Request(
+            model=self.model,
+            turns=turns,
+            tools=offer[0],
+            tool_choice=offer[1],
+            answer_schema=answer_schema,
+            answer_grammar=answer_grammar,
+            sampling=self.as_sampling(),
+            template_kwargs=self.template_kwargs(),
+            other_fields=self.model_extra or {},
+            stream=self.stream,
+            size=size,
+        )
 
     def thinking_options(self, effort: Effort | None = None) -> ThinkingOptions:
         """Where several spellings are given, the first of those listed here counts."""

@@ -1,7 +1,10 @@
 """Puts turns together from the pieces that clients send."""
 
+import json
 from collections.abc import Iterable
 from itertools import groupby
+
+from thinkgate_parsers import ToolCall
 
 from ..core.errors import unsupported
 from ..core.request import MediaPart, Part, TextPart, Turn
@@ -31,3 +34,12 @@ def text_of(parts: Iterable[Part]) -> str:
             raise unsupported(part.param, f"it holds {part.medium} data, and only text can stand there")
         texts += [part.text] if isinstance(part, TextPart) else []
     return "\n".join(texts)
+
+
+def json_text(value: object) -> str:
+    """A call's arguments or result as text. A string is taken to be that already."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def call_turn(call_id: str, name: str, arguments: object) -> Turn:
+    return Turn("assistant", calls=(ToolCall(call_id, name, json_text(arguments)),))

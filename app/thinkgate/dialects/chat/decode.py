@@ -1,6 +1,6 @@
 """A Chat Completions body, as the one request."""
 
-import json
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -16,7 +16,7 @@ from ..custom_tools import INPUT, as_function
 from ..extensions import Stops, TokenLimit
 from ..openai import Content, SharedFields, parts_of
 from ..tools import force_tool, function_tool, offer_tools
-from ..turns import text_of
+from ..turns import json_text, text_of
 
 _THOUGHTS = ("thinking", "reasoning")
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -51,7 +51,7 @@ class PastCall(BaseModel):
 
     def as_call(self) -> ToolCall:
         if self.custom:
-            return ToolCall(self.id or "", self.custom.name, _as_text({INPUT: self.custom.input}))
+            return ToolCall(self.id or "", self.custom.name, json_text({INPUT: self.custom.input}))
         assert self.function
         return ToolCall(self.id or "", self.function.name, _as_text(self.function.arguments))
 
@@ -106,27 +106,18 @@ def decode(body: ChatBody, size: int = 0) -> Request:
         raise unsupported("modalities", "replies are text only")
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise bad_request("'continue_final_message' needs a final assistant message.", "continue_final_message")
-    tools, tool_choice = _functions(body) if body.functions else _tools(body)
-    answer_schema, answer_grammar = body.answer_constraint(format_binding(body.response_format, "response_format"))
-    return Request(
-        model=body.model,
-        turns=[_turn(message, f"messages[{at}].content") for at, message in enumerate(body.messages)],
-        tools=tools,
-        tool_choice=tool_choice,
-        answer_schema=answer_schema,
-        answer_grammar=answer_grammar,
-        sampling=body.as_sampling(),
+    offer = _functions(body) if body.functions else _tools(body)
+    answer_format = format_binding(body.response_format, "response_format")
+    turns = [_turn(message, f"messages[{at}].content") for at, message in enumerate(body.messages)]
+    return replace(
+        body.as_request(turns, offer, answer_format, size),
         thinking=body.thinking_options(body.reasoning_effort),
         max_tokens=body.n_predict or body.max_completion_tokens or body.max_tokens,
         stop=tuple(filter(None, body.stop)),
         n=body.n,
         logprobs=body.top_logprobs or (0 if body.logprobs else None),
-        template_kwargs=body.template_kwargs(),
-        other_fields=body.model_extra or {},
         add_generation_prompt=body.add_generation_prompt,
         continue_final=body.continue_final_message,
-        stream=body.stream,
-        size=size,
     )
 
 
@@ -155,7 +146,7 @@ def _thought(part: Json, place: str) -> str:
 
 
 def _as_text(arguments: object) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    return arguments if isinstance(arguments, str) else json_text(arguments or {})
 
 
 def _tools(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:

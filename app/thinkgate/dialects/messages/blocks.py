@@ -1,20 +1,17 @@
 """Messages and their content blocks, as turns."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator
 
-from thinkgate_parsers import ToolCall
-
 from ...core.errors import ApiError, bad_request
 from ...core.json import Json
 from ...core.request import Effort, MediaPart, Part, TextPart, Turn
 from ..bodies import Options, validated
 from ..packing import SIGNATURE, unpack
-from ..turns import merge_replies
+from ..turns import call_turn, merge_replies
 from .tools import ToolCatalog
 
 Blocks = Annotated[
@@ -128,8 +125,7 @@ class BlockReader:
             case {"type": "tool_use"}:
                 call = validated(ToolUseBlock, block, place)
                 self._catalog.show(call.name)
-                arguments = json.dumps(call.input, ensure_ascii=False)
-                return Turn("assistant", calls=(ToolCall(call.id, call.name, arguments),))
+                return call_turn(call.id, call.name, call.input)
         raise _unreadable(block, place)
 
     def _all_parts(self, blocks: list[Json], within: str) -> tuple[Part, ...]:

@@ -42,25 +42,14 @@ def decode(body: MessagesBody, size: int = 0) -> Request:
     turns = BlockReader(catalog).turns(body.system, body.messages)
     if not turns:
         raise unsupported("messages", "none of them has any content")
-    tools, tool_choice = catalog.offer(body.tool_choice)
+    offer = catalog.offer(body.tool_choice)
     answer_format = format_binding(body.output_config.format or body.output_format, "output_config.format")
-    answer_schema, answer_grammar = body.answer_constraint(answer_format)
-    return Request(
-        model=body.model,
-        turns=turns,
-        tools=tools,
-        tool_choice=tool_choice,
-        answer_schema=answer_schema,
-        answer_grammar=answer_grammar,
-        sampling=body.as_sampling(),
+    return replace(
+        body.as_request(turns, offer, answer_format, size),
         thinking=_thinking(body),
         max_tokens=1 if body.max_tokens == 0 else body.n_predict or body.max_tokens,  # no engine takes 0
         stop=tuple(filter(None, body.stop_sequences)),
-        template_kwargs=body.template_kwargs(),
-        other_fields=body.model_extra or {},
         continue_final=_is_prefill(turns[-1]),
-        stream=body.stream,
-        size=size,
     )
 
 

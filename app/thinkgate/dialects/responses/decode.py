@@ -1,5 +1,6 @@
 """A Responses body, as the one request."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
@@ -96,22 +97,11 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
     if note := toolbox.describe_namespaces(tools):
         after_system = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
         turns.insert(after_system, Turn("system", (TextPart(note),)))
-    answer_schema, answer_grammar = body.answer_constraint(format_binding(answer_format, "text.format"))
-    request = Request(
-        model=body.model,
-        turns=turns,
-        tools=tools,
-        tool_choice=tool_choice,
-        answer_schema=answer_schema,
-        answer_grammar=answer_grammar,
-        sampling=body.as_sampling(),
+    request = replace(
+        body.as_request(turns, (tools, tool_choice), format_binding(answer_format, "text.format"), size),
         thinking=body.thinking_options(effort),
         max_tokens=1 if body.prompt_cache_options.prewarm else body.n_predict or body.max_output_tokens,
         logprobs=body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None),
-        template_kwargs=body.template_kwargs(),
-        other_fields=body.model_extra or {},
-        stream=body.stream,
-        size=size,
     )
     return request, toolbox
 

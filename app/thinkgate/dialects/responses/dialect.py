@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.offload import off_loop_if_large
+from ...core.request import Request
 from ...store.responses import Store
 from ..base import Count, Exchange, Incoming, Route
 from ..bodies import validated
@@ -18,6 +19,7 @@ from .compaction import CompactionEncoder, summary_request
 from .decode import ResponsesBody, decode
 from .encode import ResponseEncoder
 from .items import as_listed, kind_of
+from .tools import Toolbox
 
 
 class Page(BaseModel):
@@ -48,8 +50,7 @@ class ResponsesDialect(OpenAIDialect):
 
     async def _create(self, incoming: Incoming) -> Exchange:
         store = self._store
-        body, items, size = await self._read(incoming)
-        request, toolbox = await off_loop_if_large(size, lambda: decode(body, items, size))
+        body, items, request, toolbox = await self._read(incoming)
         keep = None
         if body.store and store.enabled:
             await store.ready("store")  # so that its absence is an HTTP status, and costs no generation
@@ -57,13 +58,11 @@ class ResponsesDialect(OpenAIDialect):
         return Exchange(request, ResponseEncoder(body, toolbox, keep, reasoning_as_text=self._reasoning_as_text))
 
     async def _count(self, incoming: Incoming) -> Count:
-        body, items, size = await self._read(incoming)
-        request, _ = await off_loop_if_large(size, lambda: decode(body, items, size))
+        _, _, request, _ = await self._read(incoming)
         return Count(request, lambda tokens: {"object": "response.input_tokens", "input_tokens": tokens})
 
     async def _compact(self, incoming: Incoming) -> Exchange:
-        body, items, size = await self._read(incoming)
-        request, _ = await off_loop_if_large(size, lambda: decode(body, items, size))
+        _, items, request, _ = await self._read(incoming)
         return Exchange(summary_request(request), CompactionEncoder(items))
 
     async def _retrieve(self, incoming: Incoming) -> bytes:
@@ -81,12 +80,13 @@ class ResponsesDialect(OpenAIDialect):
         chain = await self._store.conversation(incoming.owner, response_id)
         return json.encode(_page(chain[: len(chain) - outputs], page))
 
-    async def _read(self, incoming: Incoming) -> tuple[ResponsesBody, list[Json], int]:
-        """The body, its whole conversation, and the size in bytes of both."""
+    async def _read(self, incoming: Incoming) -> tuple[ResponsesBody, list[Json], Request, Toolbox]:
+        """The body, its whole conversation, and what the two decode to."""
         body = await read_body(ResponsesBody, incoming)
         body.check()
         items, stored_size = await self._conversation(incoming.owner, body)
-        return body, items, len(incoming.body) + stored_size
+        size = len(incoming.body) + stored_size
+        return body, items, *await off_loop_if_large(size, lambda: decode(body, items, size))
 
     async def _conversation(self, owner: str, body: ResponsesBody) -> tuple[list[Json], int]:
         """All items that the request stands for, and the size in bytes of those that came from the store."""

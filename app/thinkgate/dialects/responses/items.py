@@ -1,6 +1,5 @@
 """Input items, merged into the turns that a template expects."""
 
-import json
 import logging
 from collections import defaultdict, deque
 from typing import Literal
@@ -8,16 +7,14 @@ from typing import Literal
 from msgspec import structs
 from pydantic import BaseModel
 
-from thinkgate_parsers import ToolCall
-
 from ...core.errors import unsupported
 from ...core.json import Json
 from ...core.request import TextPart, Turn
-from ..bodies import validated
+from ..bodies import validated, without_nulls
 from ..custom_tools import INPUT
 from ..openai import Content, parts_of
 from ..packing import COMPACTION, unpack
-from ..turns import merge_replies
+from ..turns import call_turn, json_text, merge_replies
 from .client_tools import CLIENT_TOOLS
 from .reasoning import reasoning_text
 from .tools import flat_name
@@ -79,7 +76,7 @@ def _pieces(item: Json, place: str) -> list[Turn]:
     if kind in ("function_call", "custom_tool_call"):
         call = validated(InputCall, item, place)
         arguments = call.arguments if call.input is None else {INPUT: call.input}
-        return [_call(call.call_id, flat_name(call.name, call.namespace), arguments)]
+        return [call_turn(call.call_id, flat_name(call.name, call.namespace), arguments)]
     if kind in ("function_call_output", "custom_tool_call_output"):
         result = validated(InputResult, item, place)
         name = flat_name(result.name, result.namespace) if result.name and not result.call_id else ""
@@ -96,11 +93,11 @@ def _tool_pieces(item: Json, place: str) -> list[Turn]:
     kind, call_id = kind_of(item), str(item.get("call_id") or item.get("id") or "")
     name = kind.removesuffix("_output").removesuffix("_call")
     if kind == "mcp_call":
-        call = _call(call_id, flat_name(item.get("name"), item.get("server_label")), item.get("arguments") or {})
+        call = call_turn(call_id, flat_name(item.get("name"), item.get("server_label")), item.get("arguments") or {})
         return [call, _result(call_id, item.get("output") or item.get("error"))]
     if name in CLIENT_TOOLS and kind != name and item.get("execution") != "server":
         if kind.endswith("_call"):
-            return [_call(call_id, name, CLIENT_TOOLS[name].arguments_of(item))]
+            return [call_turn(call_id, name, CLIENT_TOOLS[name].arguments_of(item))]
         if kind == "tool_search_output":
             return [_result(call_id, ", ".join(str(tool.get("name", tool.get("type"))) for tool in item["tools"]))]
         return [_result(call_id, {key: item[key] for key in ("status", "output") if item.get(key)})]
@@ -111,16 +108,8 @@ def _tool_pieces(item: Json, place: str) -> list[Turn]:
     return []
 
 
-def _call(call_id: str, name: str, arguments: object) -> Turn:
-    return Turn("assistant", calls=(ToolCall(call_id, name, _as_text(arguments)),))
-
-
 def _result(call_id: str, output: object) -> Turn:
-    return Turn("tool", (TextPart(_as_text(output or "")),), call_id=call_id)
-
-
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return Turn("tool", (TextPart(json_text(output or "")),), call_id=call_id)
 
 
 def _with_call_ids(pieces: list[Turn]) -> list[Turn]:
@@ -148,7 +137,7 @@ def as_listed(item: Json) -> Json:
         ]
         item["content"] = [_listed_part(part, is_output) for part in parts]
     defaults: Json = {"summary": []} if item["type"] == "reasoning" else {"status": "completed"}
-    return defaults | {key: value for key, value in item.items() if value is not None}
+    return defaults | without_nulls(item)
 
 
 def _listed_part(part: Json, is_output: bool) -> Json:
