@@ -33,7 +33,9 @@ def unsupported(param: str, why: str) -> ApiError:
 
 
 def bad_output(message: str) -> ApiError:
-    return ApiError(502, message, code="invalid_model_output")
+    error = ApiError(502, message, code="invalid_model_output")
+    error.headers["x-should-retry"] = "false"  # the SDKs would ask again, and pay for each reply
+    return error
 
 
 def unavailable_model(cause: SetupError) -> ApiError:

@@ -25,12 +25,12 @@ async def receive_body(http: Request, limits: Limits) -> bytes:
             chunks.append(chunk)
             if (size := size + len(chunk)) > limit:
                 break
-    body = b"".join(chunks)
     if encoding == "gzip" and size <= limit:
-        size = len(body := await asyncio.to_thread(_decompressed, body, limit + 1))
+        chunks = [await asyncio.to_thread(_decompressed, b"".join(chunks), limit + 1)]
+        size = len(chunks[0])
     if size > limit:
         raise ApiError(413, f"The body is larger than {limits.body_mb:g} MB.", code="request_too_large")
-    return body
+    return b"".join(chunks)
 
 
 def _decompressed(data: bytes, most: int) -> bytes:

@@ -60,8 +60,6 @@ class RequestMiddleware:
             failure = entry.record_failure(error)
             extra = _ERROR_HEADERS.get(failure.status, {}) | failure.headers
             response = JSONResponse(dialect.error_body(failure), failure.status, extra)
-            if failure.code == "invalid_model_output":  # the SDKs would ask again, and pay for each reply
-                response.headers["x-should-retry"] = "false"
             await response(scope, receive, send_with_id)
         finally:
             self._running -= counted

@@ -79,9 +79,10 @@ class TextTrimmer:
     def begin_message(self, *, is_commentary: bool, marked: bool) -> None:
         """A blank line parts a message's text from that of the one before."""
         gap = "\n\n" if self._has_emitted else ""
-        self._next = (
-            MessageStart(gap, is_commentary) if marked and (gap or is_commentary) else Text(gap) if gap else None
-        )
+        if marked and (gap or is_commentary):
+            self._next = MessageStart(gap, is_commentary)
+        else:
+            self._next = Text(gap) if gap else None
 
     def follow_reasoning(self) -> None:
         self._skips_newlines = not self._has_emitted
