@@ -87,6 +87,7 @@ async def test_a_result_with_only_a_name_answers_that_tools_call(client, engine)
     ("changes", "shown"),
     [
         ({"add": [{"definition": FLAT_CLOCK}]}, ["weather", "clock"]),
+        ({"replace": None, "add": [{"definition": FLAT_CLOCK}]}, ["weather", "clock"]),
         ({"replace": [{"definition": FLAT_CLOCK}]}, ["clock"]),
         ({"replace": [{"reference": {"type": "function", "name": "weather"}}]}, ["weather"]),
         ({"remove": [{"reference": {"type": "function", "name": "weather"}}]}, []),

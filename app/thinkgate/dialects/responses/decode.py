@@ -52,8 +52,8 @@ class ResponsesBody(SharedFields):
     prompt_cache_key: str | None = None
     prompt_cache_options: CacheOptions = CacheOptions()
     prompt_cache_retention: Any = None
-    max_tool_calls: int | None = None  # it limits only hosted tools
-    user: str | None = None
+    max_tool_calls: Any = None  # it limits only hosted tools
+    user: Any = None
     safety_identifier: str | None = None
     background: bool = False
     conversation: Any = None

@@ -10,8 +10,8 @@ from ...core.sampling import Sampling
 from .decode import ResponsesBody
 
 _ECHOED = (
-    *("model", "instructions", "previous_response_id", "max_output_tokens", "max_tool_calls", "parallel_tool_calls"),
-    *("prompt_cache_key", "safety_identifier", "user"),
+    *("model", "instructions", "previous_response_id", "max_output_tokens", "parallel_tool_calls"),
+    *("prompt_cache_key", "safety_identifier"),
 )
 _TOOL_DEFAULTS: dict[str, Json] = {
     "function": {"type": "function", "description": None, "parameters": None, "strict": None},
@@ -35,6 +35,8 @@ def new_response(body: ResponsesBody) -> Json:
         "metadata": {
             key: value if isinstance(value, str) else json.dumps(value) for key, value in body.metadata.items()
         },
+        "user": body.user if isinstance(body.user, str) else None,
+        "max_tool_calls": body.max_tool_calls if type(body.max_tool_calls) is int else None,
         "prompt_cache_retention": _one_of(body.prompt_cache_retention, "in_memory", "24h"),
         **sampling_fields(body.as_sampling()),
         "top_logprobs": body.top_logprobs or 0,

@@ -61,7 +61,7 @@ class Toolbox:
 
     def update(self, changes: Json, place: str) -> None:
         """Applies the `tools` of a configuration_update."""
-        if "replace" in changes:
+        if changes.get("replace") is not None:
             self._removed = {*self._functions}
         for key in ("remove", "replace", "add"):
             entries = changes.get(key) or []
