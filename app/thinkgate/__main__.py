@@ -1,3 +1,4 @@
-from .cli import main
+from thinkgate.cli import main
 
-main()
+if __name__ == "__main__":  # a child process imports this file too
+    main()

@@ -119,5 +119,5 @@ async def test_a_schema_may_recurse_through_its_data(client, engine):
 async def test_a_pattern_that_would_run_for_ever_is_given_up(client, engine):
     engine.drops_constraints = True
     engine.writes(f'"{"a" * 60}!"')
-    with pytest.raises(openai.BadRequestError, match="could not be applied"):
+    with pytest.raises(openai.BadRequestError, match="Use a simpler schema"):
         await ask(client, "chat", enable_thinking=False, **answer_in({"pattern": "^(a|aa)+$"}))

@@ -84,7 +84,8 @@ async def test_a_long_prefill_is_not_idleness(start, engine):
     assert (await ask(await start(timeouts={"idle": 0.5}), "chat")).content == "So."
 
 
-async def test_a_request_that_got_no_byte_is_sent_once_more(client, engine):
+async def test_a_request_that_a_reused_connection_loses_is_sent_once_more(client, engine):
+    await ask(client, "chat")
     engine.silent_closes = 1
     assert (await ask(client, "chat")).content == "Hello."
     engine.silent_closes = 3

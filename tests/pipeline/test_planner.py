@@ -96,7 +96,7 @@ def test_nothing_follows_a_call_that_the_model_made_by_itself(goal):
 def test_a_named_call_is_opened_and_its_grammar_covers_the_closer():
     calls = after(NAMED, THINK, PhaseEnd.FINISHED, OPEN, "Why.")
     assert (calls.purpose, calls.prefill) == (Purpose.CALLS, '\n</think><tool_call>\n{"name": "weather", "arguments": ')
-    assert Gbnf(calls.constraint.gbnf).accepts(' {"city": "Oslo", "days": 2}}\n</tool_call>')
+    assert Gbnf(calls.constraint.write()).accepts(' {"city": "Oslo", "days": 2}}\n</tool_call>')
     assert after(NAMED, calls, PhaseEnd.FINISHED, CLOSED) is None
 
 
@@ -115,7 +115,7 @@ def test_a_free_reply_pauses_at_a_call_only_if_that_can_and_should_be_constraine
 
 
 def test_beside_a_strict_tool_the_others_keep_free_arguments():
-    accepts = Gbnf(after(STRICT, FREE, Point.CALL, CLOSED).constraint.gbnf).accepts
+    accepts = Gbnf(after(STRICT, FREE, Point.CALL, CLOSED).constraint.write()).accepts
     verdicts = [accepts(f'{{"name": "{name}", "arguments": {{"x": 1}}}}</tool_call>') for name in ("weather", "clock")]
     assert verdicts == [False, True]
 

@@ -11,11 +11,10 @@ from pathlib import Path
 
 import httpx
 import openai
-import uvicorn
 
 from thinkgate.config.schema import Config
-from thinkgate.server.app import create_app
 from thinkgate.server.gateway import Gateway
+from thinkgate.server.listener import HttpServer
 
 from .command import ForkedCommand
 
@@ -43,17 +42,18 @@ async def call(client, method, path, **options):
 
 @asynccontextmanager
 async def gateway(settings):
-    app = create_app(Gateway(Config.model_validate(settings)))
-    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, access_log=False, ws="none"))
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server = HttpServer(Gateway(Config.model_validate(settings)), listener)
     server.config.load()
     server.lifespan = server.config.lifespan_class(server.config)
     await server.startup()
     try:
-        async with sdk(f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}") as client:
+        async with sdk(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
             yield client
     finally:
         # This is Server.shutdown without its fixed pauses.
-        server.servers[0].close()
+        await server.stop_accepting()
         for connection in list(server.server_state.connections):
             connection.shutdown()
         await asyncio.gather(*server.server_state.tasks)

@@ -11,6 +11,7 @@ from thinkgate_parsers.integration import starting_mode
 from ..config.schema import EVERY_MODEL, Config, ModelConfig
 from ..core.errors import ApiError, SetupError
 from ..core.events import Raw, message_of
+from ..core.memory import Claim, MemoryBudget
 from ..core.request import Request, TextPart, ThinkingOptions, Tool, Turn
 from ..core.sampling import Sampling
 from ..models.model import Model
@@ -145,7 +146,9 @@ async def _try_call(model: Model, config: Config, report: CheckReport) -> None:
         model.name, _QUESTION, _TOOLS, sampling=Sampling(temperature=0), thinking=thinking, max_tokens=1024, traced=True
     )
     try:
-        generation = await Generation.prepare(model, request, config.limits)
+        generation = await Generation.prepare(
+            model, request, config.limits, Claim(MemoryBudget(config.limits.in_flight_bytes))
+        )
         async with aclosing(generation.batches()) as batches:
             events = [event async for _, batch in batches for event in batch]
     except ApiError as error:

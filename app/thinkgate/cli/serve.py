@@ -12,37 +12,21 @@ import socket
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-
-import uvicorn
-from fastapi import FastAPI
-from uvicorn.supervisors import Multiprocess
+from functools import partial
 
 from ..config.schema import Config
 from ..core.errors import SetupError
 from ..engines.local import local_engine
-from ..server.app import create_app
 from ..server.gateway import Gateway
+from ..server.listener import BACKLOG, HttpServer, run_loop
 from ..server.metrics import SHARED_FOLDER
-from ..server.protocol import HttpProtocol
+from .logs import start_logging
 from .settings import configure
+from .workers import Workers
 
 log = logging.getLogger("thinkgate")
 _LEVELS = ("debug", "info", "warning", "error")
-
-
-@dataclass(frozen=True)
-class AppFactory:
-    """A picklable maker of the app, so that each worker builds its own from the configuration that was verified."""
-
-    config: Config
-    log_level: str
-
-    def __call__(self) -> FastAPI:
-        _start_logging(self.log_level)
-        return _tuned_app(Gateway(self.config))
 
 
 def run(arguments: Namespace) -> int:
@@ -50,7 +34,7 @@ def run(arguments: Namespace) -> int:
         raise SetupError(f"--log-level must be one of {', '.join(_LEVELS)}")
     if arguments.workers < 1:
         raise SetupError("--workers must be at least 1")
-    _start_logging(arguments.log_level)
+    start_logging(arguments.log_level)
     _raise_file_limit()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that a local engine is stopped too
     with ExitStack() as stack:
@@ -58,12 +42,11 @@ def run(arguments: Namespace) -> int:
         local = stack.enter_context(local_engine(arguments.local, arguments.template)) if arguments.local else None
         config = configure(arguments, local)
         if arguments.workers == 1:
-            asyncio.run(_serve_here(config, listener))
+            run_loop(_serve_here(config, listener))
         else:
             asyncio.run(_verify_for_workers(config, listener))
             os.environ[SHARED_FOLDER] = stack.enter_context(tempfile.TemporaryDirectory(prefix="thinkgate-metrics-"))
-            factory = AppFactory(config, arguments.log_level)
-            Multiprocess(_server_config(factory, config, arguments.workers), sockets=[listener]).run()
+            Workers(partial(_work, config, listener, arguments.log_level), arguments.workers).run()
     return 0
 
 
@@ -75,7 +58,7 @@ async def _serve_here(config: Config, listener: socket.socket) -> None:
     except BaseException:
         await gateway.close()
         raise
-    await uvicorn.Server(_server_config(lambda: _tuned_app(gateway), config, 1)).serve([listener])
+    await _serve(gateway, listener)
 
 
 async def _verify_for_workers(config: Config, listener: socket.socket) -> None:
@@ -88,40 +71,23 @@ async def _verify_for_workers(config: Config, listener: socket.socket) -> None:
 
 async def _open(gateway: Gateway, listener: socket.socket) -> None:
     await gateway.verify()
-    listener.listen()  # a request that is pasted at once then waits its turn
+    listener.listen(BACKLOG)  # a request that is pasted at once then waits its turn
     host, port = listener.getsockname()[:2]
     greet(host, port, gateway.config, list(gateway.models.known()))
 
 
-def _tuned_app(gateway: Gateway) -> FastAPI:
+def _work(config: Config, listener: socket.socket, log_level: str) -> None:
+    """A worker's whole life. It builds its own gateway, from the configuration that was verified."""
+    start_logging(log_level)
+    with suppress(KeyboardInterrupt):
+        run_loop(_serve(Gateway(config), listener))
+
+
+async def _serve(gateway: Gateway, listener: socket.socket) -> None:
     sys.setswitchinterval(0.0005)  # or a thread that renders a long prompt keeps the loop waiting 5 ms at a time
-    app = create_app(gateway)
+    server = HttpServer(gateway, listener)
     gc.freeze()  # what exists now lives for good, and need not be scanned by every collection
-    return app
-
-
-def _server_config(factory: Callable[[], FastAPI], config: Config, workers: int) -> uvicorn.Config:
-    return uvicorn.Config(
-        factory,
-        factory=True,
-        workers=workers,
-        loop="asyncio",  # uvloop accepts one connection per turn, which starves new clients under load
-        http=HttpProtocol,
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=4096,
-        timeout_keep_alive=75,  # longer than a load balancer's, so that it is the one to close
-        timeout_graceful_shutdown=config.shutdown_grace,  # type: ignore[arg-type]
-    )
-
-
-def _start_logging(level: str) -> None:
-    logging.basicConfig(format="%(message)s", level=logging.WARNING)
-    log.setLevel(level.upper())
-    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
+    await server.serve()
 
 
 def _raise_file_limit() -> None:

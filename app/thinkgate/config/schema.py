@@ -142,6 +142,12 @@ class Limits(Settings):
     images: Count = 256
     choices: Count = 128
     concurrent_requests: Count | None = None
+    in_flight_mb: Annotated[float, Field(gt=0)] | None = None
+    client_seconds: Seconds = 60
+
+    @property
+    def in_flight_bytes(self) -> int:
+        return int((self.in_flight_mb or max(256, 4 * self.body_mb)) * MB)
 
 
 class StoreConfig(Settings):

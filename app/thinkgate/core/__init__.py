@@ -1,1 +1,1 @@
-"""The types that the layers pass to one another. Nothing here does I/O or knows a wire format."""
+"""What all layers share: the types that they pass to one another, and the limits on time and memory."""

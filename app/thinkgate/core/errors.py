@@ -28,6 +28,10 @@ def bad_request(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, message, code="invalid_value", param=param)
 
 
+def too_costly(message: str) -> ApiError:
+    return ApiError(400, message, code="request_too_complex")
+
+
 def unsupported(param: str, why: str) -> ApiError:
     return ApiError(400, f"'{param}' is not supported: {why}.", code="unsupported_parameter", param=param)
 

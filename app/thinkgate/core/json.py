@@ -1,16 +1,36 @@
-"""JSON that the gateway passes on without giving it a type, such as a client's schemas, and the limit on its depth."""
+"""JSON that the gateway passes on without giving it a type, such as a client's schemas, and the limits on it."""
 
 from typing import Any
 
+from .errors import too_costly
+
 Json = dict[str, Any]
 MAX_NESTING = 100  # templates and schema checks recurse over a client's JSON
+MAX_VALUES = 500_000  # no other thread runs while they are decoded, and each takes up to 30 times its text
+_WINDOW = 2**20
 
 
-def is_too_deep(document: Json) -> bool:
-    level: list[Any] = [document]
+def count_values(document: Json | list[Any]) -> int | None:
+    """How many values a document holds, or None if it is nested too deep."""
+    level, count = [document], 0
     for _ in range(MAX_NESTING):
-        members = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [member for group in members for member in group if isinstance(member, dict | list)]
-        if not level:
-            return False
-    return True
+        members: list[Any] = []
+        for node in level:
+            members += node.values() if isinstance(node, dict) else node
+        count += len(members)
+        if not (level := [member for member in members if type(member) is dict or type(member) is list]):
+            return count
+    return None
+
+
+def check_size(data: bytes, what: str, marks: tuple[bytes, ...] = (b",", b"[", b"{")) -> None:
+    """Refuses JSON text with too many values, before it is decoded. It counts the `marks` outside its strings."""
+    if len(data) <= _WINDOW or sum(map(data.count, marks)) <= MAX_VALUES:
+        return
+    data, count, in_string = data.replace(b"\\\\", b"").replace(b'\\"', b""), 0, False
+    for start in range(0, len(data), _WINDOW):
+        pieces = data[start : start + _WINDOW].split(b'"')
+        count += sum(map(b"".join(pieces[in_string::2]).count, marks))
+        in_string ^= len(pieces) % 2 == 0
+        if count > MAX_VALUES:
+            raise too_costly(f"{what} may hold at most {MAX_VALUES:,} JSON values.")

@@ -51,6 +51,11 @@ class Prompt(Struct, frozen=True):
         return "".join([segment.text for segment in self.segments if not isinstance(segment, Rendered)])
 
     @property
+    def size(self) -> int:
+        """About how many bytes it takes to send."""
+        return sum([len(segment.text) for segment in self.segments] + [len(image.base64) for image in self.images])
+
+    @property
     def most_tokens(self) -> int:
         """A bound on its length that needs no tokenizer: no text has more tokens than bytes."""
         return len(self.text.encode()) + _MOST_TOKENS_OF_AN_IMAGE * len(self.images)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from ..core.errors import ApiError
 from ..core.events import Event, Preparation, Usage
 from ..core.json import Json
+from ..core.memory import Claim
 from ..core.request import Request
 
 
@@ -52,6 +53,7 @@ class Incoming:
     path: Mapping[str, str]  # the values of the route's {placeholders}
     query: Mapping[str, str]
     owner: str  # stands for the client's API key
+    claim: Claim  # what it holds of the memory for requests, so far its body
     only_model: Callable[[], Awaitable[str]]  # gives the name for a body that has none, or raises
 
 

@@ -11,12 +11,13 @@ from ..core.constraints import ClientGrammar, Regex
 from ..core.errors import bad_request, unsupported
 from ..core.json import Json
 from ..core.request import AnswerGrammar, AnswerSchema
-from .bodies import Options, read_json, without_nulls
+from .bodies import Entries, Options, read_json, without_nulls
 
 Binding = AnswerSchema | AnswerGrammar
 Schema = Annotated[Json, BeforeValidator(lambda value: read_json(value.encode()) if isinstance(value, str) else value)]
-Choices = Annotated[list[str], Field(min_length=1)]
+Choices = Annotated[Entries[str], Field(min_length=1)]
 _ANY_OBJECT = {"type": "object"}
+_LONGEST_GRAMMAR = 1_000_000  # characters
 
 
 class StructuredOutputs(Options):
@@ -67,6 +68,8 @@ class ConstraintFields(BaseModel):
             if text:
                 yield AnswerGrammar(Regex(text), param)
         for param, choices in ("guided_choice", self.guided_choice), (within, nested.choice):
+            if sum(map(len, choices or ())) > _LONGEST_GRAMMAR:
+                raise bad_request(f"'{param}' may hold at most {_LONGEST_GRAMMAR:,} characters.", param)
             if choices:
                 yield AnswerGrammar(ClientGrammar(choice_grammar(choices)), param)
 

@@ -6,11 +6,11 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from ..core.errors import bad_request
 from ..core.json import Json
-from ..core.offload import off_loop_if_large
+from ..core.offload import offload
 from ..core.request import Effort, Request, ThinkingOptions, Tool, ToolChoice, Turn
 from ..core.sampling import SamplingFields
 from .base import Incoming
-from .bodies import Options, read_json, validated
+from .bodies import Entries, Options, read_counted, validated
 from .constraints import Binding, ConstraintFields
 
 _UNSET = BeforeValidator(lambda value: None if value == -1 else value)  # llama.cpp's way to leave a number open
@@ -18,7 +18,7 @@ TokenLimit = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, _UNSET]
 Budget = Annotated[Annotated[int, Field(ge=0)] | None, _UNSET]
 Seed = Annotated[Annotated[int, Field(ge=-(2**63), lt=2**63)] | None, _UNSET]
 Stops = Annotated[
-    list[Annotated[str, Field(max_length=1024)]],
+    Entries[Annotated[str, Field(max_length=1024)]],
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
     Field(max_length=64),
 ]
@@ -76,7 +76,7 @@ class ExtensionFields(SamplingFields, ConstraintFields):
     thinking_budget_tokens: Budget = None
     reasoning_budget_tokens: Budget = None
     chat_template_kwargs: Json = {}
-    documents: list[Json] | None = None
+    documents: Entries[Json] | None = None
 
     @property
     def shows_reasoning(self) -> bool:
@@ -126,6 +126,12 @@ Body = TypeVar("Body", bound=ExtensionFields)
 
 async def read_body(schema: type[Body], incoming: Incoming) -> Body:
     """A request's body, with its model filled in if it names none."""
-    body = await off_loop_if_large(len(incoming.body), lambda: validated(schema, read_json(incoming.body)))
+
+    def read() -> tuple[Body, int]:
+        document, values = read_counted(incoming.body)
+        return validated(schema, document), values
+
+    body, values = await offload(len(incoming.body), read)
+    incoming.claim.add(0, values)
     body.model = body.model or await incoming.only_model()
     return body

@@ -10,9 +10,10 @@ from ..core.errors import ApiError, bad_request, unsupported
 from ..core.json import Json
 from ..core.request import MediaPart, Part, TextPart
 from .base import Dialect
+from .bodies import Entries
 from .extensions import ExtensionFields
 
-Content = str | list[Json | str] | None
+Content = str | Entries[Json | str] | None
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -29,7 +30,7 @@ class OpenAIDialect(Dialect):
 class SharedFields(ExtensionFields):
     """The fields of a body that mean the same in both APIs."""
 
-    tools: list[Json] = []
+    tools: Entries[Json] = []
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     top_logprobs: int | None = Field(default=None, ge=0, le=20)

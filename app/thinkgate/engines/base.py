@@ -4,12 +4,14 @@ import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import ClassVar
 
 from ..core.completion import Delta, EngineRequest
 from ..core.constraints import Constraint, Grammar
 from ..core.errors import OVERFLOW, ApiError, PromptTooLong, unsupported
 from ..core.json import Json
+from ..core.offload import offload
 from ..core.prompt import Prompt, Rendered
 from ..core.request import Request
 from ..core.sampling import Sampling
@@ -113,7 +115,8 @@ class Engine:
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas of each read. It ends normally only after a finish reason."""
-        attempts, has_begun = Attempts(request, merges_all_of=self.capabilities.merges_all_of), False
+        first_attempt = partial(Attempts, request, merges_all_of=self.capabilities.merges_all_of)
+        attempts, has_begun = await offload(0, first_attempt) if request.constraint else first_attempt(), False
         while True:
             sent = await self._request_for(attempts.request)
             sent = replace(sent, body=self.extra_body | sent.body) if self.extra_body else sent

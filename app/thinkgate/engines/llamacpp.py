@@ -1,6 +1,5 @@
-import json
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -13,6 +12,7 @@ from ..core.completion import Delta, EngineRequest, TokenCounts
 from ..core.constraints import Grammar, JsonSchema
 from ..core.errors import unsupported
 from ..core.images import IMAGE_MARK
+from ..core.isolation import isolated
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.template_source import TemplateSource
@@ -68,9 +68,9 @@ class LlamaCpp(Engine):
         match request.constraint:
             case Grammar(gbnf):
                 body["grammar"] = gbnf
-            case JsonSchema(schema) if '"pattern"' in json.dumps(schema):
+            case JsonSchema(schema) if b'"pattern"' in msgspec.json.encode(schema):
                 # Its own converter fails on escapes such as \d, and some builds then drop the whole schema in silence.
-                body["grammar"] = json_grammar(schema)
+                body["grammar"] = await isolated(partial(json_grammar, schema), "Writing a grammar for the schema")
             case JsonSchema(schema):
                 body["json_schema"] = schema
         return body

@@ -2,6 +2,8 @@
 
 import re
 
+from ..core.deadline import check_time
+
 _DEEPEST = 100  # parentheses; its parser is recursive
 _TOKEN = re.compile(
     r"""(?:"(?:[^"\\]|\\.)*+"?|\[(?:[^\]\\]|\\.)*+\]?)
@@ -16,6 +18,7 @@ def grammar_fault(text: str) -> str:
         return "a %llguidance grammar aborts a llama-server that was built without it; use GBNF"
     depth = 0
     for token in _TOKEN.finditer(text):
+        check_time()
         depth += {"(": 1, ")": -1}.get(token[0], 0)
         if not 0 <= depth <= _DEEPEST:
             return f"its parentheses must be paired, and at most {_DEEPEST} deep"

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ..core.deadline import check_time
 from ..core.json import Json
 
 _ONE_SCHEMA = ("items", "additionalProperties")
@@ -40,6 +41,7 @@ def _rewritten(schema: Any, rewrite: Callable[[Json], Json]) -> Any:
     """Applies `rewrite` to the schema and to each one inside it. It must give a new dict."""
     if not isinstance(schema, dict):
         return schema
+    check_time()
     node = rewrite(schema)
     for key, value in node.items():
         if key in _SCHEMA_LISTS and isinstance(value, list):
@@ -57,11 +59,11 @@ def _portable(schema: Json, merges_all_of: bool) -> Json:
         node["additionalProperties"] = True
     if "oneOf" in node:  # loosened branches may overlap
         node.setdefault("anyOf", node.pop("oneOf"))
-    if len(node.get("allOf", ())) > 1 and not merges_all_of:
+    if isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1 and not merges_all_of:
         del node["allOf"]
     if node.get("format") not in _FORMATS:
         node.pop("format", None)
-    if "pattern" in node and not _is_whole_and_regular(node["pattern"]):
+    if "pattern" in node and not _is_whole_and_regular(str(node["pattern"])):
         del node["pattern"]
     if "pattern" in node or "format" in node:  # a grammar takes the shape or the length, but not both
         node.pop("minLength", None)

@@ -13,6 +13,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx
 
+from ..core.memory import Claim
 from .decoding import UnusableMedia, too_large
 
 FETCH_SECONDS = 20.0  # for all of a request's images together
@@ -22,10 +23,10 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 class ImageFetcher:
     """The fetches of one request. `hosts` are a model's `image_hosts`, and `budget` caps the bytes of all images."""
 
-    def __init__(self, hosts: Sequence[str], max_bytes: int, budget: int) -> None:
+    def __init__(self, hosts: Sequence[str], max_bytes: int, budget: int, claim: Claim) -> None:
         self._names = {host.replace("[", "").replace("]", "") for host in hosts if "/" not in host}
         self._networks = [ip_network(host) for host in hosts if "/" in host]
-        self._max_bytes, self._budget = max_bytes, budget
+        self._max_bytes, self._budget, self._claim = max_bytes, budget, claim
         self._deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
 
     async def fetch(self, text: str) -> bytes:
@@ -74,6 +75,7 @@ class ImageFetcher:
                 redirect = ", and redirects are not followed" if response.is_redirect else ""
                 raise UnusableMedia(f"its host answered with status {response.status_code}{redirect}")
             async for chunk in response.aiter_raw():
+                self._claim.add(len(chunk))
                 data += chunk
                 self._budget -= len(chunk)
                 if len(data) > self._max_bytes:

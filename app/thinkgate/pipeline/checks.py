@@ -1,15 +1,18 @@
 """Checks that a reply holds what its request demands. Engines drop constraints without a word."""
 
-import asyncio
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Text
 
-from ..core.errors import ApiError, bad_output
+from ..core.errors import ApiError, bad_output, bad_request
 from ..core.events import Event, Finish
+from ..core.isolation import isolated
+from ..core.json import Json
 from ..core.request import Tool
 from .phases import Goal
-from .validation import check_json, check_schema
+from .validation import arguments_miss, json_miss, schema_fault
 
 
 class ReplyChecker:
@@ -50,10 +53,12 @@ class ReplyChecker:
 
     async def _check_call(self, tool: Tool, arguments: str) -> None:
         """Checks a call before its closing brace is sent, since clients run whatever looks complete."""
-        if miss := await asyncio.to_thread(_miss_of, tool, arguments):
+        try:
+            await _check_json(arguments_miss, arguments, tool.parameters, f"call to {tool.name}")
+        except ApiError:
             self._failed_calls["off_schema"] += 1
             if tool.strict and self._goal.constrains_calls:  # otherwise nothing could have been promised
-                raise miss
+                raise
 
     async def _check_reply(self) -> None:
         """Checks a reply that has no call."""
@@ -61,17 +66,15 @@ class ReplyChecker:
             what = "its call was malformed" if self._has_tried_call else "it named no offered tool"
             raise bad_output(f"tool_choice requires a call, but the model did not make one: {what}.")
         if self._goal.answer_schema is not None:
-            await asyncio.to_thread(check_json, "".join(self._answer), self._goal.answer_schema, "answer")
+            await _check_json(json_miss, "".join(self._answer), self._goal.answer_schema, "answer")
 
 
-def _miss_of(tool: Tool, arguments: str) -> ApiError | None:
-    """How the arguments miss the tool's schema, if they do. A schema that is not valid cannot be missed."""
-    try:
-        check_schema(tool.parameters, "tools")
-    except ApiError:
-        return None
-    try:
-        check_json(arguments, tool.parameters, f"call to {tool.name}")
-    except ApiError as miss:
-        return miss
-    return None
+async def check_schemas(schemas: list[Json], param: str) -> None:
+    """Refuses a schema that cannot be applied, before an engine is asked to."""
+    if fault := await isolated(partial(schema_fault, schemas), f"Checking '{param}'"):
+        raise bad_request(f"'{param}' {fault}", param)
+
+
+async def _check_json(miss_of: Callable[[str, Json], str], text: str, schema: Json, what: str) -> None:
+    if miss := await isolated(partial(miss_of, text, schema), f"Applying the schema to the model's {what}", len(text)):
+        raise bad_output(f"The model's {what} {miss}")

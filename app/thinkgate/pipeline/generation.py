@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from functools import partial
 from typing import Self
@@ -13,43 +13,57 @@ from thinkgate_parsers.integration import SteerableParser, next_index, starting_
 
 from ..config.schema import MB, Limits
 from ..core.completion import EngineRequest
+from ..core.deadline import check_time
 from ..core.errors import ApiError, SetupError, bad_request, unavailable_model, unsupported
 from ..core.events import Batch, Preparation, Usage
-from ..core.offload import off_loop_if_large
+from ..core.memory import Claim
+from ..core.offload import offload
 from ..core.prompt import Prompt
 from ..core.request import Request
 from ..models.chat_model import ChatModel
 from ..models.model import Model
 from ..templates.rendering import render
+from .checks import check_schemas
 from .filters import filters_for
 from .media import with_media_shown
 from .phases import Goal
 from .reader import ReplyReader
 from .runner import ChoiceRunner
 from .unfence import Unfence
-from .validation import check_schema
+
+_MOST_TOOLS = 4096
+_CHOICES_MB = 64  # of prompt, for all choices together, unless a body may be larger
+_PREFILL_PIECE = 512  # characters
 
 
 class Generation:
     """A request that has been checked and rendered, and is ready to run. `prepare` makes one."""
 
     @classmethod
-    async def prepare(cls, model: Model, request: Request, limits: Limits) -> Self:
+    async def prepare(cls, model: Model, request: Request, limits: Limits, claim: Claim) -> Self:
         if request.n > limits.choices:
             raise bad_request(f"'n' may be at most {limits.choices}.", "n")
+        if len(request.tools) > _MOST_TOOLS:
+            raise bad_request(f"A model may be shown at most {_MOST_TOOLS:,} tools.", "tools")
         try:
             chat = await model.for_chat()
         except SetupError as error:
             raise unavailable_model(error) from None
-        request = await with_media_shown(request, chat, limits)
-        _check_support(chat, request)
+        request = await with_media_shown(request, chat, limits, claim)
         goal = _goal(chat, request)
-        if request.answer_schema or _forces_schemas(goal):
-            await asyncio.to_thread(_check_schemas, request, goal)
-        prompt = await off_loop_if_large(request.size, lambda: render(chat.profile, request))
-        return cls(chat, request, goal, prompt, int(limits.reply_mb * MB))
+        if wanted := request.answer_schema:
+            await check_schemas([wanted.schema], wanted.param)
+        if _forces_schemas(goal):
+            await check_schemas([tool.parameters for tool in goal.tools], "tools")
+        generation = await offload(request.size, partial(cls, chat, request, goal, limits))
+        claim.add(max(request.n * max(generation.preparation.prompt.size, request.size) - request.size, 0))
+        return generation
 
-    def __init__(self, chat: ChatModel, request: Request, goal: Goal, prompt: Prompt, max_chars: int) -> None:
+    def __init__(self, chat: ChatModel, request: Request, goal: Goal, limits: Limits) -> None:
+        _check_support(chat, request)
+        prompt, max_chars = render(chat.profile, request), int(limits.reply_mb * MB)
+        if request.n > 1 and request.n * prompt.size > max(limits.body_mb, _CHOICES_MB) * MB:
+            raise bad_request("'n' is too large for so long a prompt, which is sent once for each choice.", "n")
         sampling, limit = request.sampling.over(chat.sampling), request.max_tokens or chat.config.max_tokens
         thinking = starting_mode(prompt.conversation, goal.format).value
         self.preparation = Preparation(prompt, sampling, chat.engine.kind, chat.profile.detection.name, thinking)
@@ -57,6 +71,7 @@ class Generation:
         self._engine = chat.engine
         self._runners: list[ChoiceRunner] = []
         for index in range(request.n):
+            check_time()
             # With one seed, every choice would be the same.
             own = sampling if sampling.seed is None else structs.replace(sampling, seed=sampling.seed + index)
             base = EngineRequest(
@@ -128,13 +143,6 @@ def _forces_schemas(goal: Goal) -> bool:
     return goal.must_call and goal.can_constrain_calls and goal.format.writes_json
 
 
-def _check_schemas(request: Request, goal: Goal) -> None:
-    if request.answer_schema:
-        check_schema(request.answer_schema.schema, request.answer_schema.param)
-    for tool in goal.tools if _forces_schemas(goal) else ():
-        check_schema(tool.parameters, "tools")
-
-
 def _goal(chat: ChatModel, request: Request) -> Goal:
     return Goal(
         format=chat.profile.format,
@@ -166,5 +174,11 @@ def _parser(chat: ChatModel, request: Request, goal: Goal, prompt: Prompt) -> St
     if request.tool_choice.allowed is not None:
         parser.accept_only_offered()
     if prompt.reply:
-        parser.prefill(prompt.reply)
+        parser.prefill_in_pieces(_timed_pieces(prompt.reply))
     return parser
+
+
+def _timed_pieces(text: str) -> Iterator[str]:
+    for start in range(0, len(text), _PREFILL_PIECE):
+        check_time()
+        yield text[start : start + _PREFILL_PIECE]

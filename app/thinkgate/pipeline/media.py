@@ -13,7 +13,8 @@ from msgspec import structs
 from ..config.schema import MB, Limits
 from ..core.errors import bad_request, unsupported
 from ..core.images import Image
-from ..core.offload import off_loop_if_large
+from ..core.memory import Claim
+from ..core.offload import offload
 from ..core.request import MediaPart, Part, Request, TextPart, Turn
 from ..media.decoding import UnusableMedia, from_bytes, from_data_url, is_data_url
 from ..media.fetching import ImageFetcher
@@ -24,14 +25,14 @@ _FETCHES_AT_ONCE = 4
 Loader = Callable[[str], Awaitable[Image]]  # given an image's URL; it raises UnusableMedia
 
 
-async def with_media_shown(request: Request, chat: ChatModel, limits: Limits) -> Request:
+async def with_media_shown(request: Request, chat: ChatModel, limits: Limits, claim: Claim) -> Request:
     media = [part for turn in request.turns for part in turn.content if type(part) is MediaPart]
     if not media:
         return request
     fault = await chat.vision.fault() if any(part.url for part in media) else ""
     if not fault and sum(bool(part.url) for part in media) > limits.images:
         raise bad_request(f"A request may hold at most {limits.images} images (limits.images).", media[-1].param)
-    return await replace_media(request, fault, ImageLoader(chat, limits).load)
+    return await replace_media(request, fault, ImageLoader(chat, limits, claim).load)
 
 
 async def replace_media(request: Request, fault: str, load: Loader) -> Request:
@@ -58,26 +59,35 @@ async def replace_media(request: Request, fault: str, load: Loader) -> Request:
             raise unsupported(part.param, str(found or _why_not(part, fault)))
         return TextPart(unshown_media(part.medium, str(found or ""), from_tool=turn.role == "tool"))
 
-    await asyncio.gather(*(load_some() for _ in range(_FETCHES_AT_ONCE)))
-    turns, newest = [*request.turns], _newest_question(request)
-    for at, turn in enumerate(turns):
-        content = tuple(shown(part, turn, turn.role == "user" and at >= newest) for part in turn.content)
-        turns[at] = structs.replace(turn, content=content)
-    return replace(request, turns=turns)
+    def rewritten() -> Request:
+        turns, newest = [*request.turns], _newest_question(request)
+        for at, turn in enumerate(turns):
+            content = tuple(shown(part, turn, turn.role == "user" and at >= newest) for part in turn.content)
+            turns[at] = structs.replace(turn, content=content)
+        return replace(request, turns=turns)
+
+    loading = [asyncio.create_task(load_some()) for _ in range(_FETCHES_AT_ONCE)]
+    try:
+        await asyncio.gather(*loading)
+    finally:
+        for task in loading:  # after one's error, the others would go on
+            task.cancel()
+    return await offload(request.size, rewritten)
 
 
 class ImageLoader:
     """Gets the images of one request, for one model."""
 
-    def __init__(self, chat: ChatModel, limits: Limits) -> None:
+    def __init__(self, chat: ChatModel, limits: Limits, claim: Claim) -> None:
         self._engine, self._max_bytes = chat.engine, int(limits.image_mb * MB)
-        self._fetcher = ImageFetcher(chat.config.image_hosts, self._max_bytes, int(limits.body_mb * MB))
+        self._fetcher = ImageFetcher(chat.config.image_hosts, self._max_bytes, int(limits.body_mb * MB), claim)
 
     async def load(self, url: str) -> Image:
         if is_data_url(url):
-            image = await off_loop_if_large(len(url), lambda: from_data_url(url, self._max_bytes))
+            image = await offload(len(url), lambda: from_data_url(url, self._max_bytes))
         else:
-            image = await asyncio.to_thread(from_bytes, await self._fetcher.fetch(url))
+            data = await self._fetcher.fetch(url)
+            image = await offload(len(data), lambda: from_bytes(data))
         if image.media_type in self._engine.capabilities.unreadable_images:
             raise UnusableMedia(f"the engine ({self._engine.kind}) cannot read {image.media_type}; send PNG or JPEG")
         return image

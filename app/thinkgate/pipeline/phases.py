@@ -71,6 +71,13 @@ class Goal:
         return is_steered or self.thinking_budget is not None or self.may_stop
 
 
+@dataclass(frozen=True, slots=True)
+class UnwrittenGrammar:
+    """A grammar that is still to be written. That can take long for a client's schema, so a child process does it."""
+
+    write: Callable[[], str]
+
+
 class Purpose(Enum):
     """What a phase is for."""
 
@@ -88,7 +95,7 @@ class Phase:
 
     purpose: Purpose
     prefill: str = ""
-    constraint: Constraint | None = None
+    constraint: Constraint | UnwrittenGrammar | None = None
     until: tuple[Point, ...] = ()
     generates: bool = True  # otherwise the prefill is all there is
     rewinds: bool = False  # what the last phase wrote is thrown away first

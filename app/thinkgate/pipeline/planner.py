@@ -32,6 +32,7 @@ Example
 """
 
 from dataclasses import replace
+from functools import partial
 
 from thinkgate_parsers.integration import (
     Place,
@@ -54,7 +55,7 @@ from thinkgate_parsers.integration import (
 
 from ..core.constraints import Grammar, JsonSchema
 from ..core.prompt import Generated, Prompt
-from .phases import Goal, Outcome, Phase, PhaseEnd, Purpose
+from .phases import Goal, Outcome, Phase, PhaseEnd, Purpose, UnwrittenGrammar
 
 _CALL_POINTS = (Point.CALL, Point.ARGUMENTS)
 _STARTS_OF_JSON = ("{", "[", "`")  # the last opens a code fence
@@ -145,8 +146,10 @@ def _constrain_call(goal: Goal, place: Place, name: str, prefill: str, *, in_lis
     is_held = goal.must_call and goal.format.writes_json
     tools = [Signature(tool.name, goal.escape(tool.parameters), is_held or goal.is_strict(tool)) for tool in goal.tools]
     if Grammar in goal.constraints:
-        grammar = calls_grammar(goal.format, tools, place, name=name, parallel=goal.parallel_calls, in_list=in_list)
-        return Phase(Purpose.CALLS, prefill, Grammar(grammar))
+        write = partial(
+            calls_grammar, goal.format, tools, place, name=name, parallel=goal.parallel_calls, in_list=in_list
+        )
+        return Phase(Purpose.CALLS, prefill, UnwrittenGrammar(write))
     if schema := envelope_schema(goal.format, tools):
         return Phase(Purpose.CALL_JSON, prefill, JsonSchema(schema))
     if not name:  # only the model can write it

@@ -3,13 +3,17 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 
 from ..core.completion import EngineRequest
+from ..core.constraints import Grammar
 from ..core.errors import OVERFLOW, ApiError
 from ..core.events import Batch, Event
+from ..core.isolation import isolated
+from ..core.offload import offload
 from ..engines.base import Engine
 from .checks import ReplyChecker
-from .phases import Goal, Phase, PhaseEnd
+from .phases import Goal, Phase, PhaseEnd, UnwrittenGrammar
 from .planner import first_phase, next_phase
 from .reader import INTERRUPTIONS, ReplyReader
 
@@ -21,12 +25,13 @@ class ChoiceRunner:
         self._engine, self._base, self._goal, self.reader = engine, base, goal, reader
         checker = ReplyChecker(goal, reader.failed_calls)
         self._checker = checker if checker.has_work else None
+        self._first_phase = first_phase(goal, reader.outcome().progress, base.prompt)
 
     async def run(self, index: int) -> AsyncGenerator[Batch, None]:
         """Gives the choice's events. The first come with the engine's first frame, so a refusal can be a status."""
         reader, usage = self.reader, self.reader.counter.usage
         events: list[Event] = []
-        phase: Phase | None = first_phase(self._goal, reader.outcome().progress, self._base.prompt)
+        phase: Phase | None = self._first_phase
         while phase:
             events += reader.begin(phase)
             generates = phase.generates and reader.end is PhaseEnd.FINISHED
@@ -34,7 +39,7 @@ class ChoiceRunner:
                 reader.end = PhaseEnd.TRUNCATED
             elif generates:
                 try:
-                    async with aclosing(self._engine.generate(self._engine_request(phase))) as stream:
+                    async with aclosing(self._engine.generate(await self._engine_request(phase))) as stream:
                         async for deltas in stream:
                             events += reader.read(deltas)
                             if self._checker:
@@ -54,7 +59,7 @@ class ChoiceRunner:
                     reader.counter.end_phase()
                 if reader.end in INTERRUPTIONS and not usage.prompt:  # the stream was closed before the engine said
                     usage.prompt = await self._count_prompt()
-            phase = next_phase(self._goal, phase, reader.outcome())
+            phase = await offload(0, partial(next_phase, self._goal, phase, reader.outcome()))
         events += reader.finish()
         if self._checker:
             await self._checker.check(events)
@@ -64,18 +69,20 @@ class ChoiceRunner:
         limit = self._base.max_tokens
         return None if limit is None else max(limit - self.reader.counter.usage.completion, 0)
 
-    def _engine_request(self, phase: Phase) -> EngineRequest:
-        prompt = self.reader.transcript.prompt
+    async def _engine_request(self, phase: Phase) -> EngineRequest:
+        prompt, constraint = self.reader.transcript.prompt, phase.constraint
+        if isinstance(constraint, UnwrittenGrammar):
+            constraint = Grammar(await isolated(constraint.write, "Writing a grammar for 'tools'"))
         # Tokenizers join a space to the word after it, so one at the end misleads the model. The gateway's own
         # constraints let the model write it again.
-        if phase.constraint and phase.constraint is not self._goal.answer_grammar:
+        if constraint and constraint is not self._goal.answer_grammar:
             prompt = prompt.without_tail(len(text := prompt.text) - len(text.rstrip(" ")))
         return replace(
             self._base,
             prompt=prompt,
             max_tokens=self._tokens_left(),
             generated=self.reader.counter.usage.completion,
-            constraint=phase.constraint,
+            constraint=constraint,
             running_counts=self.reader.needs_running_counts,
             may_continue=bool(phase.until) or phase.budget is not None,
             # An engine holds back the start of a stop string, which would part the text from its log probabilities.

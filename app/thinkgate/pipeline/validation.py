@@ -1,62 +1,88 @@
-"""Checks a client's JSON Schemas, and finished JSON against them."""
+"""Checks a client's JSON Schemas, and finished JSON against them. This runs in a child process: see checks.py."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from importlib import import_module
 from typing import Any
 
 import msgspec
 import regex
-from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema import Draft202012Validator, SchemaError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from thinkgate_parsers.integration import resolve_reference
 
-from ..core.errors import bad_output, bad_request
 from ..core.json import Json
 
-_PATTERN_SECONDS = 1.0
 _SAME_VALUE = ("anyOf", "oneOf", "allOf", "not", "if", "then", "else")
 _DATA = ("const", "enum", "default", "examples")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
-def check_schema(schema: Json, param: str) -> None:
-    """Refuses a schema that cannot be applied, before an engine is asked to."""
-    try:
-        draft: Any = validators.validator_for(schema, Draft202012Validator)
-        draft.check_schema(schema, format_checker=None)
-    except (SchemaError, RecursionError, TypeError) as error:
-        reason = error.message[:300] if isinstance(error, SchemaError) else "it cannot be read"
-        raise bad_request(f"'{param}' is not a valid JSON Schema: {reason}.", param) from None
-    finished: set[int] = set()
-    for node in _subschemas(schema):
-        reference = node.get("$ref", "#")
-        if not isinstance(reference, str) or resolve_reference(schema, reference) is None:
-            raise bad_request(f"'{param}' has a $ref that points to nothing inside it: {str(reference)[:200]}", param)
-        if _loops(schema, node, (), finished):
-            raise bad_request(f"'{param}' is recursive without end: a $ref leads back to itself.", param)
+def schema_fault(schemas: list[Json]) -> str:
+    """Why one of the schemas cannot be applied, or nothing."""
+    _mend_jsonschema()
+    return next(filter(None, map(_fault, schemas)), "")
 
 
-def check_json(text: str, schema: Json, what: str) -> None:
+def json_miss(text: str, schema: Json) -> str:
+    """How a text misses a schema, or nothing."""
+    _mend_jsonschema()
     try:
         value = msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
-        raise bad_output(f"The model's {what} is not valid JSON: {error}.") from None
-    draft = validators.validator_for(schema, Draft202012Validator)
-    kind = validators.extend(draft, {"pattern": _timed_pattern})  # type: ignore[no-untyped-call]
+        return f"is not valid JSON: {error}."
+    # The empty registry keeps a $ref from ever being fetched.
+    problem = best_match(_draft(schema)(schema, registry=Registry()).iter_errors(value))
+    return f"does not fit its schema at {problem.json_path[:300]}: {problem.message[:300]}" if problem else ""
+
+
+def arguments_miss(text: str, schema: Json) -> str:
+    """As `json_miss`, for a tool's schema, which may be one that is not valid. Such a one cannot be missed."""
+    return "" if schema_fault([schema]) else json_miss(text, schema)
+
+
+def _mend_jsonschema() -> None:
+    """Gives the library JSON Schema's `\\p{L}` in every keyword, and a `uniqueItems` that takes linear time.
+
+    It has no setting for either, and forgets a subclass's keywords wherever a schema names its draft.
+    """
+    for name in ("_keywords", "_legacy_keywords", "_utils"):
+        vars(import_module(f"jsonschema.{name}")).update(re=regex, uniq=_are_distinct)
+
+
+def _are_distinct(items: list[Any]) -> bool:
+    return len(set(map(_hashable, items))) == len(items)
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(member)) for key, member in value.items())
+    return tuple(map(_hashable, value)) if isinstance(value, list) else (isinstance(value, bool), value)
+
+
+def _draft(schema: Json) -> Any:
+    is_named = isinstance(schema.get("$schema"), str)
+    return validators.validator_for(schema, Draft202012Validator) if is_named else Draft202012Validator
+
+
+def _fault(schema: Json) -> str:
+    references: dict[str, object] = {"#": schema}
+    for node in _subschemas(schema):
+        reference = node.get("$ref", "#")
+        if not isinstance(reference, str) or (target := resolve_reference(schema, reference)) is None:
+            return f"has a $ref that points to nothing inside it: {str(reference)[:200]}"
+        references[reference] = target
     try:
-        # The empty registry keeps a $ref from ever being fetched.
-        problem = best_match(kind(schema, registry=Registry()).iter_errors(value))
-    except (TimeoutError, RecursionError, Unresolvable, regex.error, ValueError) as error:
-        raise bad_request(f"The schema could not be applied to the model's {what} ({type(error).__name__}).") from None
-    if problem:
-        raise bad_output(f"The model's {what} does not fit its schema at {problem.json_path}: {problem.message[:300]}")
-
-
-def _timed_pattern(_: Any, pattern: str, value: object, __: Any) -> Iterator[ValidationError]:
-    if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS, concurrent=True):
-        yield ValidationError(f"{value!r} does not match {pattern!r}")
+        for target in references.values():  # a $ref may lead to a place where the draft expects no schema
+            _draft(schema).check_schema(target, format_checker=None)
+    except (SchemaError, RecursionError, TypeError, ValueError) as error:
+        reason = error.message[:300] if isinstance(error, SchemaError) else "it cannot be read"
+        return f"is not a valid JSON Schema: {reason}."
+    finished: set[int] = set()
+    if any(_loops(schema, node, (), finished) for node in _subschemas(schema)):
+        return "is recursive without end: a $ref leads back to itself."
+    return ""
 
 
 def _subschemas(node: object) -> Iterator[Json]:

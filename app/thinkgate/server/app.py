@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
+from ..config.schema import MB
 from ..core.errors import ApiError
 from ..core.json import Json
 from ..dialects.base import Dialect
@@ -72,7 +73,11 @@ def _dialects(gateway: Gateway) -> list[Dialect]:
     config = gateway.config
     return [
         ChatDialect(config.reasoning_field),
-        ResponsesDialect(gateway.store, reasoning_as_text=config.responses_reasoning == "both"),
+        ResponsesDialect(
+            gateway.store,
+            max_body=int(config.limits.body_mb * MB),
+            reasoning_as_text=config.responses_reasoning == "both",
+        ),
         MessagesDialect(),
         *([InspectorDialect()] if config.inspector else []),
     ]

@@ -3,6 +3,7 @@
 import asyncio
 
 from ..config.schema import Config
+from ..core.memory import MemoryBudget
 from ..models.registry import ModelRegistry
 from ..store.responses import Store
 from .metrics import Metrics
@@ -16,6 +17,7 @@ class Gateway:
         self.models = ModelRegistry(config)
         self.store = Store(config.store)
         self.metrics = Metrics()
+        self.memory = MemoryBudget(config.limits.in_flight_bytes)
         self.replies: set[asyncio.Task[None]] = set()  # those that are being generated
 
     async def verify(self) -> None:

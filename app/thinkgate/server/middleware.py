@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..core.errors import ApiError
+from ..core.memory import Claim
 from ..dialects.base import Dialect
 from .gateway import Gateway
 from .request_log import CLIENT_LEFT, RequestLog
@@ -24,7 +25,7 @@ class RequestMiddleware:
     """ASGI middleware around all routes. The dialect that a path belongs to reads the key and shapes any error."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway, dialects: Sequence[Dialect]) -> None:
-        self._app, self._metrics = app, gateway.metrics
+        self._app, self._metrics, self._memory = app, gateway.metrics, gateway.memory
         by_prefix = {prefix: dialect for dialect in dialects for prefix in dialect.prefixes}
         self._dialects = sorted(by_prefix.items(), key=lambda entry: len(entry[0]), reverse=True)
         self._keys = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in gateway.config.api_keys]
@@ -40,6 +41,7 @@ class RequestMiddleware:
         request_id = given.decode() if _CLIENT_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
         owner = next(filter(None, map(self._owner, dialect.api_keys(headers))), None) if self._keys else ""
         entry = scope["log"] = RequestLog(request_id, scope["method"], scope["path"], owner=owner)
+        claim = scope["claim"] = Claim(self._memory)
         counted = scope["method"] == "POST"
 
         def send_with_id(message: Message) -> Awaitable[None]:
@@ -63,6 +65,7 @@ class RequestMiddleware:
             await response(scope, receive, send_with_id)
         finally:
             self._running -= counted
+            claim.release()
             entry.route = entry.route or getattr(scope.get("route"), "path", "other")
             entry.report(self._metrics)
 

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..core.events import Usage
+from ..core.memory import Claim
 from ..dialects.base import Count, Exchange, StreamEncoder
 from ..models.model import Model
 from ..pipeline.generation import Generation
@@ -68,7 +69,7 @@ class Reply:
             assert isinstance(self._encoder, StreamEncoder)
             stream = EventStream(send, self._encoder)
         try:
-            work, heartbeat = self._generate(stream, entry), stream.keep_alive if stream else None
+            work, heartbeat = self._generate(stream, entry, scope["claim"]), stream.keep_alive if stream else None
             ending = await self._encoder.close(await supervise(self._gateway, entry.model, work, receive, heartbeat))
         except ClientDisconnect:
             raise
@@ -79,8 +80,8 @@ class Reply:
         else:
             await Response(ending, media_type="application/json")(scope, receive, send)
 
-    async def _generate(self, stream: EventStream | None, entry: RequestLog) -> Usage:
-        generation = entry.generation = await Generation.prepare(self._model, self._request, self._config.limits)
+    async def _generate(self, stream: EventStream | None, entry: RequestLog, claim: Claim) -> Usage:
+        generation = entry.generation = await Generation.prepare(self._model, self._request, self._config.limits, claim)
         self._encoder.prepared(generation.preparation)
         async with aclosing(generation.batches()) as batches:
             async for index, events in batches:
@@ -93,11 +94,11 @@ class Reply:
         return generation.usage
 
 
-async def counted(gateway: Gateway, count: Count, entry: RequestLog, receive: Receive) -> bytes:
+async def counted(gateway: Gateway, count: Count, scope: Scope, receive: Receive) -> bytes:
     """The answer to a request for a count. Its prompt is the very one that a reply would get."""
     model = await gateway.models.find(count.request.model)
-    entry.model = model.name
-    generation = await Generation.prepare(model, count.request, gateway.config.limits)
+    scope["log"].model = model.name
+    generation = await Generation.prepare(model, count.request, gateway.config.limits, scope["claim"])
     return encode(count.document(await supervise(gateway, model.name, generation.count_prompt(), receive)))
 
 

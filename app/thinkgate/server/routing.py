@@ -35,11 +35,14 @@ class Endpoint:
         gateway, http = self._gateway, Request(scope, receive)
         route = self._routes.get(http.method) or self._routes["GET"]  # which also answers HEAD
         scope["log"].route = route.path
-        body = await receive_body(http, gateway.config.limits) if route.method == "POST" else b""
-        incoming = Incoming(body, http.path_params, http.query_params, scope["log"].owner, gateway.models.only_name)
-        answer = await route.handle(incoming)
+        body = await receive_body(scope, receive, gateway.config.limits) if route.method == "POST" else b""
+        owner, claim = scope["log"].owner, scope["claim"]
+        answer = await route.handle(
+            Incoming(body, http.path_params, http.query_params, owner, claim, gateway.models.only_name)
+        )
+        del body  # a reply may take minutes
         if isinstance(answer, Count):
-            answer = await counted(gateway, answer, scope["log"], receive)
+            answer = await counted(gateway, answer, scope, receive)
         if isinstance(answer, bytes):
             await Response(answer, media_type="application/json")(scope, receive, send)
         else:

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from msgspec.json import encode
 
+from ..core.deadline import check_time
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 
@@ -39,6 +40,9 @@ class StoreBackend(Protocol):
         """Removes some expired or surplus responses, the oldest first. Says whether more may be left to remove."""
         ...
 
+    async def erase_deleted(self) -> None:
+        """Takes what has been deleted off the disk."""
+
     async def close(self) -> None: ...
 
 
@@ -49,6 +53,7 @@ def owned(owner: str, name: str) -> str:
 def chain_of(owner: str, items: list[Json]) -> list[Node]:
     nodes: list[Node] = []
     for item in items:
+        check_time()
         parent, body = nodes[-1].key if nodes else "", encode(item)
         key = hashlib.sha256(f"{owner}:{parent}:".encode() + body).hexdigest()[:32]
         nodes.append(Node(key, parent, owned(owner, item["id"]) if isinstance(item.get("id"), str) else "", body))

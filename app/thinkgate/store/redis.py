@@ -49,6 +49,9 @@ class RedisBackend:
     async def sweep(self, since: float, max_bytes: int) -> bool:
         return bool(await self._run("sweep", since, max_bytes))
 
+    async def erase_deleted(self) -> None:
+        """Redis's own settings decide when its files are written anew."""
+
     async def close(self) -> None:
         await self._redis.aclose()
 

@@ -5,12 +5,14 @@ import logging
 import time
 from pathlib import Path
 
-from msgspec.json import decode, encode
+from msgspec.json import encode
 from platformdirs import user_data_path
 
 from ..config.schema import MB, StoreConfig
 from ..core.errors import ApiError, SetupError, unsupported
 from ..core.json import Json
+from ..core.offload import offload
+from .database import Database
 from .records import StoreBackend, chain_of, owned, unavailable
 from .sqlite import SqliteBackend
 
@@ -49,10 +51,10 @@ class Store:
             raise unavailable(error) from None
         return self._backend
 
-    async def save(self, owner: str, items: list[Json], response: Json) -> None:
-        """`items` is the whole conversation that led to the response."""
+    async def save(self, owner: str, items: list[Json], size: int, response: Json) -> None:
+        """`items` is the whole conversation that led to the response, and `size` is that of its JSON."""
         assert self._backend
-        nodes = await asyncio.to_thread(chain_of, owner, items + response["output"])
+        nodes = await offload(size, lambda: chain_of(owner, items + response["output"]))
         document = encode(response)
         await self._backend.save(owned(owner, response["id"]), document, nodes, time.time())
         self._unswept += len(document) + sum(len(node.body) for node in nodes)
@@ -66,23 +68,24 @@ class Store:
             raise _missing(response_id)
         return found
 
-    async def conversation(self, owner: str, response_id: str, param: str | None = None) -> list[tuple[str, Json]]:
+    async def conversation(self, owner: str, response_id: str, param: str | None = None) -> list[tuple[str, bytes]]:
         """Every item up to the end of the response, each with a key that is unique in the conversation."""
         chain = await (await self.ready(param or "store")).chain(owned(owner, response_id), self._since())
         if chain is None:
             raise _missing(response_id, param)
-        return [(key, decode(body)) for key, body in chain]
+        return chain
 
-    async def item(self, owner: str, item_id: str) -> Json:
+    async def item(self, owner: str, item_id: str) -> bytes:
         found = await (await self.ready("item_reference")).item(owned(owner, item_id))
         if found is None:
             raise ApiError(404, f"No stored item has the id '{item_id[:200]}'.", code="item_not_found", param="input")
-        item: Json = decode(found)
-        return item
+        return found
 
     async def delete(self, owner: str, response_id: str) -> None:
-        if not await (await self.ready("store")).delete(owned(owner, response_id), self._since()):
+        backend = await self.ready("store")
+        if not await backend.delete(owned(owner, response_id), self._since()):
             raise _missing(response_id)
+        await backend.erase_deleted()
 
     async def keep_tidy(self) -> None:
         while self._backend:
@@ -90,6 +93,7 @@ class Store:
                 backend = await self.ready("store")
                 while await backend.sweep(self._since(), self._max_bytes):
                     pass
+                await backend.erase_deleted()
             except ApiError as error:
                 log.debug("%s", error)
             await asyncio.sleep(_SWEEP_EVERY)
@@ -111,7 +115,7 @@ def _backend(url: str | None) -> StoreBackend | None:
     if url == "none":
         return None
     if url is None or "://" not in url:
-        return SqliteBackend(Path(url) if url else user_data_path("thinkgate", appauthor=False) / "responses.db")
+        return SqliteBackend(Database(Path(url or user_data_path("thinkgate", appauthor=False) / "responses.db")))
     try:
         from .redis import RedisBackend
     except ImportError:

@@ -5,6 +5,7 @@ one, and the engine's prefix cache holds. The exception is reasoning that is wri
 at the next user message, as it does in templates that print reasoning themselves.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, groupby
@@ -14,7 +15,8 @@ import msgspec
 from thinkgate_parsers import Format, ToolCall
 from thinkgate_parsers.integration import native_id, write_calls
 
-from ..core.json import Json, is_too_deep
+from ..core.deadline import check_time
+from ..core.json import Json, count_values
 from . import instructions
 from .capabilities import TemplateCapabilities
 from .parts import TextTurn
@@ -49,7 +51,7 @@ def parsed_arguments(call: ToolCall) -> Json:
         arguments = msgspec.json.decode(call.arguments.strip() or "{}")
     except (msgspec.DecodeError, RecursionError):
         arguments = None
-    if isinstance(arguments, dict) and not is_too_deep(arguments):
+    if isinstance(arguments, dict) and count_values(arguments) is not None:
         return arguments
     return {"invalid_arguments": call.arguments}
 
@@ -85,20 +87,21 @@ def _place_system_text(turns: list[TextTurn], capabilities: TemplateCapabilities
 def _pair_results(turns: list[TextTurn], capabilities: TemplateCapabilities, format: Format) -> Iterator[TextTurn]:
     """Puts each result after its call and in the calls' order, since many templates pair them by position."""
     groups: list[tuple[TextTurn, dict[int, TextTurn]]] = []
-    waiting: dict[str, list[tuple[dict[int, TextTurn], int]]] = {}
+    waiting: dict[str, deque[tuple[dict[int, TextTurn], int]]] = {}
     for turn in turns:
         if turn.role != "tool":
             groups.append((turn, {}))
-            waiting |= {call.id: [] for call in turn.calls}
+            waiting |= {call.id: deque() for call in turn.calls}
             for position, call in enumerate(turn.calls):
                 waiting[call.id].append((groups[-1][1], position))
         elif waiting.get(turn.call_id):
-            results, position = waiting[turn.call_id].pop(0)
+            results, position = waiting[turn.call_id].popleft()
             results[position] = turn
         else:
             groups.append((TextTurn("user", instructions.tool_result(turn.name, turn.content)), {}))
     indexes = count()
     for turn, results in groups:
+        check_time()
         if turn.calls:
             numbered = [(next(indexes), call) for call in turn.calls]
             calls = tuple(replace(call, id=native_id(format, call.id, call.name, at)) for at, call in numbered)

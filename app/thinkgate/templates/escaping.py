@@ -33,6 +33,7 @@ from typing import Any
 from thinkgate_parsers import ToolCall
 from thinkgate_parsers.integration import stripped
 
+from ..core.deadline import check_time
 from .adapting import parsed_arguments
 from .parts import TextTurn
 from .words import TemplateWords
@@ -87,6 +88,7 @@ class Escaper:
 
     def turn(self, turn: TextTurn) -> TextTurn:
         """An escaped turn, with seams."""
+        check_time()
         if turn.role == "assistant":
             content = self._reply(turn.content) if turn.reasoning else self._reply_with_thought(turn.content)
         else:
@@ -183,6 +185,7 @@ class Escaper:
         return text
 
     def _words_across(self, text: str, seam: int) -> Iterable[int]:
+        check_time()
         for first, pattern in self._patterns:
             start = text.find(first, max(seam - self._longest, 0), seam)
             while start >= 0:
@@ -199,12 +202,14 @@ class Escaper:
     @staticmethod
     def _escaped_start(harmless: frozenset[str], found: re.Match[str]) -> str:
         """The first character of a word that was found, and the space unless the word does no harm where it is."""
+        check_time()
         return found[0] if found[0] + found[1] in harmless else found[0] + ZERO_WIDTH_SPACE
 
 
 def _each_string(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
+    check_time()
     if isinstance(value, dict):
         return {change(key): _each_string(member, change) for key, member in value.items()}
     return [_each_string(item, change) for item in value] if isinstance(value, list) else value

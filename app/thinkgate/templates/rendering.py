@@ -8,7 +8,7 @@ from thinkgate_parsers.integration import Thinking, stripped, thinking_mode, wri
 
 from ..core.errors import bad_request, unsupported
 from ..core.images import Image
-from ..core.json import Json
+from ..core.json import MAX_VALUES, Json, check_size
 from ..core.prompt import Prefilled, Prompt, Rendered
 from ..core.request import Request, Tool
 from . import instructions
@@ -33,6 +33,7 @@ def render(profile: TemplateProfile, request: Request) -> Prompt:
     if request.tools and profile.detection.basis == "unknown":
         raise unsupported("tools", UNKNOWN_FORMAT)
     _check_names(profile, request.tools)
+    _check_arguments(request)
     images: list[Image] = []
     turns = [as_text(turn, images) for turn in request.turns]
     if images and not profile.images.in_results:
@@ -54,6 +55,13 @@ def _check_names(profile: TemplateProfile, tools: tuple[Tool, ...]) -> None:
     for tool in tools:
         if profile.escaper.forges_marker(tool.name, lambda name: write_calls(profile.format, [(name, {})])):
             raise bad_request(f"The tool name {tool.name[:200]!r} spells one of this model's control tokens.", "tools")
+
+
+def _check_arguments(request: Request) -> None:
+    """Past calls' arguments were only strings in the body, and will be decoded for the template."""
+    if request.size > MAX_VALUES:
+        for_each_call = (call.arguments.encode() for turn in request.turns for call in turn.calls)
+        check_size(b"\n".join(for_each_call), "The arguments of past calls")
 
 
 def _continue(profile: TemplateProfile, request: Request, turns: list[TextTurn]) -> tuple[Rendering, str]:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
+from ..core.deadline import check_time
 from ..core.errors import SetupError
 from ..core.json import Json
 from ..core.template_source import TemplateSource
@@ -50,6 +51,7 @@ def _to_json(
 # Some templates append to their own lists, so this sandbox allows mutation. Nothing passed in outlives a request.
 _ENVIRONMENT = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.filters["check_time"] = pass_context(lambda *_: check_time())  # so it is not folded into a constant
 _ENVIRONMENT.globals.update(raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
 
@@ -71,6 +73,15 @@ def _searched_words(tree: nodes.Template) -> Iterator[str]:
     return (node.value for node in sought if isinstance(node, nodes.Const) and isinstance(node.value, str))
 
 
+def _timed(tree: nodes.Template) -> nodes.Template:
+    """Makes each loop and macro check the time, since some templates are quadratic in the number of messages."""
+    blocks: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
+    for block in blocks:
+        check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_time", [], [], None, None))
+        block.body.insert(0, check.set_lineno(block.lineno).set_environment(_ENVIRONMENT))
+    return tree
+
+
 class Template:
     """A compiled chat template, with its special tokens and its default kwargs."""
 
@@ -80,7 +91,7 @@ class Template:
             trees = [_ENVIRONMENT.parse(text) for text in (source.text, source.tool_text) if text]
             self.variables = frozenset[str]().union(*map(meta.find_undeclared_variables, trees))
             self.searched_words = frozenset(word for tree in trees for word in _searched_words(tree) if word)
-            self._compiled = [_ENVIRONMENT.from_string(tree) for tree in trees]
+            self._compiled = [_ENVIRONMENT.from_string(_timed(tree)) for tree in trees]
         except TemplateSyntaxError as error:
             raise SetupError(f"the template from {source.origin}, line {error.lineno}: {error.message}") from None
         self.tokens = {"bos_token": "", "eos_token": "", **source.tokens}

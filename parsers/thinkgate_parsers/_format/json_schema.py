@@ -37,7 +37,7 @@ def resolve_reference(root: object, reference: str) -> object:
     node = root if anchor == "#" else None
     for step in path:
         key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+        if isinstance(node, list) and key.isdecimal() and len(key) < 10 and int(key) < len(node):
             node = node[int(key)]
         else:
             node = node.get(key) if isinstance(node, Mapping) else None

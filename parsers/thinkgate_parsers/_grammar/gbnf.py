@@ -4,6 +4,11 @@ from collections.abc import Callable, Hashable, Iterable
 
 GAP = "gap"  # the whitespace that may stand between two markers
 _LONGEST_REPEAT = 1000  # an engine writes a bounded repeat out, and refuses long ones
+_LONGEST_GRAMMAR = 8_000_000  # characters; each use of a $ref is written out, so a short schema can make a long one
+
+
+class GrammarTooLong(Exception):
+    """A grammar is far longer than an engine could compile."""
 
 
 def _character(character: str) -> str:
@@ -107,18 +112,23 @@ class Rules:
         return self.named(strings, body)
 
     def grammar(self, root: str) -> str:
-        return "".join(f"{name} ::= {body}\n" for name, body in {"root": root, **self._bodies}.items())
+        text = "".join(f"{name} ::= {body}\n" for name, body in {"root": root, **self._bodies}.items())
+        if len(text) > _LONGEST_GRAMMAR:
+            raise GrammarTooLong
+        return text
 
 
 def in_order(rules: Rules, members: list[tuple[str, bool]], extra: str, separator: str) -> str:
     """Members in their own order, each with whether it is required, and then any number of `extra`."""
     rest = repeat(sequence(separator, extra)) if extra else ""  # all that may follow a member
-    firsts = ["", sequence(extra, rest)] if extra else [""]  # each way to begin
+    firsts = [sequence(extra, rest), ""] if extra else [""]  # each way to begin, the last one first
     for member, required in reversed(members):
         member, rest = rules.shared(member), rules.shared(rest)
-        firsts = [sequence(member, rest), *(() if required else firsts)]
+        if required:
+            firsts.clear()
+        firsts.append(sequence(member, rest))
         rest = sequence(sequence(separator, member) if required else optional(sequence(separator, member)), rest)
-    return choice(*firsts)
+    return choice(*reversed(firsts))
 
 
 def choice_grammar(texts: Iterable[str]) -> str:

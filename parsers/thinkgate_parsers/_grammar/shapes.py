@@ -99,7 +99,8 @@ def _typed(shape: Shape) -> list[Shape]:
 
 
 def _merged(first: Shape, second: Shape) -> Shape:
-    merged = {**first, **second, "required": _listed(first, "required") + _listed(second, "required")}
+    required = (key for key in _listed(first, "required") + _listed(second, "required") if isinstance(key, str))
+    merged = {**first, **second, "required": [*dict.fromkeys(required)]}
     return merged | {"properties": {**_properties(first), **_properties(second)}} if "properties" in merged else merged
 
 

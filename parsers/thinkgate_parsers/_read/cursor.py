@@ -76,9 +76,12 @@ class MarkerSet:
         return len(text), ""
 
 
-@lru_cache(maxsize=4096)
+_few_markers, _many_markers = lru_cache(maxsize=2048)(MarkerSet), lru_cache(maxsize=8)(MarkerSet)
+
+
 def _marker_set(markers: tuple[str, ...]) -> MarkerSet:
-    return MarkerSet(markers)
+    """Large sets are made of a client's tools and keys, so few of those are kept."""
+    return _few_markers(markers) if len(markers) < 64 else _many_markers(markers)
 
 
 class Cursor:

@@ -69,8 +69,11 @@ class Parser:
 
     def prefill(self, text: str) -> None:
         """Reads the part of the turn that the client wrote. Only a call that it leaves open is reported."""
+        self._prefill([text])
+
+    def _prefill(self, pieces: Iterable[str]) -> None:
         self._state.in_prefill = True
-        events = self.feed(text)
+        events = merged([event for piece in pieces for event in self.feed(piece)])
         self._state.in_prefill = False
         self._output.recoveries.clear()
         self._cursor.release_unread()

@@ -1,6 +1,6 @@
 """The parser, for a caller that takes generation over part-way to constrain or to cut short what comes next."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from .._events import Recovery
@@ -33,6 +33,10 @@ class SteerableParser(Parser):
 
     def number_calls_from(self, index: int) -> None:
         self._output.calls.index = index
+
+    def prefill_in_pieces(self, pieces: Iterable[str]) -> None:
+        """As `prefill`, for a caller that may want to give up between two pieces."""
+        self._prefill(pieces)
 
     def pause_at(self, points: Collection[Point]) -> None:
         """Makes the parser throw away what it was fed beyond the first of the points. `feed` goes on from there."""

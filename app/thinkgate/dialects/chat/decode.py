@@ -7,10 +7,11 @@ from pydantic import BaseModel, Field, model_validator
 
 from thinkgate_parsers import ToolCall
 
+from ...core.deadline import check_time
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Effort, Request, Role, Tool, ToolChoice, Turn
-from ..bodies import Options, validated
+from ..bodies import Entries, Options, validated
 from ..constraints import format_binding
 from ..custom_tools import INPUT, as_function
 from ..extensions import Stops, TokenLimit
@@ -65,7 +66,7 @@ class ChatMessage(BaseModel):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: Entries[PastCall] | None = None
     function_call: PastFunction | None = None
     tool_call_id: str | None = None
 
@@ -79,7 +80,7 @@ class StreamOptions(Options):
 class ChatBody(SharedFields):
     """The body of a Chat Completions request."""
 
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: Entries[ChatMessage] = Field(min_length=1)
     max_tokens: TokenLimit = None
     max_completion_tokens: TokenLimit = None
     n: int = Field(default=1, ge=1)
@@ -90,9 +91,9 @@ class ChatBody(SharedFields):
     stream_options: StreamOptions = StreamOptions()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    functions: list[Json] = []
+    functions: Entries[Json] = []
     function_call: Literal["none", "auto"] | Json = "auto"
-    modalities: list[str] = []
+    modalities: Entries[str] = []
 
     def custom_tools(self) -> frozenset[str]:
         return frozenset(tool["custom"]["name"] for tool in self.tools if tool.get("type") == "custom")
@@ -122,6 +123,7 @@ def decode(body: ChatBody, size: int = 0) -> Request:
 
 
 def _turn(message: ChatMessage, place: str) -> Turn:
+    check_time()
     role = _ROLES.get(message.role, "tool")
     if role == "assistant":
         return _assistant(message, place)

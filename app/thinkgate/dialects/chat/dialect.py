@@ -1,6 +1,6 @@
 """The route of Chat Completions."""
 
-from ...core.offload import off_loop_if_large
+from ...core.offload import offload
 from ...core.request import Request
 from ..base import Exchange, Incoming, Route
 from ..extensions import read_body
@@ -33,4 +33,4 @@ class ChatDialect(OpenAIDialect):
 
 async def read_chat(incoming: Incoming) -> tuple[ChatBody, Request]:
     body, size = await read_body(ChatBody, incoming), len(incoming.body)
-    return body, await off_loop_if_large(size, lambda: decode(body, size))
+    return body, await offload(size, lambda: decode(body, size))

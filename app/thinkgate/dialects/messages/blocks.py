@@ -9,13 +9,13 @@ from pydantic import BaseModel, BeforeValidator
 from ...core.errors import ApiError, bad_request
 from ...core.json import Json
 from ...core.request import Effort, MediaPart, Part, TextPart, Turn
-from ..bodies import Options, validated
+from ..bodies import Entries, Options, validated
 from ..packing import SIGNATURE, unpack
 from ..turns import call_turn, merge_replies
 from .tools import ToolCatalog
 
 Blocks = Annotated[
-    list[Json], BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value)
+    Entries[Json], BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value)
 ]
 
 # Claude Code's system prompt begins with this. It changes between requests, and so would spoil the prefix cache.

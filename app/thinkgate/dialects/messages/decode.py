@@ -8,6 +8,7 @@ from pydantic import Field
 from ...core.errors import unsupported
 from ...core.json import Json
 from ...core.request import Request, ThinkingOptions, Turn
+from ..bodies import Entries
 from ..constraints import format_binding
 from ..extensions import ExtensionFields, Stops, ThinkingSwitch
 from ..turns import text_of
@@ -18,11 +19,11 @@ from .tools import ToolCatalog, ToolChoiceOptions
 class MessagesBody(ExtensionFields):
     """The body of a request to create a message, or to count its tokens."""
 
-    messages: list[MessageFields] = Field(min_length=1)
+    messages: Entries[MessageFields] = Field(min_length=1)
     system: Blocks = []
     max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # 0 asks only to fill the prefix cache
     stop_sequences: Stops = []
-    tools: list[Json] = []
+    tools: Entries[Json] = []
     tool_choice: ToolChoiceOptions = ToolChoiceOptions()
     output_config: OutputOptions = OutputOptions()
     output_format: Json | None = None  # the older place of `output_config.format`

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ...core.errors import ApiError
 from ...core.json import Json
-from ...core.offload import off_loop_if_large
+from ...core.offload import offload
 from ...core.request import Request
 from ..base import Count, Dialect, Exchange, Incoming, Route
 from ..extensions import read_body
@@ -43,4 +43,4 @@ class MessagesDialect(Dialect):
 
 async def _read(incoming: Incoming) -> tuple[MessagesBody, Request]:
     body, size = await read_body(MessagesBody, incoming), len(incoming.body)
-    return body, await off_loop_if_large(size, lambda: decode(body, size))
+    return body, await offload(size, lambda: decode(body, size))

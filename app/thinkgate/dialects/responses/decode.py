@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Request, TextPart, Tool, ToolChoice, Turn
-from ..bodies import Options, validated
+from ..bodies import Entries, Options, validated
 from ..constraints import format_binding
 from ..extensions import ReasoningOptions, TokenLimit
 from ..openai import SharedFields
@@ -41,11 +41,11 @@ class ConfigurationUpdate(BaseModel):
 class ResponsesBody(SharedFields):
     """The body of a Responses request."""
 
-    input: str | list[Json] = []
+    input: str | Entries[Json] = []
     instructions: str | None = None
     max_output_tokens: TokenLimit = None
     text: TextOptions = TextOptions()
-    include: list[str] = []
+    include: Entries[str] = []
     store: bool = True
     previous_response_id: str | None = None
     metadata: Json = {}

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
-from ...core.offload import off_loop_if_large
+from ...core.offload import offload
 from ...core.request import Request
 from ...store.responses import Store
 from ..base import Count, Exchange, Incoming, Route
@@ -16,9 +16,10 @@ from ..bodies import validated
 from ..extensions import read_body
 from ..openai import OpenAIDialect
 from .compaction import CompactionEncoder, summary_request
+from .conversation import conversation, opened
 from .decode import ResponsesBody, decode
 from .encode import ResponseEncoder
-from .items import as_listed, kind_of
+from .items import as_listed
 from .tools import Toolbox
 
 
@@ -35,8 +36,8 @@ class ResponsesDialect(OpenAIDialect):
 
     prefixes = ("/v1/responses", "/responses")
 
-    def __init__(self, store: Store, *, reasoning_as_text: bool) -> None:
-        self._store, self._reasoning_as_text = store, reasoning_as_text
+    def __init__(self, store: Store, *, max_body: int, reasoning_as_text: bool) -> None:
+        self._store, self._max_body, self._reasoning_as_text = store, max_body, reasoning_as_text
 
     def routes(self) -> list[Route]:
         return [
@@ -54,7 +55,7 @@ class ResponsesDialect(OpenAIDialect):
         keep = None
         if body.store and store.enabled:
             await store.ready("store")  # so that its absence is an HTTP status, and costs no generation
-            keep = partial(store.save, incoming.owner, items)
+            keep = partial(store.save, incoming.owner, items, request.size)
         return Exchange(request, ResponseEncoder(body, toolbox, keep, reasoning_as_text=self._reasoning_as_text))
 
     async def _count(self, incoming: Incoming) -> Count:
@@ -76,30 +77,18 @@ class ResponsesDialect(OpenAIDialect):
 
     async def _input_items(self, incoming: Incoming) -> bytes:
         page, response_id = validated(Page, dict(incoming.query)), incoming.path["response_id"]
-        outputs = len(json.decode(await self._store.document(incoming.owner, response_id))["output"])
+        document = await self._store.document(incoming.owner, response_id)
         chain = await self._store.conversation(incoming.owner, response_id)
-        return json.encode(_page(chain[: len(chain) - outputs], page))
+        response, *items = await opened(stored := [document, *(item for _, item in chain)], incoming.claim)
+        inputs = [*zip((key for key, _ in chain), items[: len(items) - len(response["output"])], strict=False)]
+        return await offload(sum(map(len, stored)), lambda: json.encode(_page(inputs, page)))
 
     async def _read(self, incoming: Incoming) -> tuple[ResponsesBody, list[Json], Request, Toolbox]:
         """The body, its whole conversation, and what the two decode to."""
         body = await read_body(ResponsesBody, incoming)
         body.check()
-        items, stored_size = await self._conversation(incoming.owner, body)
-        size = len(incoming.body) + stored_size
-        return body, items, *await off_loop_if_large(size, lambda: decode(body, items, size))
-
-    async def _conversation(self, owner: str, body: ResponsesBody) -> tuple[list[Json], int]:
-        """All items that the request stands for, and the size in bytes of those that came from the store."""
-        items: list[Json] = []
-        if body.previous_response_id:
-            chain = await self._store.conversation(owner, body.previous_response_id, "previous_response_id")
-            items = [item for _, item in chain]
-        stored = items.copy()
-        for item in body.items():
-            if kind_of(item) == "item_reference":
-                stored.append(item := await self._store.item(owner, str(item.get("id"))))
-            items.append(item)
-        return items, sum(len(json.encode(item)) for item in stored)
+        items, size = await conversation(self._store, incoming, body, self._max_body)
+        return body, items, *await offload(size, lambda: decode(body, items, size))
 
 
 def _page(chain: list[tuple[str, Json]], page: Page) -> Json:

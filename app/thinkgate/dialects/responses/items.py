@@ -54,6 +54,10 @@ def kind_of(item: Json) -> str:
     return str(item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} and "id" in item else "message"))
 
 
+def is_reference(item: Json) -> bool:
+    return "id" in item and kind_of(item) == "item_reference"
+
+
 def to_turns(items: list[Json], first_new: int) -> list[Turn]:
     """The items as turns. `first_new` is where this request's own input begins, after any stored items."""
     answered = {str(item.get("call_id")) for item in items if kind_of(item).endswith("_output")}

@@ -4,6 +4,7 @@ import logging
 import re
 from dataclasses import dataclass
 
+from ...core.deadline import check_time
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Tool
@@ -93,6 +94,7 @@ class Toolbox:
 
     def chosen(self, choice: object) -> list[str]:
         """The functions that an entry of tool_choice stands for."""
+        check_time()
         if isinstance(choice, dict) and str(choice.get("type")) in CLIENT_TOOLS.keys() & self._targets.keys():
             return [choice["type"]]
         if not isinstance(choice, dict) or choice.get("type", "function") not in ("function", "custom", "namespace"):

@@ -9,6 +9,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import cast
 
 import httptools
 import httpx
@@ -17,6 +18,11 @@ _IDLE_EXPIRY = 2.0  # engines close idle connections after 5 s, and a request sh
 _LAST_EXPIRY = 30.0  # but the last one stays for as long as the engine lets it, since it shows that none has restarted
 _HIGH_WATER = 256 * 1024  # beyond this much unread, the engine is made to wait
 _READ_SIZE = 64 * 1024
+_STALE_WITHIN = 1.0  # seconds; an engine that closes later than this has read the request, and may have acted on it
+
+
+class _Stale(Exception):
+    """The server closed an idle connection just as it was reused, so the request is safe to send again."""
 
 
 class _Connection(asyncio.BufferedProtocol):
@@ -41,8 +47,7 @@ class _Connection(asyncio.BufferedProtocol):
         self.heard = self.complete = self.reusable = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.Transport)
-        self._transport = transport
+        self._transport = cast(asyncio.Transport, transport)
         self._pool.live.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -62,14 +67,22 @@ class _Connection(asyncio.BufferedProtocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
         if self._unread > _HIGH_WATER and not (self.closed or self.complete):
-            self._paused = True
-            self._transport.pause_reading()
+            if self.body:
+                self._paused = True
+                self._transport.pause_reading()
+            else:  # headers without end
+                self.close()
         self._wake()
 
     def eof_received(self) -> None:
         sized = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
         self.complete |= bool(self.status) and not sized
         self.close()
+
+    def on_message_begin(self) -> None:
+        if self.complete:  # this stops the parser, and so closes the connection
+            raise httpx.RemoteProtocolError("a second response came")
+        self.headers = []  # those so far were of an interim response
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.append((name, value))
@@ -84,9 +97,10 @@ class _Connection(asyncio.BufferedProtocol):
     def on_message_complete(self) -> None:
         self.complete, self.reusable = bool(self.status), self._parser.should_keep_alive()
 
-    def send(self, data: bytes) -> None:
+    def send(self, data: tuple[bytes, ...]) -> None:
         self._reset()
-        self._transport.write(data)
+        if not self.closed:
+            self._transport.writelines(data)
 
     def end_sending(self) -> bool:
         """Closes our half of the connection, and says whether that was possible: TLS has no such thing."""
@@ -181,10 +195,11 @@ class Transport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         head = b"%s %s HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path)
-        data = b"".join([head, *(b"%s: %s\r\n" % header for header in request.headers.raw), b"\r\n", request.content])
-        # A request that got no byte of an answer is safe to send again.
-        with suppress(httpx.WriteError):
-            return await self._exchange(self._reuse() or await self._connect(request), request, data)
+        head = b"".join([head, *(b"%s: %s\r\n" % header for header in request.headers.raw), b"\r\n"])
+        data = head, request.content
+        if reused := self._reuse():
+            with suppress(_Stale):
+                return await self._exchange(reused, request, data, _STALE_WITHIN)
         return await self._exchange(await self._connect(request), request, data)
 
     async def aclose(self) -> None:
@@ -234,13 +249,16 @@ class Transport(httpx.AsyncBaseTransport):
         except OSError as error:
             raise httpx.ConnectError(type(error).__name__) from None
 
-    async def _exchange(self, connection: _Connection, request: httpx.Request, data: bytes) -> httpx.Response:
-        timeout = request.extensions["timeout"]["read"]
+    async def _exchange(
+        self, connection: _Connection, request: httpx.Request, data: tuple[bytes, ...], stale_within: float = 0
+    ) -> httpx.Response:
+        timeout, stale_until = request.extensions["timeout"]["read"], time.monotonic() + stale_within
         try:
             connection.send(data)
             while not connection.status:
                 if connection.closed:
-                    failure = httpx.RemoteProtocolError if connection.heard else httpx.WriteError
+                    is_stale = not connection.heard and time.monotonic() < stale_until
+                    failure = _Stale if is_stale else httpx.RemoteProtocolError
                     raise failure("the connection closed before a valid HTTP response")
                 await connection.change(timeout)
         except BaseException:

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl, urlencode
 import msgspec
 
 from ...core.errors import bad_request
-from ...core.json import Json
-from ...dialects.bodies import read_json
+from ...core.json import Json, check_size
+from ...dialects.bodies import read_counted, read_json
 
 _MODEL_PART = re.compile(
     rb'(\r\ncontent-disposition: *form-data; *name="?model"?\r\n(?:.+\r\n){0,8}\r\n)(.*)\r\n', re.I
@@ -28,6 +28,7 @@ class RelayedBody:
         self._members: dict[str, msgspec.Raw] | None = None
         self._boundary = b""
         self.content_type, self.fields = content_type, Json()
+        self.size, self.values = len(content), 0
         if must_be_json or content.lstrip().startswith(b"{"):
             self.content_type = "application/json"
             self._read_object()
@@ -72,13 +73,14 @@ class RelayedBody:
                 raise bad_request("On this route, an image, a video or a sound must be given as a data: URL.")
 
     def _read_object(self) -> None:
+        check_size(self._content, "A body", marks=(b":",))
         try:
             self._members = _decode_members(self._content)
         except (ValueError, RecursionError):
             read_json(self._content)  # it names the cause
             raise
         kept = {key: raw for key, raw in self._members.items() if not (key in _BULK and _ONLY_NUMBERS.fullmatch(raw))}
-        self.fields = read_json(msgspec.json.encode(kept))
+        self.fields, self.values = read_counted(msgspec.json.encode(kept))
 
     def _parts(self) -> list[bytes]:
         return self._content.split(self._boundary, _MOST_PARTS) if self._boundary else []

@@ -8,7 +8,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from ...core.errors import ApiError, SetupError, bad_request, unavailable_model
-from ...core.offload import off_loop_if_large
+from ...core.offload import offload
 from ...dialects.openai import error_fields
 from ...engines.base import Engine
 from ...models.model import Model
@@ -40,8 +40,9 @@ class Relay:
         if path not in RELAYED and not any(path in model.passthrough for model in gateway.config.models.values()):
             raise _no_route(http)
         entry.route = path
-        content = await receive_body(http, gateway.config.limits)
-        body = await off_loop_if_large(len(content), lambda: self._read(http, path, content))
+        content = await receive_body(scope, receive, gateway.config.limits)
+        body = await offload(len(content), lambda: self._read(http, path, content))
+        scope["claim"].add(0, body.values)
         name = body.model or await gateway.models.only_name()
         model = await gateway.models.find(name)
         if path not in (*RELAYED, *model.config.passthrough):
@@ -73,8 +74,8 @@ class Passage:
 
     async def run(self, model: Model, name: str, method: str, path: str, body: RelayedBody) -> None:
         engine, entry = await _engine_of(model), self._entry
-        engine.check_relayed(body.fields)
-        query, content = body.for_engine(engine.model)
+        await offload(0, lambda: engine.check_relayed(body.fields))
+        query, content = await offload(body.size, lambda: body.for_engine(engine.model))
         async with engine.client.relay(method, path + query, content, body.content_type) as response:
             passing = ResponseFilter(response.headers.get("content-type", ""), engine.model, name, entry.usage)
             headers = [(key.lower(), value) for key, value in response.headers.raw if key.lower() in _PASSED_HEADERS]
