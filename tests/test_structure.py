@@ -44,6 +44,10 @@ def test_every_package_that_is_imported_is_declared(folder):
     declared = {canonicalize_name(Requirement(line).name) for line in wanted}
     modules = [alias.name for node in nodes(ast.Import, folder) for alias in node.names]
     modules += [node.module for node in nodes(ast.ImportFrom, folder) if not node.level]
-    outside = {module.partition(".")[0] for module in modules} - {*sys.stdlib_module_names, "thinkgate", "thinkgate_parsers"}
+    outside = {module.partition(".")[0] for module in modules} - {
+        *sys.stdlib_module_names,
+        "thinkgate",
+        "thinkgate_parsers",
+    }
     owners = packages_distributions()
     assert [name for name in outside if canonicalize_name(owners[name][0]) not in declared] == []

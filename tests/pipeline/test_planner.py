@@ -1,8 +1,7 @@
 """The planner alone: no engine, no parser and no socket."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from tests.support.gbnf import Gbnf
 from tests.support.samples import CLOCK, WEATHER

@@ -23,6 +23,8 @@ class LogFormatter(logging.Formatter):
 
 
 def start_logging(level: str) -> None:
+    # No line uses these, and Python's manual gives this way to spare every record the cost of finding them.
+    logging._srcfile, logging.logThreads, logging.logProcesses, logging.logMultiprocessing = None, False, False, False
     handler = logging.StreamHandler()
     handler.setFormatter(LogFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)

@@ -1,6 +1,5 @@
 """What the pipeline and an engine say to each other: an engine request goes in, and deltas come out."""
 
-from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
@@ -11,16 +10,15 @@ from .prompt import Prompt
 from .sampling import Sampling
 
 
-@dataclass(frozen=True, slots=True)
-class EngineRequest:
+class EngineRequest(Struct, frozen=True):
     """A request to continue a prompt."""
 
     prompt: Prompt
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = Sampling()
     max_tokens: int | None = None  # None is the rest of the context
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many alternatives to give for each token
-    own_fields: Json = field(default_factory=dict)  # the client's, in the engine's own words
+    own_fields: Json = {}  # the client's, in the engine's own words
     generated: int = 0  # tokens of the reply that earlier engine requests wrote
     markers: tuple[str, ...] = ()  # these must come back as text, even if they are special tokens
     running_counts: bool = False  # every delta should have counts, and not only the last

@@ -1,5 +1,6 @@
 """JSON that the gateway passes on without giving it a type, such as a client's schemas, and the limits on it."""
 
+import gc
 from typing import Any
 
 from .errors import too_costly
@@ -10,15 +11,12 @@ MAX_VALUES = 500_000  # no other thread runs while they are decoded, and each ta
 _WINDOW = 2**20
 
 
-def count_values(document: Json | list[Any]) -> int | None:
+def count_values(document: Json) -> int | None:
     """How many values a document holds, or None if it is nested too deep."""
-    level, count = [document], 0
+    level, count = gc.get_referents(document), 0  # the members of lists and dicts, found with no loop in Python
     for _ in range(MAX_NESTING):
-        members: list[Any] = []
-        for node in level:
-            members += node.values() if isinstance(node, dict) else node
-        count += len(members)
-        if not (level := [member for member in members if type(member) is dict or type(member) is list]):
+        count += len(level)
+        if not (level := gc.get_referents(*level)):
             return count
     return None
 

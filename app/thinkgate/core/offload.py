@@ -30,10 +30,15 @@ _LANES = (
     _Lane(math.inf, 1, ThreadPoolExecutor(1, "thinkgate-large")),
     _Lane(math.inf, 10, ThreadPoolExecutor(1, "thinkgate-slow")),
 )
+_LIGHT_SIZE = 1_000_000
 
 
-async def offload(size: int, work: Callable[[], T]) -> T:
-    """`size` is that of the work's input, in bytes. Work that calls `check_time` throughout may give 0."""
+async def offload(size: int, work: Callable[[], T], *, is_light: bool = False) -> T:
+    """`size` is that of the work's input, in bytes. Work that calls `check_time` throughout may give 0.
+
+    Decoding `is_light`: it is several times cheaper than rendering, and a thread would hold the GIL through most of it.
+    """
+    size = 0 if is_light and size <= _LIGHT_SIZE else size
     for most, seconds, threads in _LANES:
         if size <= most:
             try:

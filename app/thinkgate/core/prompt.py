@@ -60,8 +60,8 @@ class Prompt(Struct, frozen=True):
         """A bound on its length that needs no tokenizer: no text has more tokens than bytes."""
         return len(self.text.encode()) + _MOST_TOKENS_OF_AN_IMAGE * len(self.images)
 
-    def extended(self, *segments: Segment) -> "Prompt":
-        return structs.replace(self, segments=(*self.segments, *(segment for segment in segments if segment.text)))
+    def extended(self, segment: Segment) -> "Prompt":
+        return structs.replace(self, segments=(*self.segments, segment)) if segment.text else self
 
     def without_tail(self, length: int) -> "Prompt":
         """The prompt without its last `length` characters."""

@@ -1,6 +1,5 @@
 """The one request that every dialect decodes to. Nothing after this point knows which API the client used."""
 
-from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
@@ -44,8 +43,7 @@ class Turn(Struct, frozen=True):
     name: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Tool:
+class Tool(Struct, frozen=True):
     """A function that the model may call."""
 
     definition: Json  # name, description, parameters and strict, in the client's order, since the model sees them
@@ -64,8 +62,7 @@ class Tool:
         return bool(self.definition.get("strict"))
 
 
-@dataclass(frozen=True, slots=True)
-class ToolChoice:
+class ToolChoice(Struct, frozen=True):
     """Which calls a reply may and must hold. A named function is one required call, with one name allowed."""
 
     required: bool = False
@@ -73,8 +70,7 @@ class ToolChoice:
     parallel: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class AnswerSchema:
+class AnswerSchema(Struct, frozen=True):
     """A JSON Schema that the answer must fit."""
 
     schema: Json
@@ -82,16 +78,14 @@ class AnswerSchema:
     description: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class AnswerGrammar:
+class AnswerGrammar(Struct, frozen=True):
     """A grammar or a regular expression that the answer must fit."""
 
     constraint: ClientGrammar | Regex
     param: str
 
 
-@dataclass(frozen=True, slots=True)
-class ThinkingOptions:
+class ThinkingOptions(Struct, frozen=True):
     """What the client asked of the model's reasoning. None leaves a choice to the model's defaults."""
 
     enabled: bool | None = None
@@ -100,24 +94,23 @@ class ThinkingOptions:
     prefers_off: bool = False  # off where the template can turn it off, and elsewhere at `effort`
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     """A conversation, and all that the client asked of the reply to it."""
 
     model: str
     turns: list[Turn]
     tools: tuple[Tool, ...] = ()  # those that the model is shown
-    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    tool_choice: ToolChoice = ToolChoice()
     answer_schema: AnswerSchema | None = None
     answer_grammar: AnswerGrammar | None = None
-    sampling: Sampling = field(default_factory=Sampling)  # only what the client set
-    thinking: ThinkingOptions = field(default_factory=ThinkingOptions)
+    sampling: Sampling = Sampling()  # only what the client set
+    thinking: ThinkingOptions = ThinkingOptions()
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     n: int = 1
     logprobs: int | None = None  # how many alternatives to give for each token
-    template_kwargs: Json = field(default_factory=dict)
-    other_fields: Json = field(default_factory=dict)  # those that no dialect reads, which may be the engine's own
+    template_kwargs: Json = {}
+    other_fields: Json = {}  # those that no dialect reads, which may be the engine's own
     add_generation_prompt: bool = True
     continue_final: bool = False
     stream: bool = False

@@ -24,7 +24,10 @@ class Sampling(Struct, frozen=True):
         return {name: value for name, value in structs.asdict(self).items() if value is not None}
 
     def over(self, defaults: "Sampling") -> "Sampling":
-        return structs.replace(defaults, **self.given())
+        return self if defaults == _UNSET else structs.replace(defaults, **self.given())
+
+
+_UNSET = Sampling()
 
 
 class SamplingFields(BaseModel):

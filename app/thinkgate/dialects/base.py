@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from msgspec import Struct
 from pydantic import BaseModel
 
 from ..core.errors import ApiError
@@ -45,8 +45,7 @@ class StreamEncoder(Encoder):
         """The end of a stream that has failed."""
 
 
-@dataclass(frozen=True, slots=True)
-class Incoming:
+class Incoming(Struct, frozen=True):
     """An HTTP request that the server has let in."""
 
     body: bytes
@@ -57,24 +56,21 @@ class Incoming:
     only_model: Callable[[], Awaitable[str]]  # gives the name for a body that has none, or raises
 
 
-@dataclass(frozen=True, slots=True)
-class Exchange:
+class Exchange(Struct, frozen=True):
     """A request to generate a reply to, and the encoder for that reply: a StreamEncoder if the request streams."""
 
     request: Request
     encoder: Encoder
 
 
-@dataclass(frozen=True, slots=True)
-class Count:
+class Count(Struct, frozen=True):
     """A request whose prompt is only to be counted, and how to make a document of that number."""
 
     request: Request
     document: Callable[[int], Json]
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(Struct, frozen=True):
     """One method on one path. Its handler answers with a JSON document, or with work for the server to do."""
 
     method: Literal["GET", "POST", "DELETE"]

@@ -1,7 +1,7 @@
 """Reads a request body into a schema. Whatever is wrong with it becomes a 400 that names the place."""
 
 import re
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -13,6 +13,9 @@ from ..core.json import MAX_NESTING, Json, check_size, count_values
 Schema = TypeVar("Schema", bound=BaseModel)
 T = TypeVar("T")
 Entries = Annotated[list[T], Field(fail_fast=True)]  # an error for each bad entry could take hundreds of megabytes
+# pydantic would make a deep copy of a default of [] or {}, for every body.
+NO_ENTRIES: Any = Field(default_factory=list)
+NO_MEMBERS: Any = Field(default_factory=dict)
 
 _ESCAPES = re.compile(rb"\\(?:u[dD][89abAB]..\\u[dD][c-fC-F]|(?P<lone>u[dD][89a-fA-F][\da-fA-F]{2})|\\)")
 
@@ -65,7 +68,7 @@ def without_nulls(fields: Json) -> Json:
 def validated(schema: type[Schema], fields: object, place: str = "") -> Schema:
     """A null field is the same as an absent one."""
     check_time()
-    if isinstance(fields, dict):
+    if isinstance(fields, dict) and None in fields.values():
         fields = without_nulls(fields)
     try:
         return schema.model_validate(fields)

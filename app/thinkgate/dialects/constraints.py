@@ -46,7 +46,8 @@ class ConstraintFields(BaseModel):
 
     def answer_constraint(self, standard: Binding | None) -> tuple[AnswerSchema | None, AnswerGrammar | None]:
         """The one constraint among these fields and the dialect's `standard` one."""
-        given = [*filter(None, [standard]), *self._bindings()]
+        own = () if self.model_fields_set.isdisjoint(_CONSTRAINT_FIELDS) else self._bindings()
+        given = [*filter(None, [standard]), *own]
         if len(given) > 1:
             raise bad_request(f"'{given[0].param}' and '{given[1].param}' cannot both bind the answer.", given[1].param)
         chosen = given[0] if given else None
@@ -72,6 +73,9 @@ class ConstraintFields(BaseModel):
                 raise bad_request(f"'{param}' may hold at most {_LONGEST_GRAMMAR:,} characters.", param)
             if choices:
                 yield AnswerGrammar(ClientGrammar(choice_grammar(choices)), param)
+
+
+_CONSTRAINT_FIELDS = frozenset(ConstraintFields.model_fields)
 
 
 def format_binding(wanted: Json | None, param: str) -> Binding | None:

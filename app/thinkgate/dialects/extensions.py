@@ -10,7 +10,7 @@ from ..core.offload import offload
 from ..core.request import Effort, Request, ThinkingOptions, Tool, ToolChoice, Turn
 from ..core.sampling import SamplingFields
 from .base import Incoming
-from .bodies import Entries, Options, read_counted, validated
+from .bodies import NO_MEMBERS, Entries, Options, read_counted, validated
 from .constraints import Binding, ConstraintFields
 
 _UNSET = BeforeValidator(lambda value: None if value == -1 else value)  # llama.cpp's way to leave a number open
@@ -75,7 +75,7 @@ class ExtensionFields(SamplingFields, ConstraintFields):
     thinking_token_budget: Budget = None
     thinking_budget_tokens: Budget = None
     reasoning_budget_tokens: Budget = None
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Json = NO_MEMBERS
     documents: Entries[Json] | None = None
 
     @property
@@ -131,7 +131,7 @@ async def read_body(schema: type[Body], incoming: Incoming) -> Body:
         document, values = read_counted(incoming.body)
         return validated(schema, document), values
 
-    body, values = await offload(len(incoming.body), read)
+    body, values = await offload(len(incoming.body), read, is_light=True)
     incoming.claim.add(0, values)
     body.model = body.model or await incoming.only_model()
     return body

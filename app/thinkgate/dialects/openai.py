@@ -10,7 +10,7 @@ from ..core.errors import ApiError, bad_request, unsupported
 from ..core.json import Json
 from ..core.request import MediaPart, Part, TextPart
 from .base import Dialect
-from .bodies import Entries
+from .bodies import NO_ENTRIES, Entries
 from .extensions import ExtensionFields
 
 Content = str | Entries[Json | str] | None
@@ -30,7 +30,7 @@ class OpenAIDialect(Dialect):
 class SharedFields(ExtensionFields):
     """The fields of a body that mean the same in both APIs."""
 
-    tools: Entries[Json] = []
+    tools: Entries[Json] = NO_ENTRIES
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     top_logprobs: int | None = Field(default=None, ge=0, le=20)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from itertools import groupby
+from operator import attrgetter
 
 from thinkgate_parsers import ToolCall
 
@@ -13,17 +14,23 @@ from ..core.request import MediaPart, Part, TextPart, Turn
 def merge_replies(pieces: list[Turn]) -> list[Turn]:
     """The pieces, with each run of the assistant's made into one turn."""
     turns: list[Turn] = []
-    for role, group in groupby(pieces, lambda piece: piece.role):
+    for role, group in groupby(pieces, attrgetter("role")):
         run = [*group]
-        turns += [_merged(run)] if role == "assistant" else run
+        turns += (_merged(run),) if role == "assistant" else run
     return turns
 
 
-def _merged(pieces: list[Turn]) -> Turn:
+def _merged(pieces: Iterable[Turn]) -> Turn:
     """The one assistant turn that a run of reasoning, text and calls makes up."""
-    text = "\n\n".join(filter(None, (text_of(piece.content) for piece in pieces)))
-    reasoning = "\n\n".join(piece.reasoning for piece in pieces if piece.reasoning)
-    return Turn("assistant", (TextPart(text),), reasoning, tuple(call for piece in pieces for call in piece.calls))
+    texts, thoughts = [], []
+    calls: list[ToolCall] = []
+    for piece in pieces:
+        if piece.content and (text := text_of(piece.content)):
+            texts.append(text)
+        if piece.reasoning:
+            thoughts.append(piece.reasoning)
+        calls += piece.calls
+    return Turn("assistant", (TextPart("\n\n".join(texts)),), "\n\n".join(thoughts), tuple(calls))
 
 
 def text_of(parts: Iterable[Part]) -> str:

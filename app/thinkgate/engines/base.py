@@ -3,9 +3,11 @@
 import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
+
+from msgspec.structs import replace
 
 from ..core.completion import Delta, EngineRequest
 from ..core.constraints import Constraint, Grammar

@@ -7,6 +7,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from ..core.completion import EngineRequest
 from ..core.constraints import JsonSchema, Regex
 from ..core.errors import ApiError, unsupported
@@ -65,7 +67,7 @@ class Lmdeploy(Engine):
         if not self._route:
             raise unsupported("image", "this LMDeploy is too old for one, or has a reasoning parser and an adapter")
         sent = await (self._to_chat(request) if self._route == CHAT else self._to_generate(request))
-        return replace(sent, body=sent.body | {"image_data": [image.url for image in request.prompt.images]})
+        return structs.replace(sent, body=sent.body | {"image_data": [image.url for image in request.prompt.images]})
 
     async def body(self, request: EngineRequest) -> Json:
         # It removes a doubled BOS itself. A null limit means none, where leaving it out once meant 16.

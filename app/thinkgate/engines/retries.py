@@ -4,7 +4,7 @@ Two things that the gateway chose itself can be the cause: a token limit that do
 some releases refuse where others lower it, and a constraint that the engine cannot compile.
 """
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from ..core.completion import EngineRequest
 from ..core.constraints import Grammar, JsonSchema

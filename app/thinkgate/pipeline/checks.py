@@ -1,6 +1,5 @@
 """Checks that a reply holds what its request demands. Engines drop constraints without a word."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -21,7 +20,7 @@ class ReplyChecker:
     A call that misses its schema is added to `failed_calls`.
     """
 
-    def __init__(self, goal: Goal, failed_calls: Counter[str]) -> None:
+    def __init__(self, goal: Goal, failed_calls: list[str]) -> None:
         self._goal, self._failed_calls = goal, failed_calls
         self._tools = {tool.name: tool for tool in goal.tools if tool.strict or goal.is_strict(tool)}
         self._answer: list[str] = []
@@ -56,7 +55,7 @@ class ReplyChecker:
         try:
             await _check_json(arguments_miss, arguments, tool.parameters, f"call to {tool.name}")
         except ApiError:
-            self._failed_calls["off_schema"] += 1
+            self._failed_calls.append("off_schema")
             if tool.strict and self._goal.constrains_calls:  # otherwise nothing could have been promised
                 raise
 

@@ -1,7 +1,6 @@
 """One request's generation: its prompt, its choices, and what they used."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from functools import partial
@@ -97,12 +96,12 @@ class Generation:
         return Usage(used[0].prompt, used[0].cached, sum(u.completion for u in used), sum(u.reasoning for u in used))
 
     @property
-    def failed_calls(self) -> Counter[str]:
-        return sum((runner.reader.failed_calls for runner in self._runners), Counter[str]())
+    def failed_calls(self) -> list[str]:
+        return [reason for runner in self._runners for reason in runner.reader.failed_calls]
 
     @property
-    def recoveries(self) -> Counter[str]:
-        return sum((runner.reader.recoveries for runner in self._runners), Counter[str]())
+    def recoveries(self) -> list[str]:
+        return [kind for runner in self._runners for kind in runner.reader.recoveries]
 
     async def _interleaved(self) -> AsyncGenerator[Batch, None]:
         queue = asyncio.Queue[Batch | Exception | None](maxsize=1)  # so that a slow client holds back every choice
@@ -153,7 +152,7 @@ def _goal(chat: ChatModel, request: Request) -> Goal:
         answer_grammar=request.answer_grammar.constraint if request.answer_grammar else None,
         stop=request.stop,
         thinking_budget=chat.config.thinking_budget if request.thinking.budget is None else request.thinking.budget,
-        first_call_index=next_index(call.id for turn in request.turns for call in turn.calls),
+        first_call_index=next_index([call.id for turn in request.turns for call in turn.calls]),
         strict_tools=chat.config.strict_tools,
         constraints=chat.engine.capabilities.constraints,
         escape=chat.profile.escaper.value,

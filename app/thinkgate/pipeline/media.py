@@ -6,9 +6,8 @@ result or an earlier turn it becomes a note, since every later request would hol
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from ..config.schema import MB, Limits
 from ..core.errors import bad_request, unsupported
@@ -63,7 +62,7 @@ async def replace_media(request: Request, fault: str, load: Loader) -> Request:
         turns, newest = [*request.turns], _newest_question(request)
         for at, turn in enumerate(turns):
             content = tuple(shown(part, turn, turn.role == "user" and at >= newest) for part in turn.content)
-            turns[at] = structs.replace(turn, content=content)
+            turns[at] = replace(turn, content=content)
         return replace(request, turns=turns)
 
     loading = [asyncio.create_task(load_some()) for _ in range(_FETCHES_AT_ONCE)]

@@ -1,9 +1,10 @@
 """What the planner is told, and what it answers: a request's goal, a phase, and how a phase ended."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
+
+from msgspec import Struct
 
 from thinkgate_parsers import Format
 from thinkgate_parsers.integration import Point, Progress, has_envelope
@@ -14,8 +15,7 @@ from ..core.prompt import Prompt
 from ..core.request import Tool
 
 
-@dataclass(frozen=True, slots=True)
-class Goal:
+class Goal(Struct, frozen=True):
     """What one request demands of its reply, and what the model and the engine offer for reaching that."""
 
     format: Format
@@ -71,8 +71,7 @@ class Goal:
         return is_steered or self.thinking_budget is not None or self.may_stop
 
 
-@dataclass(frozen=True, slots=True)
-class UnwrittenGrammar:
+class UnwrittenGrammar(Struct, frozen=True):
     """A grammar that is still to be written. That can take long for a client's schema, so a child process does it."""
 
     write: Callable[[], str]
@@ -89,8 +88,7 @@ class Purpose(Enum):
     CALL_JSON = auto()  # one call's envelope or arguments, held to a schema
 
 
-@dataclass(frozen=True, slots=True)
-class Phase:
+class Phase(Struct, frozen=True):
     """One step of a reply: a prefill, and then an engine request."""
 
     purpose: Purpose
@@ -116,8 +114,7 @@ class PhaseEnd(Enum):
     BROKEN_OFF = auto()  # the engine ended the stream at a break, and none of the above applied there
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     """How a phase ended, and where that leaves the reply."""
 
     end: PhaseEnd

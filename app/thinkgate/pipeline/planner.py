@@ -31,8 +31,9 @@ Example
     CALLS   <tool_call>{"name": "weather", "arguments":   {"city": "Oslo"}}</tool_call>   STOPPED after the one call
 """
 
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from thinkgate_parsers.integration import (
     Place,

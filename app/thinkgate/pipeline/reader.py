@@ -1,6 +1,5 @@
 """Turns the deltas of one choice into events, and notices when a phase has to end. It does no I/O."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 
 from msgspec import structs
@@ -53,7 +52,7 @@ class ReplyReader:
         self._has_call = self._may_interrupt = self.engine_has_finished = False
         self.end = PhaseEnd.FINISHED
         self.counter = UsageCounter()
-        self.failed_calls = Counter[str]()
+        self.failed_calls: list[str] = []  # why each one failed
 
     @property
     def needs_running_counts(self) -> bool:
@@ -61,8 +60,8 @@ class ReplyReader:
         return self._may_interrupt or self._parser.thinking is not Thinking.CLOSED
 
     @property
-    def recoveries(self) -> Counter[str]:
-        return Counter(str(recovery.kind) for recovery in self._parser.recoveries)
+    def recoveries(self) -> list[str]:
+        return [str(recovery.kind) for recovery in self._parser.recoveries]
 
     def outcome(self) -> Outcome:
         point = pause.point if (pause := self._parser.pause) else None
@@ -180,5 +179,5 @@ class ReplyReader:
             if type(event) is CallStart:
                 self._has_call = True
             elif type(event) is CallAbort:
-                self.failed_calls["cut" if event.cut else "malformed"] += 1
+                self.failed_calls.append("cut" if event.cut else "malformed")
         return [*events]

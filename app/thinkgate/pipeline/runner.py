@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from ..core.completion import EngineRequest
 from ..core.constraints import Grammar
@@ -59,6 +60,8 @@ class ChoiceRunner:
                     reader.counter.end_phase()
                 if reader.end in INTERRUPTIONS and not usage.prompt:  # the stream was closed before the engine said
                     usage.prompt = await self._count_prompt()
+            if not self._goal.may_continue:
+                break
             phase = await offload(0, partial(next_phase, self._goal, phase, reader.outcome()))
         events += reader.finish()
         if self._checker:

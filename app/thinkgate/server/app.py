@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cache
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI
+from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from fastapi.middleware.cors import CORSMiddleware
-from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from ..config.schema import MB
-from ..core.errors import ApiError
 from ..core.json import Json
 from ..dialects.base import Dialect
 from ..dialects.chat.dialect import ChatDialect
@@ -21,11 +21,11 @@ from .inspector import InspectorDialect, page_route
 from .middleware import RequestMiddleware
 from .openapi import openapi_document
 from .relay.endpoint import Relay
-from .routing import dialect_routes
+from .routing import dialect_routes, with_short_cuts
 from .status import status_routes
 
 
-def create_app(gateway: Gateway) -> FastAPI:
+def create_app(gateway: Gateway) -> ASGIApp:
     """The app, which closes the gateway when it shuts down."""
     config = gateway.config
 
@@ -38,14 +38,12 @@ def create_app(gateway: Gateway) -> FastAPI:
             await asyncio.wait(gateway.replies, timeout=1)
         await gateway.close()
 
-    app = FastAPI(
-        lifespan=lifespan, openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route}
-    )
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    app.middleware_stack = AsyncExitStackMiddleware(app.router)  # with none that answers errors, which is ours to do
     dialects = _dialects(gateway)
     status, relay = status_routes(gateway), Relay(gateway)
-    for dialect in dialects:
-        app.router.routes += dialect_routes(gateway, dialect)
-    app.router.routes += relay.routes()
+    own_routes = [route for dialect in dialects for route in dialect_routes(gateway, dialect)] + relay.routes()
+    app.router.routes += own_routes
     app.router.default = relay
     app.include_router(status)
 
@@ -56,17 +54,16 @@ def create_app(gateway: Gateway) -> FastAPI:
 
     if config.inspector:
         app.include_router(page_route())
-    app.add_middleware(RequestMiddleware, gateway=gateway, dialects=dialects)
-    if config.cors_origins:
-        everything = ["*"]
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=config.cors_origins,
-            allow_methods=everything,
-            allow_headers=everything,
-            expose_headers=["x-request-id", "retry-after", "x-should-retry"],
-        )
-    return app
+    guarded = RequestMiddleware(with_short_cuts(app, own_routes), gateway, dialects)
+    if not config.cors_origins:
+        return guarded
+    return CORSMiddleware(
+        guarded,
+        allow_origins=config.cors_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "retry-after", "x-should-retry"],
+    )
 
 
 def _dialects(gateway: Gateway) -> list[Dialect]:
@@ -81,9 +78,3 @@ def _dialects(gateway: Gateway) -> list[Dialect]:
         MessagesDialect(),
         *([InspectorDialect()] if config.inspector else []),
     ]
-
-
-async def _no_route(http: Request, error: HTTPException) -> Response:
-    failure = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path[:200]}", code="unknown_route")
-    failure.headers.update(error.headers or {})  # a 405 has `Allow`
-    raise failure

@@ -6,12 +6,13 @@ Nothing is recorded, so the page can show only what it asked for itself.
 import base64
 import hashlib
 import re
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.resources import files
 
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 from msgspec import json, structs
+from msgspec.structs import replace
 from sse_starlette import ServerSentEvent
 
 from ..core.errors import ApiError

@@ -43,6 +43,7 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             create_app(gateway),
             http=cast(type[asyncio.Protocol], protocol),
+            interface="asgi3",
             ws="none",
             lifespan="on",
             log_config=None,

@@ -1,12 +1,22 @@
 """Prometheus metrics. With several workers they live in shared files, so that any worker can report the total."""
 
 import os
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class ModelMetrics(NamedTuple):
+    """The series that each of one model's requests adds to."""
+
+    open_streams: Gauge
+    first_token: Histogram
+    tokens: dict[str, Counter]
 
 
 class Metrics:
@@ -33,6 +43,12 @@ class Metrics:
             registry=own,
         )
         self.recoveries = Counter("thinkgate_recoveries", "Slips that were read", ["model", "kind"], registry=own)
+        self.of = cache(self._of)  # looking a series up by its labels costs more than adding to it
+        self.requests_with = cache(self.requests.labels)
+
+    def _of(self, model: str) -> ModelMetrics:
+        tokens = {kind: self.tokens.labels(model, kind) for kind in ("prompt", "cached", "reasoning", "answer")}
+        return ModelMetrics(self.open_streams.labels(model), self.first_token.labels(model), tokens)
 
     def report(self) -> bytes:
         if SHARED_FOLDER not in os.environ:

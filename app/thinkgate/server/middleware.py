@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Awaitable, Sequence
 
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -59,7 +60,7 @@ class RequestMiddleware:
         except ClientDisconnect:
             entry.status = CLIENT_LEFT
         except Exception as error:
-            failure = entry.record_failure(error)
+            failure = entry.record_failure(_no_route(entry, error) if isinstance(error, HTTPException) else error)
             extra = _ERROR_HEADERS.get(failure.status, {}) | failure.headers
             response = JSONResponse(dialect.error_body(failure), failure.status, extra)
             await response(scope, receive, send_with_id)
@@ -70,7 +71,10 @@ class RequestMiddleware:
             entry.report(self._metrics)
 
     def _dialect_of(self, path: str) -> Dialect:
-        return next((dialect for prefix, dialect in self._dialects if path.startswith(prefix)), self._dialects[-1][1])
+        for prefix, dialect in self._dialects:
+            if path.startswith(prefix):
+                return dialect
+        return self._dialects[-1][1]
 
     def _admit(self, headers: dict[bytes, bytes], counted: bool) -> None:
         if headers.get(b"upgrade", b"").lower() == b"websocket":  # 426 makes Codex fall back at once
@@ -83,3 +87,9 @@ class RequestMiddleware:
         digest = hashlib.sha256(key).digest()  # so that not even a key's length shows in the timing
         matches = [hmac.compare_digest(digest, known) for known in self._keys]
         return digest.hex()[:32] if any(matches) else None
+
+
+def _no_route(entry: RequestLog, error: HTTPException) -> ApiError:
+    failure = ApiError(error.status_code, f"{error.detail}: {entry.method} {entry.path[:200]}", code="unknown_route")
+    failure.headers.update(error.headers or {})  # a 405 has `Allow`
+    return failure

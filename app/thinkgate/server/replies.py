@@ -1,6 +1,8 @@
 """Runs an exchange for one client, and sends what its encoder makes of it. A failure never looks like an ending."""
 
+import asyncio
 import time
+from collections.abc import Awaitable
 from contextlib import aclosing
 
 from msgspec.json import encode
@@ -29,29 +31,37 @@ class EventStream:
     event, nor its pings, which are comments that clients' idle timers ignore.
     """
 
-    def __init__(self, send: Send, encoder: StreamEncoder) -> None:
-        self._send, self.encoder = send, encoder
+    def __init__(self, send: Send, encoder: StreamEncoder, period: float) -> None:
+        self._send, self.encoder, self._period = send, encoder, period
         self.is_open = False
         self._is_quiet = True  # nothing was sent since the last heartbeat was due
+        self._next_beat: asyncio.TimerHandle | asyncio.Task[None] = self._schedule_beat()
 
-    async def open(self) -> None:
-        if not self.is_open:
-            self.is_open = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
-            await self.write(self.encoder.open())
+    async def open(self, data: bytes = b"") -> None:
+        self.is_open = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        await self.write(data)
 
-    async def write(self, data: bytes) -> None:
+    def write(self, data: bytes) -> Awaitable[None]:
         self._is_quiet = False
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        return self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def keep_alive(self) -> None:
-        """Sends a heartbeat, unless something was sent since the last call."""
-        if self._is_quiet:
-            await (self.write(self.encoder.heartbeat()) if self.is_open else self.open())
-        self._is_quiet = True
+    def stop_heartbeats(self) -> None:
+        self._next_beat.cancel()
 
     async def close(self, data: bytes) -> None:
         await self._send({"type": "http.response.body", "body": data})
+
+    def _schedule_beat(self) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(self._period, self._start_beat)
+
+    def _start_beat(self) -> None:
+        self._next_beat = asyncio.create_task(self._beat())
+
+    async def _beat(self) -> None:
+        if self._is_quiet:
+            await (self.write(self.encoder.heartbeat()) if self.is_open else self.open(self.encoder.open()))
+        self._is_quiet, self._next_beat = True, self._schedule_beat()
 
 
 class Reply:
@@ -67,10 +77,10 @@ class Reply:
         stream = None
         if self._request.stream:
             assert isinstance(self._encoder, StreamEncoder)
-            stream = EventStream(send, self._encoder)
+            stream = EventStream(send, self._encoder, self._config.heartbeat)
         try:
-            work, heartbeat = self._generate(stream, entry, scope["claim"]), stream.keep_alive if stream else None
-            ending = await self._encoder.close(await supervise(self._gateway, entry.model, work, receive, heartbeat))
+            usage = await supervise(self._gateway, entry.model, self._generate(stream, entry, scope["claim"]), receive)
+            ending = await self._encoder.close(usage)
         except ClientDisconnect:
             raise
         except Exception as error:
@@ -81,17 +91,23 @@ class Reply:
             await Response(ending, media_type="application/json")(scope, receive, send)
 
     async def _generate(self, stream: EventStream | None, entry: RequestLog, claim: Claim) -> Usage:
-        generation = entry.generation = await Generation.prepare(self._model, self._request, self._config.limits, claim)
-        self._encoder.prepared(generation.preparation)
-        async with aclosing(generation.batches()) as batches:
-            async for index, events in batches:
-                if entry.first_token is None:
-                    entry.first_token = time.monotonic() - entry.started
-                    if stream:
-                        await stream.open()
-                if (data := self._encoder.encode(index, events)) and stream:
-                    await stream.write(data)
-        return generation.usage
+        try:
+            generation = await Generation.prepare(self._model, self._request, self._config.limits, claim)
+            entry.generation, encode_events = generation, self._encoder.encode
+            self._encoder.prepared(generation.preparation)
+            async with aclosing(generation.batches()) as batches:
+                async for index, events in batches:
+                    if entry.first_token is None:
+                        entry.first_token = time.monotonic() - entry.started
+                        if stream and not stream.is_open:
+                            await stream.open(stream.encoder.open() + encode_events(index, events))
+                            continue
+                    if (data := encode_events(index, events)) and stream:
+                        await stream.write(data)
+            return generation.usage
+        finally:
+            if stream:
+                stream.stop_heartbeats()
 
 
 async def counted(gateway: Gateway, count: Count, scope: Scope, receive: Receive) -> bytes:

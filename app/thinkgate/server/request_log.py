@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec.json import encode
@@ -46,27 +47,27 @@ class RequestLog:
         model = self.model
         line: Json = {"time": round(time.time(), 3), "id": self.id, "method": self.method, "path": self.path[:200]}
         line |= {"status": self.status, "ms": round((time.monotonic() - self.started) * 1000, 1)}
-        metrics.requests.labels(self.route, model, self.status).inc()
+        metrics.requests_with(self.route, model, self.status).inc()
         if self.error:
             line["error"] = self.error
         if model:
             usage = self.generation.usage if self.generation else self.usage
-            failed_calls = self.generation.failed_calls if self.generation else {}
             tokens = {"prompt": usage.prompt, "cached": usage.cached, "reasoning": usage.reasoning}
             tokens["answer"] = usage.completion - usage.reasoning
             line |= {"model": model, "stream": self.stream, "tokens": tokens}
             for kind, count in tokens.items():
-                metrics.tokens.labels(model, kind).inc(max(count, 0))
-            for reason, count in failed_calls.items():
-                metrics.failed_calls.labels(model, reason).inc(count)
-                line[f"{reason}_calls"] = count
-            for kind, count in self.generation.recoveries.items() if self.generation else ():
-                metrics.recoveries.labels(model, kind).inc(count)
-                line.setdefault("recoveries", {})[kind] = count
+                if count > 0:
+                    metrics.of(model).tokens[kind].inc(count)
+            for reason in self.generation.failed_calls if self.generation else ():
+                metrics.failed_calls.labels(model, reason).inc()
+                line[f"{reason}_calls"] = line.get(f"{reason}_calls", 0) + 1
+            for kind in self.generation.recoveries if self.generation else ():
+                metrics.recoveries.labels(model, kind).inc()
+                line.setdefault("recoveries", Counter())[kind] += 1
         if self.generation and (ignored := self.generation.ignored_fields):
             line["ignored_fields"] = [name[:64] for name in ignored[:32]]
         if self.first_token is not None:
-            metrics.first_token.labels(model).observe(self.first_token)
+            metrics.of(model).first_token.observe(self.first_token)
             line["first_token_ms"] = round(self.first_token * 1000, 1)
         is_probe = self.path in ("/health", "/ready", "/metrics") and self.status == 200
         log.log(logging.DEBUG if is_probe else logging.INFO, encode(line).decode())

@@ -1,7 +1,7 @@
 """Watches over the work for one client, and ends it if the client leaves. Starlette would let it run on."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -13,43 +13,30 @@ from .gateway import Gateway
 T = TypeVar("T")
 
 
-async def supervise(
-    gateway: Gateway,
-    model: str,
-    work: Coroutine[Any, Any, T],
-    receive: Receive,
-    heartbeat: Callable[[], Awaitable[None]] | None = None,
-) -> T:
+async def supervise(gateway: Gateway, model: str, work: Coroutine[Any, Any, T], receive: Receive) -> T:
     """Gives the work's result. It raises ClientDisconnect if the client leaves first, and a 503 at shutdown.
 
-    The work has a task of its own, so that a token does not wake all of the web framework's coroutines.
+    The work has a task of its own, so that a token wakes few coroutines. The request's task listens to the client.
     """
-    own = asyncio.current_task()
+    own, working, is_listening = asyncio.current_task(), asyncio.create_task(work), True
     assert own
-    working, departure = asyncio.create_task(work), asyncio.create_task(_client_leaves(receive))
-    open_streams = gateway.metrics.open_streams.labels(model)
+    working.add_done_callback(lambda _: is_listening and own.cancel())
+    open_streams = gateway.metrics.of(model).open_streams
     open_streams.inc()
     gateway.replies.add(own)
     try:
-        while True:
-            await asyncio.wait((working, departure), timeout=gateway.config.heartbeat, return_when="FIRST_COMPLETED")
-            if working.done():
-                return working.result()
-            if departure.done():
-                raise ClientDisconnect
-            if heartbeat:
-                await heartbeat()
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        if not working.done():
+            raise ClientDisconnect
     except asyncio.CancelledError:
         own.uncancel()
-        raise ApiError(503, "The gateway is shutting down.", code="shutting_down") from None
+        if not working.done():
+            raise ApiError(503, "The gateway is shutting down.", code="shutting_down") from None
     finally:
+        is_listening = False
         open_streams.dec()
         gateway.replies.discard(own)
-        departure.cancel()
         if working.cancel():
             await asyncio.gather(working, return_exceptions=True)
-
-
-async def _client_leaves(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    return working.result()

@@ -5,18 +5,17 @@ one, and the engine's prefix cache holds. The exception is reasoning that is wri
 at the next user message, as it does in templates that print reasoning themselves.
 """
 
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import count, groupby
+from itertools import groupby
 
 import msgspec
+from msgspec.structs import replace
 
 from thinkgate_parsers import Format, ToolCall
 from thinkgate_parsers.integration import native_id, write_calls
 
 from ..core.deadline import check_time
-from ..core.json import Json, count_values
+from ..core.json import MAX_NESTING, Json, count_values
 from . import instructions
 from .capabilities import TemplateCapabilities
 from .parts import TextTurn
@@ -30,7 +29,7 @@ def adapt_messages(
     if capabilities.empty_reply == "dropped":
         turns = [turn for turn in turns if not _is_empty_reply(turn, capabilities)]
     turns = _place_system_text(turns, capabilities, notes)
-    turns = list(_pair_results(turns, capabilities, format))
+    turns = _pair_results(turns, capabilities, format)
     if capabilities.reasoning == "written":
         turns = _write_reasoning(turns, format)
     if capabilities.needs_user and not any(turn.role == "user" for turn in turns):
@@ -51,7 +50,7 @@ def parsed_arguments(call: ToolCall) -> Json:
         arguments = msgspec.json.decode(call.arguments.strip() or "{}")
     except (msgspec.DecodeError, RecursionError):
         arguments = None
-    if isinstance(arguments, dict) and count_values(arguments) is not None:
+    if isinstance(arguments, dict) and (len(call.arguments) < 2 * MAX_NESTING or count_values(arguments) is not None):
         return arguments
     return {"invalid_arguments": call.arguments}
 
@@ -84,31 +83,45 @@ def _place_system_text(turns: list[TextTurn], capabilities: TemplateCapabilities
     return [TextTurn("user", text), *rest] if text or not rest else rest
 
 
-def _pair_results(turns: list[TextTurn], capabilities: TemplateCapabilities, format: Format) -> Iterator[TextTurn]:
+def _pair_results(turns: list[TextTurn], capabilities: TemplateCapabilities, format: Format) -> list[TextTurn]:
     """Puts each result after its call and in the calls' order, since many templates pair them by position."""
+    paired: list[TextTurn] = []
+    index = 0  # of the next call
+    for turn, results in _with_results(turns):
+        if not turn.calls:
+            paired.append(turn)
+            continue
+        check_time()
+        calls, answers = [], {}
+        for at, call in enumerate(turn.calls):
+            own_id = native_id(format, call.id, call.name, index + at)
+            calls.append(call if own_id == call.id else ToolCall(own_id, call.name, call.arguments))
+            if at in results:
+                answers[at] = TextTurn("tool", results[at].content, call_id=own_id, name=call.name)
+        paired += _call_and_results(replace(turn, calls=tuple(calls)), answers, capabilities, format, index)
+        index += len(calls)
+    return paired
+
+
+def _with_results(turns: list[TextTurn]) -> list[tuple[TextTurn, dict[int, TextTurn]]]:
+    """Each turn that is no result, with the results of its calls by position. One with no call becomes user text."""
     groups: list[tuple[TextTurn, dict[int, TextTurn]]] = []
-    waiting: dict[str, deque[tuple[dict[int, TextTurn], int]]] = {}
+    waiting: dict[str, tuple[dict[int, TextTurn], list[int]]] = {}  # by a call's id; the last position comes first
     for turn in turns:
         if turn.role != "tool":
-            groups.append((turn, {}))
-            waiting |= {call.id: deque() for call in turn.calls}
-            for position, call in enumerate(turn.calls):
-                waiting[call.id].append((groups[-1][1], position))
-        elif waiting.get(turn.call_id):
-            results, position = waiting[turn.call_id].popleft()
-            results[position] = turn
+            results: dict[int, TextTurn] = {}
+            groups.append((turn, results))
+            for position in reversed(range(len(turn.calls))):
+                call_id = turn.calls[position].id
+                if call_id not in waiting or waiting[call_id][0] is not results:
+                    waiting[call_id] = results, []
+                waiting[call_id][1].append(position)
+        elif turn.call_id in waiting and waiting[turn.call_id][1]:
+            results, positions = waiting[turn.call_id]
+            results[positions.pop()] = turn
         else:
             groups.append((TextTurn("user", instructions.tool_result(turn.name, turn.content)), {}))
-    indexes = count()
-    for turn, results in groups:
-        check_time()
-        if turn.calls:
-            numbered = [(next(indexes), call) for call in turn.calls]
-            calls = tuple(replace(call, id=native_id(format, call.id, call.name, at)) for at, call in numbered)
-            answers = {at: replace(results[at], call_id=calls[at].id, name=calls[at].name) for at in sorted(results)}
-            yield from _call_and_results(replace(turn, calls=calls), answers, capabilities, format, numbered[0][0])
-        else:
-            yield turn
+    return groups
 
 
 def _call_and_results(
@@ -183,7 +196,7 @@ def _message(turn: TextTurn, capabilities: TemplateCapabilities) -> Json:
     elif (turn.reasoning and capabilities.reasoning == "field") or (
         turn.role == "assistant" and capabilities.needs_reasoning_key
     ):
-        message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
+        message["reasoning_content"] = message["reasoning"] = message["thinking"] = turn.reasoning
     if turn.calls:
         message["tool_calls"] = [_call(call, capabilities) for call in turn.calls]
     return message

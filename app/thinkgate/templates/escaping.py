@@ -30,6 +30,8 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import msgspec
+
 from thinkgate_parsers import ToolCall
 from thinkgate_parsers.integration import stripped
 
@@ -43,6 +45,7 @@ WordTree = dict[str, "WordTree"]  # by each next character; an empty one is the 
 
 _SEAM = "9" + "".join(secrets.choice("012345678") for _ in range(23))  # with one 9, it cannot overlap itself
 _WORD_GOES_ON = re.compile(r"[\w/>-]|\.\w", re.ASCII)
+_SPELT_OUT = re.compile(r"\\u200b")
 _Rule = Callable[[re.Match[str]], str]
 
 
@@ -61,6 +64,11 @@ class Escaper:
         self._words = words
         self._removed = re.compile(f"({'|'.join(map(re.escape, words.removed))})")
         self._removes_others = not every.issuperset(words.removed)  # such as "\r", which the patterns do not find
+        self._json_shows_words = not self._removes_others and all(
+            json.dumps(c, ensure_ascii=False)[1] == c for c in self.tree
+        )
+        starts = {*self.tree, *(word[0] for word in words.removed)}
+        self._may_change = re.compile(f"[{re.escape(''.join(starts))}]" if starts else "(?!)").search
         self._in_data = partial(self._escaped_start, words.thought - words.switches)
         self._in_reply = partial(self._escaped_start, words.switches - words.thought)
         self._markers_only = partial(self._escaped_start, words.thought | words.switches)
@@ -75,6 +83,8 @@ class Escaper:
 
     def for_template(self, value: Any) -> Any:
         """As `value`, with seams. What the template makes of it must go through `close_seams`."""
+        if self._json_shows_words and not self._suspect_json.search(text := msgspec.json.encode(value).decode()):
+            return msgspec.json.decode(text)
         return _each_string(value, self._data)
 
     def kwarg(self, value: Any) -> Any:
@@ -89,12 +99,14 @@ class Escaper:
     def turn(self, turn: TextTurn) -> TextTurn:
         """An escaped turn, with seams."""
         check_time()
-        if turn.role == "assistant":
-            content = self._reply(turn.content) if turn.reasoning else self._reply_with_thought(turn.content)
-        else:
-            content = self._seamed(turn.content, self._in_data if turn.role == "tool" else self._in_instructions)
-        calls = tuple(map(self._call, turn.calls))
-        reasoning, call_id, name = self._reply(turn.reasoning), self._data(turn.call_id), self._data(turn.name)
+        content, reasoning, call_id, name = turn.content, turn.reasoning, turn.call_id, turn.name
+        if turn.role != "assistant":
+            content = self._seamed(content, self._in_data if turn.role == "tool" else self._in_instructions)
+        elif content:
+            content = self._reply(content) if reasoning else self._reply_with_thought(content)
+        if self._may_change(call_id + name):
+            call_id, name = self._data(call_id), self._data(name)
+        reasoning, calls = reasoning and self._seamed(reasoning, self._in_reply), tuple(map(self._call, turn.calls))
         return TextTurn(turn.role, content, reasoning, calls, call_id, name)
 
     def close_seams(self, rendered: str) -> str:
@@ -108,12 +120,12 @@ class Escaper:
 
     def forges_marker(self, name: str, write: Callable[[str], str]) -> bool:
         """Whether a name, as `write` sets it among other text, holds a marker or a part of one."""
-        escaped = self._seamed(name, self._markers_only)
+        escaped = self._seamed(name, self._markers_only) if self._may_change(name) else name
         return escaped != name and self.close_seams(write(escaped)) != write(name)
 
     def has_escaped(self, prompt: str) -> bool:
         """Whether a prompt holds an escaped word. A template that prints JSON as ASCII spells the space out."""
-        text = prompt.replace("\\u200b", ZERO_WIDTH_SPACE)
+        text = _SPELT_OUT.sub(ZERO_WIDTH_SPACE, prompt) if "\\" in prompt else prompt
         return ZERO_WIDTH_SPACE in text and any(first + ZERO_WIDTH_SPACE in text for first in self.tree)
 
     def _data(self, text: str) -> str:
@@ -142,12 +154,14 @@ class Escaper:
     def _call(self, call: ToolCall) -> ToolCall:
         """An escaped call. Its arguments are searched as values too, since JSON escapes can spell a marker."""
         arguments = call.arguments
-        if self._removes_others or self._suspect_json.search(arguments):
+        if not self._json_shows_words or self._suspect_json.search(arguments):
             values = parsed_arguments(call)
             escaped = _each_string(values, self._reply)
             # The text may hold more than the values do: of two members with one key, only the last is kept.
             if escaped != values or self.reasoning(arguments) != arguments:
                 arguments = json.dumps(escaped, ensure_ascii=False)
+        if arguments is call.arguments and not self._may_change(call.id + call.name):
+            return call
         return ToolCall(self._data(call.id), self._reply(call.name), arguments)
 
     def _escape(self, text: str, rule: _Rule) -> str:

@@ -7,8 +7,10 @@ template as text, and are replaced afterwards.
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
+
+from msgspec.structs import replace
 
 from thinkgate_parsers import ToolCall
 from thinkgate_parsers.integration import MARKER, sample_id

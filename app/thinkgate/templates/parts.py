@@ -1,6 +1,6 @@
 """Turns a message's parts into the one string that a template prints."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from thinkgate_parsers import ToolCall
 
@@ -8,8 +8,7 @@ from ..core.images import Image, numbered_mark
 from ..core.request import Role, TextPart, Turn
 
 
-@dataclass(frozen=True, slots=True)
-class TextTurn:
+class TextTurn(Struct, frozen=True):
     """A turn whose content is one string."""
 
     role: Role
@@ -22,6 +21,8 @@ class TextTurn:
 
 def as_text(turn: Turn, images: list[Image]) -> TextTurn:
     """Each image is added to `images`, and leaves its mark in the text. A newline parts two texts, and nothing else."""
+    if len(turn.content) == 1 and type(only := turn.content[0]) is TextPart:
+        return TextTurn(turn.role, only.text, turn.reasoning, turn.calls, turn.call_id, turn.name)
     pieces, follows_text = [], False
     for part in turn.content:
         if isinstance(part, Image):

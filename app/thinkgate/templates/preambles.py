@@ -5,9 +5,10 @@ loop. So the text passes through the template inside the call's name, between tw
 """
 
 import secrets
-from dataclasses import replace
 
-from thinkgate_parsers import Format
+from msgspec.structs import replace
+
+from thinkgate_parsers import Format, ToolCall
 
 from .parts import TextTurn
 
@@ -16,7 +17,8 @@ _MARK = secrets.token_hex(16)
 
 def with_text_in_call(turn: TextTurn) -> TextTurn:
     first, *others = turn.calls
-    return replace(turn, content="", calls=(replace(first, name=first.name + _MARK + turn.content + _MARK), *others))
+    marked = ToolCall(first.id, first.name + _MARK + turn.content + _MARK, first.arguments)
+    return replace(turn, content="", calls=(marked, *others))
 
 
 def place_preambles(rendered: str, format: Format) -> str:

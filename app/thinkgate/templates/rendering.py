@@ -1,8 +1,9 @@
 """Renders one request into the prompt that the engine gets."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from thinkgate_parsers.integration import Thinking, stripped, thinking_mode, write_calls
 
@@ -39,12 +40,15 @@ def render(profile: TemplateProfile, request: Request) -> Prompt:
     if images and not profile.images.in_results:
         turns = with_images_out_of_results(turns)
     if request.continue_final:
-        (conversation, order), prefill = _continue(profile, request, turns)
+        (conversation, order), prefill = _continue(profile, request, turns, bool(images))
     else:
         last = turns[-1]
         if len(turns) > 1 and last.role == "assistant" and not (last.content or last.calls):
             turns.pop()  # what is left of a reply that failed, which the client is now retrying
-        (conversation, order), prefill = _render(profile, request, turns, request.add_generation_prompt), ""
+        (conversation, order), prefill = (
+            _render(profile, request, turns, bool(images), request.add_generation_prompt),
+            "",
+        )
     escaped = profile.escaper.has_escaped(conversation + prefill)
     bos, shown = profile.template.tokens["bos_token"], tuple(images[number] for number in order)
     return Prompt((Rendered(conversation),), bos, profile.lacks_bos, escaped, shown).extended(Prefilled(prefill))
@@ -64,16 +68,18 @@ def _check_arguments(request: Request) -> None:
         check_size(b"\n".join(for_each_call), "The arguments of past calls")
 
 
-def _continue(profile: TemplateProfile, request: Request, turns: list[TextTurn]) -> tuple[Rendering, str]:
+def _continue(
+    profile: TemplateProfile, request: Request, turns: list[TextTurn], has_images: bool
+) -> tuple[Rendering, str]:
     """The conversation before the final message, and what that message has already written of the reply."""
     *past, last = turns
     if (thought := _open_thought(profile, last)) is not None and profile.format.reasoning:
-        conversation, order = _render(profile, request, past, generate=True)
+        conversation, order = _render(profile, request, past, has_images, generate=True)
         if thinking_mode(conversation, profile.format.reasoning) is not Thinking.OPEN:
             conversation += profile.format.reasoning.open[0]
         return Rendering(conversation, order), profile.escaper.reasoning(thought)
     marked = replace(last, content=last.content + _CONTINUE_HERE)
-    whole, order = _render(profile, request, [*past, marked], generate=False)
+    whole, order = _render(profile, request, [*past, marked], has_images, generate=False)
     text, found, _ = whole.rpartition(_CONTINUE_HERE)
     if not found:
         raise unsupported("continue_final_message", "this model's template does not print the final message")
@@ -95,7 +101,9 @@ def _open_thought(profile: TemplateProfile, turn: TextTurn) -> str | None:
     return None
 
 
-def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], generate: bool) -> Rendering:
+def _render(
+    profile: TemplateProfile, request: Request, turns: list[TextTurn], has_images: bool, generate: bool
+) -> Rendering:
     escaper, given = profile.escaper, _given_kwargs(profile, request)
     thinking, can_turn_off = request.thinking, profile.thinking_kwargs.can_turn_off or profile.off_word
     enabled = False if thinking.prefers_off and can_turn_off else thinking.enabled
@@ -107,7 +115,7 @@ def _render(profile: TemplateProfile, request: Request, turns: list[TextTurn], g
     if profile.off_word and is_off:
         notes.append(profile.off_word)
     turns = [*map(escaper.turn, turns)]
-    refusals, has_images = [], request.has_images
+    refusals = []
     for tools, tool_notes in _tool_offers(profile, request.tools):
         messages = adapt_messages(turns, profile.capabilities, profile.format, tool_notes + notes)
         order = split_at_images(messages) if has_images and profile.images.as_parts else []

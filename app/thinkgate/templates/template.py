@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment
 
-from ..core.deadline import check_time
 from ..core.errors import SetupError
 from ..core.json import Json
 from ..core.template_source import TemplateSource
+from .sandbox import Sandbox
+
+_plain_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class TemplateRefusal(Exception):
@@ -45,13 +46,13 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
+    if not (ensure_ascii or separators or sort_keys) and indent is None:
+        return _plain_json(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-# Some templates append to their own lists, so this sandbox allows mutation. Nothing passed in outlives a request.
-_ENVIRONMENT = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+_ENVIRONMENT = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _ENVIRONMENT.filters["tojson"] = _to_json
-_ENVIRONMENT.filters["check_time"] = pass_context(lambda *_: check_time())  # so it is not folded into a constant
 _ENVIRONMENT.globals.update(raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
 
@@ -73,15 +74,6 @@ def _searched_words(tree: nodes.Template) -> Iterator[str]:
     return (node.value for node in sought if isinstance(node, nodes.Const) and isinstance(node.value, str))
 
 
-def _timed(tree: nodes.Template) -> nodes.Template:
-    """Makes each loop and macro check the time, since some templates are quadratic in the number of messages."""
-    blocks: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
-    for block in blocks:
-        check = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "check_time", [], [], None, None))
-        block.body.insert(0, check.set_lineno(block.lineno).set_environment(_ENVIRONMENT))
-    return tree
-
-
 class Template:
     """A compiled chat template, with its special tokens and its default kwargs."""
 
@@ -91,11 +83,13 @@ class Template:
             trees = [_ENVIRONMENT.parse(text) for text in (source.text, source.tool_text) if text]
             self.variables = frozenset[str]().union(*map(meta.find_undeclared_variables, trees))
             self.searched_words = frozenset(word for tree in trees for word in _searched_words(tree) if word)
-            self._compiled = [_ENVIRONMENT.from_string(_timed(tree)) for tree in trees]
+            self._compiled = [_ENVIRONMENT.from_string(tree) for tree in trees]
         except TemplateSyntaxError as error:
             raise SetupError(f"the template from {source.origin}, line {error.lineno}: {error.message}") from None
         self.tokens = {"bos_token": "", "eos_token": "", **source.tokens}
-        self._defaults = json.dumps(defaults)
+        self._defaults = (
+            json.dumps(defaults) if defaults else ""
+        )  # decoded for each request, since a template may change them
 
     def render(self, messages: list[Json], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
         variables: Json = {"documents": None, **self.tokens}
@@ -103,7 +97,7 @@ class Template:
             variables["datetime"] = datetime.now().strftime("%b %d %Y")
         if "functions" in self.variables and "tools" not in self.variables:
             variables["functions"] = _to_json([tool["function"] for tool in tools or ()], indent=2)
-        variables |= json.loads(self._defaults) | kwargs
+        variables |= json.loads(self._defaults) | kwargs if self._defaults else kwargs
         variables |= {"messages": messages, "tools": tools, "add_generation_prompt": generate}
         try:
             return self._compiled[-1 if tools else 0].render(variables)

@@ -26,7 +26,6 @@ A reader waits in `stream_until(("</think>",), sink)`:
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable
-from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -34,6 +33,8 @@ Step = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 SPACE = re.compile(r"\s*")
+_MOST_REMEMBERED = 1_000_000  # characters of markers
+_SOME_SPACE = re.compile(r"\s+").match
 
 
 class Malformed(Exception):
@@ -43,17 +44,20 @@ class Malformed(Exception):
 class MarkerSet:
     """A set of markers to search for. The earliest wins, and then the longest."""
 
-    __slots__ = ("_alphabetical", "_longest", "markers", "suspect")
+    __slots__ = ("_alphabetical", "_firsts", "_longest", "markers", "suspect")
 
     def __init__(self, markers: Iterable[str]) -> None:
         self.markers = tuple(sorted(set(markers), key=len, reverse=True))
         self._alphabetical = sorted(self.markers)
+        self._firsts = {marker[0] for marker in self.markers}
         self._longest = max(map(len, self.markers), default=0)
         starts = {re.escape(m[0]) + (rf"(?:{re.escape(m[1])}|\Z)" if m[1:] else "") for m in self.markers}
         self.suspect = re.compile("|".join(sorted(starts)) or "(?!)").search
 
     def match(self, text: str, at: int, final: bool) -> str | None:
         """The marker at this position, "" if there is none, or None if the text ends too soon to say."""
+        if at < len(text) and text[at] not in self._firsts:
+            return ""
         if not final and len(text) - at < self._longest:
             rest = text[at:]
             after = bisect_right(self._alphabetical, rest)  # where a longer marker that begins so would stand
@@ -76,12 +80,20 @@ class MarkerSet:
         return len(text), ""
 
 
-_few_markers, _many_markers = lru_cache(maxsize=2048)(MarkerSet), lru_cache(maxsize=8)(MarkerSet)
+class _MarkerSets(dict[tuple[str, ...], MarkerSet]):
+    """Each set that has been asked for. Some are made of a client's tools, so all go once they hold too much."""
+
+    _characters = 0
+
+    def __missing__(self, markers: tuple[str, ...]) -> MarkerSet:
+        self._characters += (size := sum(map(len, markers)) + 100)
+        if self._characters > _MOST_REMEMBERED:
+            self.clear()
+            self._characters = size
+        return self.setdefault(markers, MarkerSet(markers))
 
 
-def _marker_set(markers: tuple[str, ...]) -> MarkerSet:
-    """Large sets are made of a client's tools and keys, so few of those are kept."""
-    return _few_markers(markers) if len(markers) < 64 else _many_markers(markers)
+_MARKER_SETS = _MarkerSets()
 
 
 class Cursor:
@@ -137,7 +149,7 @@ class Cursor:
 
     def stream_before(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
         """Passes text on up to a marker, which is returned but left unread. Returns nothing at the end of the text."""
-        stops = _marker_set(markers)
+        stops = _MARKER_SETS[markers]
         while True:
             start = self._at
             self._at, marker = stops.find(self._text, start, self.ended)
@@ -170,35 +182,43 @@ class Cursor:
 
     def read_while(self, pattern: re.Pattern[str]) -> Step[str]:
         """The longest run of a repeating pattern."""
+        if (match := pattern.match(self._text, self._at)) and match.end() < len(self._text):
+            self._at = match.end()
+            return match[0]
         pieces: list[str] = []
         yield from self.stream_while(pattern, pieces.append)
         return "".join(pieces)
 
-    def peek(self, markers: tuple[str, ...]) -> Step[str]:
-        """The marker that comes next, if one does."""
-        stops = _marker_set(markers)
-        while (marker := stops.match(self._text, self._at, self.ended)) is None:
+    def peek(self, markers: tuple[str, ...], *, spaced: bool = False, consume: bool = False) -> Step[str]:
+        """The marker that comes next, if one does. The next three methods name its two options."""
+        while True:
+            if spaced and (space := _SOME_SPACE(self._text, self._at)):
+                self._at = space.end()
+            if (marker := _MARKER_SETS[markers].match(self._text, self._at, self.ended)) is not None and (
+                self.ended or not spaced or self._at < len(self._text)
+            ):
+                break
             self._drop_consumed()
             yield
-        if self.ended and not marker and stops.match(self._text, self._at, final=False) is None:
-            self.hit_eof = True
+        if self.ended and not marker:
+            self.hit_eof |= (spaced and not self.unread) or _MARKER_SETS[markers].match(
+                self._text, self._at, False
+            ) is None
+        if consume:
+            self._at += len(marker)
         return marker
 
     def take(self, markers: tuple[str, ...]) -> Step[str]:
         """Consumes and returns the marker that comes next, if one does."""
-        marker = yield from self.peek(markers)
-        self._at += len(marker)
-        return marker
+        return self.peek(markers, consume=True)
 
     def take_spaced(self, markers: tuple[str, ...]) -> Step[str]:
         """As `take`, after consuming any whitespace."""
-        yield from self.read_while(SPACE)
-        return (yield from self.take(markers))
+        return self.peek(markers, spaced=True, consume=True)
 
     def peek_spaced(self, markers: tuple[str, ...]) -> Step[str]:
         """As `peek`, after consuming any whitespace."""
-        yield from self.read_while(SPACE)
-        return (yield from self.peek(markers))
+        return self.peek(markers, spaced=True)
 
     def expect(self, markers: tuple[str, ...]) -> Step[None]:
         """Consumes whitespace and then one of the markers, if there are any."""

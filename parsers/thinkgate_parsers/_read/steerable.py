@@ -1,7 +1,8 @@
 """The parser, for a caller that takes generation over part-way to constrain or to cut short what comes next."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from .._events import Recovery
 from .._format.thinking import Thinking
@@ -9,8 +10,7 @@ from .parser import Parser
 from .state import Pause, Point
 
 
-@dataclass(frozen=True, slots=True)
-class Progress:
+class Progress(Struct, frozen=True):
     """How far a reply has come."""
 
     thinking: Thinking

@@ -1,8 +1,9 @@
 """Reads what stands between two tag values: the opening of the next argument, or the closer of the call."""
 
 import re
-from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec import Struct
 
 from .._events import Slip
 from .._format.description import Tags, stripped
@@ -19,8 +20,7 @@ def _key_pattern(key_end: str) -> re.Pattern[str]:
     return re.compile(rf"[^\n<{re.escape((key_end.strip() or key_end)[0])}]*")
 
 
-@dataclass(frozen=True, slots=True)
-class TagKey:
+class TagKey(Struct, frozen=True):
     """An argument's key, and whether a type label follows it."""
 
     name: str

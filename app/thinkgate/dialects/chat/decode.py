@@ -1,8 +1,8 @@
 """A Chat Completions body, as the one request."""
 
-from dataclasses import replace
 from typing import Any, Literal, Self
 
+from msgspec.structs import replace
 from pydantic import BaseModel, Field, model_validator
 
 from thinkgate_parsers import ToolCall
@@ -10,8 +10,8 @@ from thinkgate_parsers import ToolCall
 from ...core.deadline import check_time
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
-from ...core.request import Effort, Request, Role, Tool, ToolChoice, Turn
-from ..bodies import Entries, Options, validated
+from ...core.request import Effort, Request, Role, TextPart, Tool, ToolChoice, Turn
+from ..bodies import NO_ENTRIES, Entries, Options, validated
 from ..constraints import format_binding
 from ..custom_tools import INPUT, as_function
 from ..extensions import Stops, TokenLimit
@@ -84,16 +84,16 @@ class ChatBody(SharedFields):
     max_tokens: TokenLimit = None
     max_completion_tokens: TokenLimit = None
     n: int = Field(default=1, ge=1)
-    stop: Stops = []
+    stop: Stops = NO_ENTRIES
     logprobs: bool = False
     reasoning_effort: Effort | None = None
     response_format: Json | None = None
     stream_options: StreamOptions = StreamOptions()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    functions: Entries[Json] = []
+    functions: Entries[Json] = NO_ENTRIES
     function_call: Literal["none", "auto"] | Json = "auto"
-    modalities: Entries[str] = []
+    modalities: Entries[str] = NO_ENTRIES
 
     def custom_tools(self) -> frozenset[str]:
         return frozenset(tool["custom"]["name"] for tool in self.tools if tool.get("type") == "custom")
@@ -137,9 +137,9 @@ def _assistant(message: ChatMessage, place: str) -> Turn:
         content = [part for part in content if isinstance(part, str) or part.get("type") not in _THOUGHTS]
         reasoning = reasoning or "\n".join(_thought(part, place) for part in thoughts)
     past = message.tool_calls or ([PastCall(function=message.function_call)] if message.function_call else [])
-    calls = tuple(call.as_call() for call in past)
-    text = text_of(parts_of(content, place)) or message.refusal
-    return Turn("assistant", parts_of(text, place), reasoning, calls)
+    calls = tuple(map(PastCall.as_call, past))
+    text = (text_of(parts_of(content, place)) if isinstance(content, list) else content) or message.refusal
+    return Turn("assistant", (TextPart(text),) if text else (), reasoning, calls)
 
 
 def _thought(part: Json, place: str) -> str:

@@ -33,4 +33,4 @@ class ChatDialect(OpenAIDialect):
 
 async def read_chat(incoming: Incoming) -> tuple[ChatBody, Request]:
     body, size = await read_body(ChatBody, incoming), len(incoming.body)
-    return body, await offload(size, lambda: decode(body, size))
+    return body, await offload(size, lambda: decode(body, size), is_light=True)

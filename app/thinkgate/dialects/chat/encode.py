@@ -2,9 +2,9 @@
 
 import secrets
 import time
-from dataclasses import dataclass
 from typing import assert_never
 
+from msgspec import Struct
 from msgspec.json import encode
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Message, Reasoning, Text, ToolCall
@@ -21,8 +21,7 @@ _DONE = b"data: [DONE]\n\n"
 _UNFINISHED = b'},"logprobs":null,"finish_reason":null}]}\n\n'
 
 
-@dataclass(frozen=True, slots=True)
-class ReplyStyle:
+class ReplyStyle(Struct, frozen=True):
     """How one client wants its reply spelt."""
 
     reasoning_fields: tuple[str, ...] = ("reasoning_content",)  # the reasoning goes out under each of these
@@ -64,6 +63,7 @@ class ChunkEncoder(StreamEncoder):
         self._reasoning_keys = [b'"%s":' % name.encode() for name in style.reasoning_fields]
         self._calls = [-1] * request.n  # the index of each choice's latest call
         self._logprobs: list[Json] = []
+        self._last_chunk = b""
         self._custom: dict[int, list[Event]] = {}  # each choice's unfinished call to a custom tool
 
     def open(self) -> bytes:
@@ -73,24 +73,26 @@ class ChunkEncoder(StreamEncoder):
         parts: list[bytes] = []
         start = self._starts[index]
         for event in events:
-            match event:
+            match event:  # the commonest come first
                 case Reasoning():
                     if keys := self._reasoning_keys:
                         text = encode(event.text)
                         parts += (start, (text + b",").join(keys), text, _UNFINISHED)
-                case _ if index in self._custom and isinstance(event, CallArguments | CallEnd | CallAbort):
-                    parts += (start, delta, _UNFINISHED) if (delta := self._custom_delta(index, event)) else ()
-                case CallStart() if event.name in self._style.custom_tools:
-                    self._custom[index] = [event]
-                case CallArguments() if self._style.as_function_call:
-                    parts += (start, b'"function_call":{"arguments":', encode(event.text), b"}", _UNFINISHED)
-                case CallArguments():
-                    call = b'"tool_calls":[{"index":%d,"function":{"arguments":' % self._calls[index]
-                    parts += (start, call, encode(event.text), b"}}]", _UNFINISHED)
+                case CallArguments() if index not in self._custom:
+                    if self._style.as_function_call:
+                        parts += (start, b'"function_call":{"arguments":', encode(event.text), b"}", _UNFINISHED)
+                    else:
+                        call = b'"tool_calls":[{"index":%d,"function":{"arguments":' % self._calls[index]
+                        parts += (start, call, encode(event.text), b"}}]", _UNFINISHED)
                 case Text():
                     if event.text:
                         ending = self._ending(None) if self._logprobs else _UNFINISHED
                         parts += (start, b'"content":', encode(event.text), ending)
+                case CallArguments() | CallEnd() | CallAbort():
+                    if index in self._custom and (delta := self._custom_delta(index, event)):
+                        parts += (start, delta, _UNFINISHED)
+                case CallStart() if event.name in self._style.custom_tools:
+                    self._custom[index] = [event]
                 case CallStart() if self._style.as_function_call:
                     parts += (start, b'"function_call":', encode({"name": event.name, "arguments": ""}), _UNFINISHED)
                 case CallStart():
@@ -101,10 +103,10 @@ class ChunkEncoder(StreamEncoder):
                 case Logprobs():
                     self._logprobs = logprob_entries(event.entries)
                 case Finish("tool_calls") if self._style.custom_tools and self._calls[index] < 0:
-                    parts += (start, self._ending("stop"))  # its only call was malformed, and went out as text
+                    parts += self._finish(start, "stop")  # its only call was malformed, and went out as text
                 case Finish():
-                    parts += (start, self._ending(self._style.finish_reason(event)))
-                case CallEnd() | CallAbort() | Raw():
+                    parts += self._finish(start, self._style.finish_reason(event))
+                case Raw():
                     pass
                 case _:
                     assert_never(event)
@@ -115,8 +117,9 @@ class ChunkEncoder(StreamEncoder):
 
     async def close(self, usage: Usage) -> bytes:
         if not self._style.include_usage:
-            return _DONE
-        return b"data: %s\n\n" % encode(self._identity | {"choices": [], "usage": _usage(usage)}) + _DONE
+            return self._last_chunk + _DONE
+        counts = encode(self._identity | {"choices": [], "usage": _usage(usage)})
+        return b"%sdata: %s\n\n%s" % (self._last_chunk, counts, _DONE)
 
     async def fail(self, error: ApiError, usage: Usage) -> bytes:
         return b"data: %s\n\n" % encode({"error": error_fields(error)}) + _DONE
@@ -131,6 +134,13 @@ class ChunkEncoder(StreamEncoder):
             return b"" if event.cut else b'"content":' + encode(call.arguments)
         self._calls[index] += 1
         return b'"tool_calls":' + encode([{"index": self._calls[index]} | _call(call, self._style)])
+
+    def _finish(self, start: bytes, reason: str) -> tuple[bytes, ...]:
+        """An only choice's last chunk goes out with the end of the stream, which follows at once."""
+        if len(self._starts) > 1:
+            return start, self._ending(reason)
+        self._last_chunk = start + self._ending(reason)
+        return ()
 
     def _ending(self, finish: str | None) -> bytes:
         logprobs, self._logprobs = {"content": self._logprobs, "refusal": None} if self._logprobs else None, []

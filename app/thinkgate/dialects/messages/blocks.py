@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator
 
+from ...core.deadline import check_time
 from ...core.errors import ApiError, bad_request
 from ...core.json import Json
 from ...core.request import Effort, MediaPart, Part, TextPart, Turn
-from ..bodies import Entries, Options, validated
+from ..bodies import NO_ENTRIES, NO_MEMBERS, Entries, Options, validated
 from ..packing import SIGNATURE, unpack
 from ..turns import call_turn, merge_replies
 from .tools import ToolCatalog
@@ -33,7 +34,7 @@ class MessageFields(BaseModel):
     """An entry of `messages`."""
 
     role: Literal["user", "assistant", "system"]
-    content: Blocks = []
+    content: Blocks = NO_ENTRIES
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: OutputOptions | None = None
 
@@ -43,14 +44,14 @@ class ToolUseBlock(BaseModel):
 
     id: str
     name: str
-    input: Json = {}
+    input: Json = NO_MEMBERS
 
 
 class ToolResultBlock(BaseModel):
     """A call's result."""
 
     tool_use_id: str
-    content: Blocks = []
+    content: Blocks = NO_ENTRIES
     is_error: bool = False
 
 
@@ -60,7 +61,7 @@ class DocumentBlock(BaseModel):
     title: str = ""
     context: str = ""
     source: Json | str
-    content: Blocks = []
+    content: Blocks = NO_ENTRIES
 
 
 class BlockReader:
@@ -73,6 +74,7 @@ class BlockReader:
         pieces = [*self._system(system, "system")]
         last_user = max((at for at, message in enumerate(messages) if message.role == "user"), default=0)
         for at, message in enumerate(messages):
+            check_time()
             place = f"messages[{at}].content"
             if message.role == "user":
                 pieces += self._user(message.content, place)

@@ -1,14 +1,14 @@
 """A Messages body, as the one request."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
+from msgspec.structs import replace
 from pydantic import Field
 
 from ...core.errors import unsupported
 from ...core.json import Json
 from ...core.request import Request, ThinkingOptions, Turn
-from ..bodies import Entries
+from ..bodies import NO_ENTRIES, Entries
 from ..constraints import format_binding
 from ..extensions import ExtensionFields, Stops, ThinkingSwitch
 from ..turns import text_of
@@ -20,14 +20,14 @@ class MessagesBody(ExtensionFields):
     """The body of a request to create a message, or to count its tokens."""
 
     messages: Entries[MessageFields] = Field(min_length=1)
-    system: Blocks = []
+    system: Blocks = NO_ENTRIES
     max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None  # 0 asks only to fill the prefix cache
-    stop_sequences: Stops = []
-    tools: Entries[Json] = []
+    stop_sequences: Stops = NO_ENTRIES
+    tools: Entries[Json] = NO_ENTRIES
     tool_choice: ToolChoiceOptions = ToolChoiceOptions()
     output_config: OutputOptions = OutputOptions()
     output_format: Json | None = None  # the older place of `output_config.format`
-    mcp_servers: list[Any] = []
+    mcp_servers: list[Any] = NO_ENTRIES
 
     @property
     def shows_reasoning(self) -> bool:

@@ -43,4 +43,4 @@ class MessagesDialect(Dialect):
 
 async def _read(incoming: Incoming) -> tuple[MessagesBody, Request]:
     body, size = await read_body(MessagesBody, incoming), len(incoming.body)
-    return body, await offload(size, lambda: decode(body, size))
+    return body, await offload(size, lambda: decode(body, size), is_light=True)

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Tool, ToolChoice
-from ..bodies import Entries, Options, validated
+from ..bodies import NO_ENTRIES, Entries, Options, validated
 from ..tools import force_tool, function_tool, offer_tools
 
 
@@ -18,7 +18,7 @@ class ToolFields(BaseModel):
     name: str
     description: str | None = None
     input_schema: Json
-    input_examples: Entries[Json] = []
+    input_examples: Entries[Json] = NO_ENTRIES
     strict: bool | None = None
     defer_loading: bool = False
 

@@ -2,9 +2,9 @@
 
 import secrets
 import time
-from dataclasses import replace
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from ...core.errors import bad_output
 from ...core.events import Event, Finish, Usage, message_of

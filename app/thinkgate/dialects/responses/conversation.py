@@ -9,7 +9,7 @@ from ...core.offload import offload
 from ...store.responses import Store
 from ..base import Incoming
 from .decode import ResponsesBody
-from .items import is_reference
+from .items import kind_of
 
 _MOST_ITEMS, _MOST_REFERENCES = 50_000, 10_000
 
@@ -18,7 +18,7 @@ async def conversation(store: Store, incoming: Incoming, body: ResponsesBody, ma
     """All items that a request stands for, and the size of their JSON. A reference counts as a part of the body."""
     items, size = body.items(), len(incoming.body)
     _check_count(len(items))
-    if places := [at for at, item in enumerate(items) if is_reference(item)]:
+    if places := [at for at, item in enumerate(items) if "id" in item and kind_of(item) == "item_reference"]:
         if len(places) > _MOST_REFERENCES:
             raise bad_request(f"'input' may refer to at most {_MOST_REFERENCES:,} stored items.", "input")
         found = []

@@ -1,14 +1,14 @@
 """A Responses body, as the one request."""
 
-from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import replace
 from pydantic import BaseModel
 
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Request, TextPart, Tool, ToolChoice, Turn
-from ..bodies import Entries, Options, validated
+from ..bodies import NO_ENTRIES, NO_MEMBERS, Entries, Options, validated
 from ..constraints import format_binding
 from ..extensions import ReasoningOptions, TokenLimit
 from ..openai import SharedFields
@@ -35,20 +35,20 @@ class ConfigurationUpdate(BaseModel):
 
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
-    tools: Json = {}
+    tools: Json = NO_MEMBERS
 
 
 class ResponsesBody(SharedFields):
     """The body of a Responses request."""
 
-    input: str | Entries[Json] = []
+    input: str | Entries[Json] = NO_ENTRIES
     instructions: str | None = None
     max_output_tokens: TokenLimit = None
     text: TextOptions = TextOptions()
-    include: Entries[str] = []
+    include: Entries[str] = NO_ENTRIES
     store: bool = True
     previous_response_id: str | None = None
-    metadata: Json = {}
+    metadata: Json = NO_MEMBERS
     prompt_cache_key: str | None = None
     prompt_cache_options: CacheOptions = CacheOptions()
     prompt_cache_retention: Any = None
@@ -83,14 +83,17 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
     toolbox.add(body.tools, "tools")
     first_new = len(items) - len(body.items())
     effort, answer_format = None, body.text.format
-    for at, item in enumerate(items):
-        if (kind := kind_of(item)) in TOOL_LISTS:
+    kinds = [*map(kind_of, items)]
+    for at, (item, kind) in enumerate(zip(items, kinds, strict=True)):
+        if kind in TOOL_LISTS:
             toolbox.add(item.get("tools"), f"input[{at - first_new}].tools")
         elif kind == "configuration_update":
             update = validated(ConfigurationUpdate, item, place := f"input[{at - first_new}]")
             effort, answer_format = update.reasoning.effort or effort, update.text.format or answer_format
             toolbox.update(update.tools, f"{place}.tools")
-    turns = ([Turn("system", (TextPart(body.instructions),))] if body.instructions else []) + to_turns(items, first_new)
+    turns = ([Turn("system", (TextPart(body.instructions),))] if body.instructions else []) + to_turns(
+        items, kinds, first_new
+    )
     if not turns:
         raise bad_request("'input' must hold at least one message.", "input")
     tools, tool_choice = _tools(body, toolbox)

@@ -88,7 +88,7 @@ class ResponsesDialect(OpenAIDialect):
         body = await read_body(ResponsesBody, incoming)
         body.check()
         items, size = await conversation(self._store, incoming, body, self._max_body)
-        return body, items, *await offload(size, lambda: decode(body, items, size))
+        return body, items, *await offload(size, lambda: decode(body, items, size), is_light=True)
 
 
 def _page(chain: list[tuple[str, Json]], page: Page) -> Json:

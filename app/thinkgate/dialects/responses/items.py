@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict, deque
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import structs
@@ -54,23 +55,18 @@ def kind_of(item: Json) -> str:
     return str(item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} and "id" in item else "message"))
 
 
-def is_reference(item: Json) -> bool:
-    return "id" in item and kind_of(item) == "item_reference"
-
-
-def to_turns(items: list[Json], first_new: int) -> list[Turn]:
-    """The items as turns. `first_new` is where this request's own input begins, after any stored items."""
-    answered = {str(item.get("call_id")) for item in items if kind_of(item).endswith("_output")}
+def to_turns(items: list[Json], kinds: list[str], first_new: int) -> list[Turn]:
+    """The items, of these kinds, as turns. `first_new` is where this request's own input begins, after stored items."""
+    answered = {str(item.get("call_id")) for item, kind in zip(items, kinds, strict=True) if kind.endswith("_output")}
     pieces: list[Turn] = []
-    for at, item in enumerate(items):
-        is_cut = item.get("status") == "incomplete" and kind_of(item).endswith("_call")
+    for at, (item, kind) in enumerate(zip(items, kinds, strict=True), -first_new):
+        is_cut = item.get("status") == "incomplete" and kind.endswith("_call")
         if not is_cut or str(item.get("call_id")) in answered:  # otherwise it never ran
-            pieces += _pieces(item, f"input[{at - first_new}]")
+            pieces += _pieces(item, kind, f"input[{at}]")
     return merge_replies(_with_call_ids(pieces))
 
 
-def _pieces(item: Json, place: str) -> list[Turn]:
-    kind = kind_of(item)
+def _pieces(item: Json, kind: str, place: str) -> list[Turn]:
     if kind == "message":
         message = validated(InputMessage, item, place)
         role = "system" if message.role == "developer" else message.role
@@ -89,12 +85,12 @@ def _pieces(item: Json, place: str) -> list[Turn]:
         if not (summary := unpack(COMPACTION, item.get("encrypted_content"))):
             raise unsupported(f"{place}.encrypted_content", "another server made this summary, so it cannot be read")
         return [Turn("user", (TextPart(f"A summary of the conversation so far:\n{summary}"),))]
-    return _tool_pieces(item, place)
+    return _tool_pieces(item, kind, place)
 
 
-def _tool_pieces(item: Json, place: str) -> list[Turn]:
+def _tool_pieces(item: Json, kind: str, place: str) -> list[Turn]:
     """The turns for an item that belongs to one of OpenAI's built-in tools."""
-    kind, call_id = kind_of(item), str(item.get("call_id") or item.get("id") or "")
+    call_id = str(item.get("call_id") or item.get("id") or "")
     name = kind.removesuffix("_output").removesuffix("_call")
     if kind == "mcp_call":
         call = call_turn(call_id, flat_name(item.get("name"), item.get("server_label")), item.get("arguments") or {})
@@ -118,7 +114,7 @@ def _result(call_id: str, output: object) -> Turn:
 
 def _with_call_ids(pieces: list[Turn]) -> list[Turn]:
     """Gives a result that has only a name the id of the first unanswered call to that tool."""
-    if not any(piece.name for piece in pieces):
+    if not any(map(attrgetter("name"), pieces)):
         return pieces
     answered = {piece.call_id for piece in pieces}
     waiting: dict[str, deque[str]] = defaultdict(deque)

@@ -11,5 +11,8 @@ def reasoning_text(item: Json) -> str:
 
 
 def _joined(parts: object) -> str:
-    texts = (part.get("text") for part in parts if isinstance(part, dict)) if isinstance(parts, list) else [parts]
-    return "\n\n".join(text for text in texts if text and isinstance(text, str))
+    if not isinstance(parts, list):
+        return parts if isinstance(parts, str) else ""
+    return "\n\n".join(
+        [text for part in parts if isinstance(part, dict) and isinstance(text := part.get("text"), str) and text]
+    )

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ...core.deadline import check_time
 from ...core.errors import bad_request, unsupported
@@ -16,8 +17,7 @@ log = logging.getLogger("thinkgate")
 _NAMESPACE = re.compile(r'[^\s<>"]{0,256}')  # it becomes a part of its functions' names, so it has their rule
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(Struct, frozen=True):
     """A tool as the client knows it."""
 
     name: str

@@ -4,12 +4,12 @@ import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import httpx
 import msgspec
+from msgspec import Struct
 
 from ...config.schema import ModelConfig
 from ...core.completion import Delta
@@ -17,16 +17,14 @@ from ...core.errors import SetupError
 from ...core.json import Json
 from . import failures
 from .sse import FrameDecoder, FrameReader
-from .transport import ResponseBody, Transport
+from .transport import ResponseBody, Transport, header_lines, request_line
 
 _USAGE_WAIT = 5.0  # how long a finished stream may take to add its usage and end
 _CLOSE_WAIT = 2.0
 _QUESTION_WAIT = 60.0
-_url = lru_cache(maxsize=1024)(httpx.URL)  # parsing one costs more than the rest of building a request
 
 
-@dataclass(frozen=True, slots=True)
-class StreamRequest:
+class StreamRequest(Struct, frozen=True):
     """A request for an event stream, and how to read that stream."""
 
     path: str
@@ -40,11 +38,13 @@ class EngineClient:
 
     def __init__(self, config: ModelConfig, max_frame: int) -> None:
         self._timeouts, self._max_frame = config.timeouts, max_frame
-        self._transport = Transport(_tls(config) if config.upstream.lower().startswith("https") else None)
+        origin = httpx.URL(config.upstream)
+        self._transport = Transport(origin, _tls(config) if origin.scheme == "https" else None, config.timeouts.connect)
         self._base = config.upstream
         self._headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "thinkgate"}
         if config.upstream_key:
             self._headers["authorization"] = f"Bearer {config.upstream_key.get_secret_value()}"
+        self._head = lru_cache(partial(_head, self._base, self._headers))
 
     def can_reuse(self, opened_before: float) -> bool:
         """Whether the next request would go over a connection that was already open at that monotonic time."""
@@ -78,10 +78,10 @@ class EngineClient:
             data = await self._read(response)
         except httpx.HTTPError as error:
             raise failures.from_transport(error) from None
-        if response.status_code in (404, 405, 501) or (optional and response.is_client_error):
+        if response.status in (404, 405, 501) or (optional and 400 <= response.status < 500):
             return None
-        if response.status_code != 200:
-            raise failures.from_reply(response.status_code, data)
+        if response.status != 200:
+            raise failures.from_reply(response.status, data)
         return data
 
     async def stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
@@ -89,12 +89,11 @@ class EngineClient:
         wait, reader = self._timeouts.first_token, FrameReader(request.decode, self._max_frame)
         try:
             response = await self._send(request.path, request.body, wait)
-            source: ResponseBody = response.extensions["body"]
             try:
-                if response.status_code != 200:
-                    raise failures.from_reply(response.status_code, await self._read(response))
+                if response.status != 200:
+                    raise failures.from_reply(response.status, await self._read(response))
                 waiting_since = time.monotonic()
-                while data := await source.read(wait):
+                while data := await response.read(wait):
                     if deltas := reader.feed(data):
                         wait = _USAGE_WAIT if reader.finished else self._timeouts.idle
                         yield deltas
@@ -105,7 +104,7 @@ class EngineClient:
                         break
             except GeneratorExit:
                 if request.awaits_close:
-                    await source.hang_up(_CLOSE_WAIT)
+                    await response.hang_up(_CLOSE_WAIT)
                 raise
             finally:
                 await response.aclose()
@@ -120,9 +119,11 @@ class EngineClient:
     async def relay(self, method: str, target: str, content: bytes, content_type: str) -> AsyncIterator[httpx.Response]:
         """Sends a request as it is, and gives the response while its body is still to come."""
         headers, url = self._headers | {"content-type": content_type}, httpx.URL(self._base + target)
-        request = httpx.Request(method, url, headers=headers, content=content)
+        timeout = {"read": self._timeouts.first_token}
+        request = httpx.Request(method, url, headers=headers, content=content, extensions={"timeout": timeout})
         try:
-            response = await self._begin(request, self._timeouts.first_token)
+            # httpx's own client would add cookies, redirects and authentication, which are not wanted.
+            response = await self._transport.handle_async_request(request)
             try:
                 if response.status_code in (401, 403):
                     raise failures.from_reply(response.status_code, b"")
@@ -132,27 +133,29 @@ class EngineClient:
         except httpx.HTTPError as error:
             raise failures.from_transport(error) from None
 
-    async def _send(self, path: str, body: Json | None, wait: float) -> httpx.Response:
-        method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        return await self._begin(
-            httpx.Request(method, _url(self._base + path), headers=self._headers, content=content), wait
-        )
+    async def _send(self, path: str, body: Json | None, wait: float) -> ResponseBody:
+        """httpx's request and response would cost a tenth of a short reply, so this writes the request out itself."""
+        if body is None:
+            return await self._transport.send((self._head("GET", path), b"\r\n"), wait)
+        content = msgspec.json.encode(body)
+        head = b"%scontent-length: %d\r\n\r\n" % (self._head("POST", path), len(content))
+        return await self._transport.send((head, content), wait)
 
-    async def _begin(self, request: httpx.Request, wait: float) -> httpx.Response:
-        request.extensions["timeout"] = {"connect": self._timeouts.connect, "read": wait}
-        # httpx's own client would add cookies, redirects and authentication, which cost time and are not wanted.
-        return await self._transport.handle_async_request(request)
-
-    async def _read(self, response: httpx.Response) -> bytes:
+    async def _read(self, response: ResponseBody) -> bytes:
         data = bytearray()
         try:
-            async for chunk in response.aiter_raw():
+            async for chunk in response:
                 data += chunk
                 if len(data) > self._max_frame:
                     raise failures.broken(f"it sent a reply of more than {self._max_frame} bytes (limits.frame_mb)")
         finally:
             await response.aclose()
         return bytes(data)
+
+
+def _head(base: str, headers: dict[str, str], method: str, path: str) -> bytes:
+    url = httpx.URL(base + path)
+    return request_line(method, url) + header_lines([(b"host", url.netloc), *httpx.Headers(headers).raw])
 
 
 def _tls(config: ModelConfig) -> ssl.SSLContext:

@@ -5,9 +5,10 @@ takes a connection in constant time, and arms no timer per read.
 """
 
 import asyncio
+import math
 import ssl
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from typing import cast
 
@@ -30,10 +31,12 @@ class _Connection(asyncio.BufferedProtocol):
 
     def __init__(self, pool: "Transport") -> None:
         self._pool, self._loop = pool, asyncio.get_running_loop()
+        self.body: list[bytes] = []
+        self.on_body = self.body.append
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._deadline = 0.0
+        self._deadline, self._timer_due = 0.0, math.inf
         self._paused = False
         self.closed = self.retired = False
         self.opened_at = time.monotonic()
@@ -43,7 +46,7 @@ class _Connection(asyncio.BufferedProtocol):
     def _reset(self) -> None:
         self.headers: list[tuple[bytes, bytes]] = []
         self.status = self._unread = 0
-        self.body: list[bytes] = []
+        self.body.clear()
         self.heard = self.complete = self.reusable = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -72,7 +75,8 @@ class _Connection(asyncio.BufferedProtocol):
                 self._transport.pause_reading()
             else:  # headers without end
                 self.close()
-        self._wake()
+        if (waiter := self._waiter) and not waiter.done():
+            waiter.set_result(None)
 
     def eof_received(self) -> None:
         sized = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
@@ -90,9 +94,6 @@ class _Connection(asyncio.BufferedProtocol):
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
         self.status = status if status >= 200 else 0
-
-    def on_body(self, data: bytes) -> None:
-        self.body.append(data)
 
     def on_message_complete(self) -> None:
         self.complete, self.reusable = bool(self.status), self._parser.should_keep_alive()
@@ -119,7 +120,7 @@ class _Connection(asyncio.BufferedProtocol):
     def change(self, seconds: float) -> asyncio.Future[None]:
         """Resolves when more arrives. One timer serves many waits: it is moved on only when it fires."""
         self._deadline = self._loop.time() + seconds
-        if self._timer is None or self._timer.when() > self._deadline:
+        if self._timer_due > self._deadline:
             self._arm()
         self._waiter = self._loop.create_future()
         return self._waiter
@@ -132,24 +133,21 @@ class _Connection(asyncio.BufferedProtocol):
             if timer:
                 timer.cancel()
         self._transport.abort()
-        self._wake()
+        if (waiter := self._waiter) and not waiter.done():
+            waiter.set_result(None)
 
     def _arm(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.call_at(self._deadline, self._check_deadline)
+        self._timer, self._timer_due = self._loop.call_at(self._deadline, self._check_deadline), self._deadline
 
     def _check_deadline(self) -> None:
-        self._timer = None
+        self._timer, self._timer_due = None, math.inf
         if self._waiter and not self._waiter.done():
             if self._loop.time() < self._deadline:
                 self._arm()
             else:
                 self._waiter.set_exception(httpx.ReadTimeout("the engine sent nothing"))
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
 
 
 class ResponseBody(httpx.AsyncByteStream):
@@ -157,6 +155,8 @@ class ResponseBody(httpx.AsyncByteStream):
 
     def __init__(self, pool: "Transport", connection: _Connection, timeout: float) -> None:
         self._pool, self._connection, self._timeout = pool, connection, timeout
+        self.status, self.headers = connection.status, connection.headers
+        self._is_released = False
 
     async def read(self, timeout: float) -> bytes:
         """All that has arrived, or b"" at the end."""
@@ -181,26 +181,33 @@ class ResponseBody(httpx.AsyncByteStream):
             yield data
 
     async def aclose(self) -> None:
-        self._pool.release(self._connection)
+        if not self._is_released:  # the connection may be another request's by now
+            self._is_released = True
+            self._pool.release(self._connection)
 
 
 class Transport(httpx.AsyncBaseTransport):
     """A pool of connections to one origin."""
 
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
-        self._tls = tls
+    def __init__(self, origin: httpx.URL, tls: ssl.SSLContext | None, connect_timeout: float) -> None:
+        self._origin, self._tls, self._connect_timeout = origin, tls, connect_timeout
         self.buffer = memoryview(bytearray(_READ_SIZE))  # shared, since each read is parsed before the next begins
         self.live: set[_Connection] = set()
         self.idle: dict[_Connection, None] = {}
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        head = b"%s %s HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path)
-        head = b"".join([head, *(b"%s: %s\r\n" % header for header in request.headers.raw), b"\r\n"])
-        data = head, request.content
+        head = request_line(request.method, request.url) + header_lines(request.headers.raw) + b"\r\n"
+        body = await self.send((head, request.content), request.extensions["timeout"]["read"])
+        return httpx.Response(body.status, headers=body.headers, stream=body, extensions={"body": body})
+
+    async def send(self, data: tuple[bytes, ...], timeout: float) -> ResponseBody:
+        """Sends a request that is already written out, and waits for the head of its response."""
         if reused := self._reuse():
-            with suppress(_Stale):
-                return await self._exchange(reused, request, data, _STALE_WITHIN)
-        return await self._exchange(await self._connect(request), request, data)
+            try:
+                return await self._exchange(reused, data, timeout, _STALE_WITHIN)
+            except _Stale:
+                pass
+        return await self._exchange(await self._connect(), data, timeout)
 
     async def aclose(self) -> None:
         for connection in list(self.live):
@@ -236,10 +243,10 @@ class Transport(httpx.AsyncBaseTransport):
             connection.expiry.cancel()
         return connection
 
-    async def _connect(self, request: httpx.Request) -> _Connection:
-        host, port = request.url.raw_host.decode(), request.url.port or (443 if self._tls else 80)
+    async def _connect(self) -> _Connection:
+        host, port = self._origin.raw_host.decode(), self._origin.port or (443 if self._tls else 80)
         try:
-            async with asyncio.timeout(request.extensions["timeout"]["connect"]):
+            async with asyncio.timeout(self._connect_timeout):
                 loop = asyncio.get_running_loop()
                 return (await loop.create_connection(lambda: _Connection(self), host, port, ssl=self._tls))[1]
         except TimeoutError:
@@ -250,9 +257,9 @@ class Transport(httpx.AsyncBaseTransport):
             raise httpx.ConnectError(type(error).__name__) from None
 
     async def _exchange(
-        self, connection: _Connection, request: httpx.Request, data: tuple[bytes, ...], stale_within: float = 0
-    ) -> httpx.Response:
-        timeout, stale_until = request.extensions["timeout"]["read"], time.monotonic() + stale_within
+        self, connection: _Connection, data: tuple[bytes, ...], timeout: float, stale_within: float = 0
+    ) -> ResponseBody:
+        stale_until = time.monotonic() + stale_within
         try:
             connection.send(data)
             while not connection.status:
@@ -264,5 +271,12 @@ class Transport(httpx.AsyncBaseTransport):
         except BaseException:
             connection.close()
             raise
-        body = ResponseBody(self, connection, timeout)
-        return httpx.Response(connection.status, headers=connection.headers, stream=body, extensions={"body": body})
+        return ResponseBody(self, connection, timeout)
+
+
+def request_line(method: str, url: httpx.URL) -> bytes:
+    return b"%s %s HTTP/1.1\r\n" % (method.encode(), url.raw_path)
+
+
+def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"".join([b"%s: %s\r\n" % header for header in headers])

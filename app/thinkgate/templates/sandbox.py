@@ -1,0 +1,111 @@
+"""Jinja's sandbox, with short cuts for what chat templates do on every message, and a limit on their time.
+
+The sandbox's checks would take a third of a long conversation's cost. Each short cut covers an exact built-in type and
+a name that those checks always allow, and gives what they would. All else goes through them.
+"""
+
+from collections.abc import MutableMapping
+from types import BuiltinMethodType
+from typing import Any
+
+from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
+from jinja2.filters import do_trim
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace, missing
+
+from ..core.deadline import check_time
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_DATA_TYPES = (str, list, dict)
+_PLAIN_ATTRIBUTES = {  # `format` can reach any attribute, so the sandbox has its own
+    kind: frozenset(name for name in dir(kind) if not name.startswith(("_", "format")))
+    for kind in (*_DATA_TYPES, LoopContext)
+}
+_TYPE_TESTS = {"string": ("isinstance(", ", str)"), "defined": ("(not isinstance(", ", Undefined))")}
+
+
+class _Compiler(CodeGenerator):
+    """Jinja's compiler of templates to Python."""
+
+    def enter_frame(self, frame: Frame) -> None:
+        """Makes each loop and macro check the time, since some templates are quadratic in the number of messages."""
+        super().enter_frame(frame)
+        self.writeline("environment.check_time()")
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        """Reads `message.role` and `loop.first` straight from a variable that turns out to be a dict or a loop."""
+        if not isinstance(node.node, nodes.Name) or node.attr in _DICT_ATTRIBUTES:
+            super().visit_Getattr(node, frame)
+            return
+        variable, key = frame.symbols.ref(node.node.name), repr(node.attr)
+        if node.node.name == "loop" and node.attr in _PLAIN_ATTRIBUTES[LoopContext]:
+            self.write(f"({variable}.{node.attr} if type({variable}) is LoopContext else ")
+        else:
+            self.write(f"({variable}[{key}] if type({variable}) is dict and {key} in {variable} else ")
+        super().visit_Getattr(node, frame)
+        self.write(")")
+
+    def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
+        if node.name not in _TYPE_TESTS or node.args or node.kwargs or node.dyn_args or node.dyn_kwargs:
+            super().visit_Test(node, frame)
+            return
+        before, after = _TYPE_TESTS[node.name]
+        self.write(before)
+        self.visit(node.node, frame)
+        self.write(after)
+
+
+class Sandbox(SandboxedEnvironment):
+    """The environment of all templates. Some append to their own lists, so it allows mutation."""
+
+    code_generator_class = _Compiler
+    check_time = staticmethod(check_time)
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.filters["trim"] = _trim
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
+        return {**self.globals, **(d or {})}  # every render copies them, which is slow for Jinja's own ChainMap
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _PLAIN_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        if (
+            kind is Namespace
+            and attribute[0] != "_"
+            and type(value := getattr(obj, attribute, None)) in (bool, int, str)
+        ):
+            return value
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_macro = type(obj) is Macro
+        if not (is_macro or (type(obj) is BuiltinMethodType and type(obj.__self__) in _DATA_TYPES)):
+            return super().call(context, obj, *args, **kwargs)
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        return _call_macro(obj, context, args, kwargs) if is_macro else obj(*args, **kwargs)
+
+
+def _call_macro(macro: Macro, context: Context, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    left_out = len(macro.arguments) - len(args)
+    if (
+        kwargs
+        or left_out < 0
+        or macro.caller
+        or macro.catch_kwargs
+        or macro.catch_varargs
+        or context.eval_ctx.autoescape
+    ):
+        return macro(context.eval_ctx, *args, **kwargs)
+    return macro._func(*args, *(missing,) * left_out)
+
+
+def _trim(value: Any, chars: str | None = None) -> str:
+    return value.strip(chars) if type(value) is str else do_trim(value, chars)
