@@ -223,3 +223,35 @@ async def test_kill_9_under_load_loses_no_completed_response(engine, url):
         await asyncio.gather(*(keep_asking(client, gateway) for _ in range(8)), return_exceptions=True)
     async with serving(*flags) as (_, client):
         assert len(completed) >= 100 and all([await is_stored(client, response) for response in completed])
+
+
+async def test_referenced_items_count_against_the_body_limit(start, url):
+    client = await start({"store": url, "limits": {"body_mb": 0.01}})
+    await say(client, [{"role": "user", "content": "x" * 3000, "id": "large"}])
+    assert (await say(client, [{"id": "large"}] * 3)).status == "completed"
+    with pytest.raises(openai.APIStatusError, match=r"limits\.body_mb"):
+        await say(client, [{"id": "large"}] * 4)
+
+
+async def test_a_deleted_response_leaves_the_disk(start, tmp_path):
+    client = await start({"store": str(tmp_path / "store" / "own.db")})
+
+    def is_on_disk():
+        return any(b"PRIVATE" in file.read_bytes() for file in (tmp_path / "store").iterdir())
+
+    response = await say(client, "PRIVATE")
+    assert is_on_disk()
+    await client.responses.delete(response.id)
+    assert not is_on_disk()
+
+
+async def test_a_read_does_not_wait_behind_a_write(start, engine, tmp_path):
+    client = await start({"store": str(tmp_path / "own.db")})
+    response, script = await say(client, "Hi"), engine.writes("Again.")
+    with closing(sqlite3.connect(tmp_path / "own.db", isolation_level=None)) as other_process:
+        other_process.execute("BEGIN IMMEDIATE")
+        writing = asyncio.create_task(say(client, "Hi"))
+        await script.started.wait()
+        await asyncio.sleep(0.1)
+        assert await is_stored(client, response) and not writing.done()
+    assert (await writing).output_text == "Again."

@@ -41,6 +41,16 @@ async def call(client, method, path, **options):
 
 
 @asynccontextmanager
+async def connected(client):
+    """A bare connection, for what no HTTP client would do."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
+    try:
+        yield reader, writer
+    finally:
+        writer.transport.abort()
+
+
+@asynccontextmanager
 async def gateway(settings):
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -112,7 +122,7 @@ async def run(*arguments, stdin="", env=None):
         return subprocess.CompletedProcess(arguments, status, *(path.read_text("utf-8") for path in streams[1:]))
 
 
-async def eventually(condition):
-    async with asyncio.timeout(20):
+async def eventually(condition, seconds=20):
+    async with asyncio.timeout(seconds):
         while not await condition():
             await asyncio.sleep(0.05)

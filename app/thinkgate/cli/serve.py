@@ -87,6 +87,7 @@ async def _serve(gateway: Gateway, listener: socket.socket) -> None:
     sys.setswitchinterval(0.0005)  # or a thread that renders a long prompt keeps the loop waiting 5 ms at a time
     server = HttpServer(gateway, listener)
     gc.freeze()  # what exists now lives for good, and need not be scanned by every collection
+    gc.set_threshold(10_000)  # a long conversation makes thousands of objects, nearly all of which free themselves
     await server.serve()
 
 

@@ -21,6 +21,7 @@ from .usage import UsageCounter
 
 # The ends that the gateway brings about.
 INTERRUPTIONS = (PhaseEnd.PAUSED, PhaseEnd.BUDGET_SPENT, PhaseEnd.STOPPED, PhaseEnd.RAMBLED)
+_CLOSED, _OPEN = Thinking.CLOSED, Thinking.OPEN  # each token needs these, and an enum is slow to look into
 _LONGEST_PREAMBLE = 1000  # characters
 _ENDS = {"stop": PhaseEnd.FINISHED, "length": PhaseEnd.TRUNCATED, "break": PhaseEnd.BROKEN_OFF}
 
@@ -83,6 +84,17 @@ class ReplyReader:
 
     def read(self, deltas: list[Delta]) -> list[Event]:
         """Reads deltas until they run out or one interrupts the phase. After the last text, only counts are read."""
+        if len(deltas) > 1 or self._may_interrupt or self.engine_has_finished or (delta := deltas[0]).finish:
+            return self._read_all(deltas)
+        counted = self.counter.generated  # nearly every read of a live stream is as simple as this
+        self.counter.add(delta)
+        if delta.text is None:
+            return []
+        if self._parser.thinking is _CLOSED and not self._logprobs:
+            return self._feed(delta.text)
+        return self._read_one(delta.text, delta, self.counter.generated - counted)
+
+    def _read_all(self, deltas: list[Delta]) -> list[Event]:
         events: list[Event] = []
         texts: list[str] = []
         may_join = not (self._may_interrupt or self._logprobs)
@@ -128,7 +140,7 @@ class ReplyReader:
 
     def _read_one(self, text: str, delta: Delta, tokens: int) -> list[Event]:
         parser = self._parser
-        was_thinking = parser.thinking is Thinking.OPEN
+        was_thinking = parser.thinking is _OPEN
         events = self._feed(text)
         if was_thinking or parser.thinking is Thinking.OPEN or any(isinstance(event, Reasoning) for event in events):
             # Where the reasoning ends inside a delta of several tokens, each side gets its share of them.

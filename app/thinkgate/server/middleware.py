@@ -45,6 +45,8 @@ class RequestMiddleware:
         claim = scope["claim"] = Claim(self._memory)
         counted = scope["method"] == "POST"
 
+        scope["send_body"] = send  # tokens need not pass through here
+
         def send_with_id(message: Message) -> Awaitable[None]:
             if "status" in message:
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
@@ -69,6 +71,7 @@ class RequestMiddleware:
             claim.release()
             entry.route = entry.route or getattr(scope.get("route"), "path", "other")
             entry.report(self._metrics)
+            entry.release()
 
     def _dialect_of(self, path: str) -> Dialect:
         for prefix, dialect in self._dialects:

@@ -31,15 +31,15 @@ class EventStream:
     event, nor its pings, which are comments that clients' idle timers ignore.
     """
 
-    def __init__(self, send: Send, encoder: StreamEncoder, period: float) -> None:
-        self._send, self.encoder, self._period = send, encoder, period
+    def __init__(self, send: Send, send_body: Send, encoder: StreamEncoder, period: float) -> None:
+        self._send_head, self._send, self.encoder, self._period = send, send_body, encoder, period
         self.is_open = False
         self._is_quiet = True  # nothing was sent since the last heartbeat was due
         self._next_beat: asyncio.TimerHandle | asyncio.Task[None] = self._schedule_beat()
 
     async def open(self, data: bytes = b"") -> None:
         self.is_open = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        await self._send_head({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
         await self.write(data)
 
     def write(self, data: bytes) -> Awaitable[None]:
@@ -77,7 +77,7 @@ class Reply:
         stream = None
         if self._request.stream:
             assert isinstance(self._encoder, StreamEncoder)
-            stream = EventStream(send, self._encoder, self._config.heartbeat)
+            stream = EventStream(send, scope["send_body"], self._encoder, self._config.heartbeat)
         try:
             usage = await supervise(self._gateway, entry.model, self._generate(stream, entry, scope["claim"]), receive)
             ending = await self._encoder.close(usage)

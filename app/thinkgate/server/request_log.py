@@ -34,14 +34,25 @@ class RequestLog:
     generation: Generation | None = None  # once it is prepared
     usage: Usage = field(default_factory=Usage)  # of a relayed request
     first_token: float | None = None
+    _failures: list[BaseException] = field(default_factory=list)
 
     def record_failure(self, error: Exception) -> ApiError:
         """Notes why the request failed, and gives the error that its client may see."""
+        self._failures.append(error)
         if not isinstance(error, ApiError):
             logging.getLogger("thinkgate").error("request %s failed", self.id, exc_info=error)
             error = ApiError(500, f"The gateway failed. Its log has the cause, under {self.id}.", code="internal_error")
         self.status, self.error = error.status, error.code
         return error
+
+    def release(self) -> None:
+        """Lets go of the conversation, which an idle connection or an error's traceback would keep in memory."""
+        self.generation = None
+        while self._failures:
+            error = self._failures.pop()
+            if error.__traceback__:
+                error.__traceback__ = None
+                self._failures += filter(None, (error.__cause__, error.__context__))
 
     def report(self, metrics: Metrics) -> None:
         model = self.model

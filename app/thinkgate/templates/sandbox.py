@@ -5,6 +5,7 @@ a name that those checks always allow, and gives what they would. All else goes 
 """
 
 from collections.abc import MutableMapping
+from itertools import cycle
 from types import BuiltinMethodType
 from typing import Any
 
@@ -32,7 +33,7 @@ class _Compiler(CodeGenerator):
     def enter_frame(self, frame: Frame) -> None:
         """Makes each loop and macro check the time, since some templates are quadratic in the number of messages."""
         super().enter_frame(frame)
-        self.writeline("environment.check_time()")
+        self.writeline("if environment.is_check_due(): environment.check_time()")
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         """Reads `message.role` and `loop.first` straight from a variable that turns out to be a dict or a loop."""
@@ -62,6 +63,7 @@ class Sandbox(SandboxedEnvironment):
 
     code_generator_class = _Compiler
     check_time = staticmethod(check_time)
+    is_check_due = cycle([True] + [False] * 16).__next__
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -74,14 +76,12 @@ class Sandbox(SandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if attribute in _PLAIN_ATTRIBUTES.get(kind, ()):
+        if kind is Namespace and attribute[0] != "_":
+            value = getattr(obj, attribute, None)
+            if type(value) in (bool, int, str, list, dict):
+                return value
+        elif attribute in _PLAIN_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
-        if (
-            kind is Namespace
-            and attribute[0] != "_"
-            and type(value := getattr(obj, attribute, None)) in (bool, int, str)
-        ):
-            return value
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,15 +21,12 @@ class FrameReader:
         self.done = False  # [DONE] has come
 
     def feed(self, data: bytes) -> list[Delta]:
-        *lines, rest = data.split(b"\n")
-        if self._partial and lines:
-            lines[0] = bytes(self._partial) + lines[0]
-            self._partial.clear()
-        self._partial += rest
-        deltas = []
-        for line in lines:
-            if not line or self.error:
-                continue
+        lines, deltas = data.split(b"\n"), []
+        if self._partial or lines[-1]:
+            self._join_partial(lines)
+        for line in filter(None, lines):
+            if self.error:
+                break
             if len(line) > self._max_frame:
                 self._refuse_size()
             elif line.startswith(b"data:"):
@@ -47,9 +44,17 @@ class FrameReader:
                 self.error = failures.from_reply(200, line[6:])
             elif line.strip() and not line.startswith((b":", b"event:", b"id:", b"retry:")):
                 self.error = failures.broken("it sent a line that is not part of an event stream")
-        if len(self._partial) > self._max_frame and not self.error:
+        if self._partial and len(self._partial) > self._max_frame and not self.error:
             self._refuse_size()
         return deltas
+
+    def _join_partial(self, lines: list[bytes]) -> None:
+        """Completes the first line with what was left from the last read, and keeps the last line for the next."""
+        rest = lines.pop()
+        if lines:
+            lines[0] = bytes(self._partial) + lines[0]
+            self._partial.clear()
+        self._partial += rest
 
     def _read_other(self, payload: bytes) -> None:
         if payload == b"[DONE]":

@@ -34,10 +34,10 @@ class _Connection(asyncio.BufferedProtocol):
         self.body: list[bytes] = []
         self.on_body = self.body.append
         self._parser = httptools.HttpResponseParser(self)
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[bytes] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._deadline, self._timer_due = 0.0, math.inf
-        self._paused = False
+        self.paused = self._awaits_head = False
         self.closed = self.retired = False
         self.opened_at = time.monotonic()
         self.expiry: asyncio.TimerHandle | None = None
@@ -69,14 +69,14 @@ class _Connection(asyncio.BufferedProtocol):
             self._parser.feed_data(self._pool.buffer[:size])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
+        if self._waiter and (self.body or self.complete or (self._awaits_head and self.status)):
+            self._deliver(self._waiter)
         if self._unread > _HIGH_WATER and not (self.closed or self.complete):
             if self.body:
-                self._paused = True
+                self.paused = True
                 self._transport.pause_reading()
             else:  # headers without end
                 self.close()
-        if (waiter := self._waiter) and not waiter.done():
-            waiter.set_result(None)
 
     def eof_received(self) -> None:
         sized = any(name.lower() in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
@@ -109,21 +109,23 @@ class _Connection(asyncio.BufferedProtocol):
             self._transport.write_eof()
         return possible
 
-    def take(self) -> bytes:
-        data, self._unread = b"".join(self.body), 0
-        self.body.clear()
-        if self._paused and not self.closed:
-            self._paused = False
-            self._transport.resume_reading()
-        return data
+    def read(self, timeout: float) -> asyncio.Future[bytes]:
+        """All of the body that has arrived, once there is some, or b"" at its end."""
+        waiter = self._waiter = self._loop.create_future()
+        if self.body or self.complete or self.closed:
+            self._deliver(waiter)
+        else:
+            # One timer serves many waits: it is moved on only when it fires.
+            self._deadline = self._loop.time() + timeout
+            if self._timer_due > self._deadline:
+                self._arm()
+        return waiter
 
-    def change(self, seconds: float) -> asyncio.Future[None]:
-        """Resolves when more arrives. One timer serves many waits: it is moved on only when it fires."""
-        self._deadline = self._loop.time() + seconds
-        if self._timer_due > self._deadline:
-            self._arm()
-        self._waiter = self._loop.create_future()
-        return self._waiter
+    async def read_head(self, timeout: float) -> None:
+        """Waits for the status and the headers, or for the connection to close."""
+        if not self.closed:
+            self._awaits_head = True
+            await self.read(timeout)
 
     def close(self) -> None:
         self.closed = True
@@ -133,8 +135,24 @@ class _Connection(asyncio.BufferedProtocol):
             if timer:
                 timer.cancel()
         self._transport.abort()
-        if (waiter := self._waiter) and not waiter.done():
-            waiter.set_result(None)
+        if self._waiter:
+            self._deliver(self._waiter)
+
+    def _deliver(self, waiter: asyncio.Future[bytes]) -> None:
+        if waiter.done():
+            return
+        if self._awaits_head:
+            self._awaits_head = False
+            waiter.set_result(b"")
+        elif self.body or self.complete:
+            waiter.set_result(b"".join(self.body))
+            self.body.clear()
+            self._unread = 0
+            if self.paused and not self.closed:
+                self.paused = False
+                self._transport.resume_reading()
+        else:
+            waiter.set_exception(httpx.ReadError("the connection closed before the response was complete"))
 
     def _arm(self) -> None:
         if self._timer:
@@ -156,16 +174,8 @@ class ResponseBody(httpx.AsyncByteStream):
     def __init__(self, pool: "Transport", connection: _Connection, timeout: float) -> None:
         self._pool, self._connection, self._timeout = pool, connection, timeout
         self.status, self.headers = connection.status, connection.headers
+        self.read = connection.read
         self._is_released = False
-
-    async def read(self, timeout: float) -> bytes:
-        """All that has arrived, or b"" at the end."""
-        connection = self._connection
-        while not (connection.body or connection.complete):
-            if connection.closed:
-                raise httpx.ReadError("the connection closed before the response was complete")
-            await connection.change(timeout)
-        return connection.take()
 
     async def hang_up(self, timeout: float) -> None:
         """Tells the server that nobody is listening, and waits until it has ended the response or the connection."""
@@ -214,8 +224,11 @@ class Transport(httpx.AsyncBaseTransport):
             connection.close()
 
     def release(self, connection: _Connection) -> None:
-        if connection.complete and connection.reusable and not (connection.closed or connection.retired):
-            connection.take()
+        if (
+            connection.complete
+            and connection.reusable
+            and not (connection.closed or connection.retired or connection.paused)
+        ):
             self.idle[connection] = None
             connection.expiry = asyncio.get_running_loop().call_later(_IDLE_EXPIRY, self._expire, connection)
         else:
@@ -262,12 +275,11 @@ class Transport(httpx.AsyncBaseTransport):
         stale_until = time.monotonic() + stale_within
         try:
             connection.send(data)
-            while not connection.status:
-                if connection.closed:
-                    is_stale = not connection.heard and time.monotonic() < stale_until
-                    failure = _Stale if is_stale else httpx.RemoteProtocolError
-                    raise failure("the connection closed before a valid HTTP response")
-                await connection.change(timeout)
+            await connection.read_head(timeout)
+            if not connection.status:
+                is_stale = not connection.heard and time.monotonic() < stale_until
+                failure = _Stale if is_stale else httpx.RemoteProtocolError
+                raise failure("the connection closed before a valid HTTP response")
         except BaseException:
             connection.close()
             raise

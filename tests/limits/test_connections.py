@@ -1,0 +1,104 @@
+"""A client that is slow, silent or sends too much holds nothing for long."""
+
+import asyncio
+import json
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.client import ask
+from tests.support.samples import CHATML, HELLO
+from tests.support.servers import call, connected, eventually, serving
+
+IMPATIENT = {"limits": {"client_seconds": 0.3, "concurrent_requests": 1}}
+BODY = json.dumps({"messages": HELLO, "stream": True}).encode()
+REQUEST = b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%s" % (len(BODY), BODY)
+HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
+
+
+async def all_of(reader):
+    """What arrives until the gateway closes the connection."""
+    data = b""
+    with suppress(ConnectionError):
+        while more := await asyncio.wait_for(reader.read(2**16), 20):
+            data += more
+    return data
+
+
+@pytest.mark.parametrize("sent", [b"", REQUEST[:40], REQUEST[:-5]], ids=["nothing", "half a head", "half a body"])
+async def test_a_client_that_stops_sending_gets_a_408_and_frees_its_place(start, sent):
+    client = await start(IMPATIENT)
+    async with connected(client) as (reader, writer):
+        writer.write(sent)
+        assert (await all_of(reader)).startswith(b"HTTP/1.1 408")
+        assert (await ask(client, "chat")).content == "Hello."
+
+
+@pytest.mark.parametrize("start_of_it", [REQUEST[:40], REQUEST.replace(b": ", b": 9999", 1), HEALTH])
+async def test_a_trickle_does_not_keep_a_connection(start, start_of_it):
+    async with connected(await start(IMPATIENT)) as (reader, writer):
+        writer.write(start_of_it)
+        closing = asyncio.create_task(all_of(reader))
+        while not (await asyncio.wait([closing], timeout=0.02))[0]:
+            writer.write(b"\r\n" if start_of_it == HEALTH else b"a")
+        closing.result()
+
+
+async def test_a_steady_upload_and_a_slow_engine_may_take_longer(start, engine):
+    engine.writes("Late.", wait=0.8)
+    async with connected(await start({"limits": {"client_seconds": 0.5}})) as (reader, writer):
+        writer.write(b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % (len(BODY) + 16_000))
+        for _ in range(16):
+            writer.write(b" " * 1000)
+            await asyncio.sleep(0.05)
+        writer.write(BODY)
+        assert b"Late" in await reader.readuntil(b"[DONE]")
+
+
+async def test_a_client_that_stops_reading_is_dropped_with_its_engine_request(start, engine):
+    client, script = await start(IMPATIENT), engine.writes(["x" * 100_000] * 300, hang=True)
+    async with connected(client) as (_, writer):
+        writer.write(REQUEST)
+        await asyncio.wait_for(script.hung_up.wait(), 20)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [b"GET /health HTTP/1.1\r\nx: %s", b"GET /health HTTP/1.1\r\nx: %s\r\n\r\n", b"GET /%s HTTP/1.1\r\n\r\n"],
+    ids=["unfinished", "header", "path"],
+)
+async def test_a_huge_head_gets_a_431(client, head):
+    async with connected(client) as (reader, writer):
+        writer.write(head % (b"a" * 66_000))
+        assert (await all_of(reader)).startswith(b"HTTP/1.1 431")
+    assert (await call(client, "GET", "/health", headers={"cookie": "a" * 32_000})).status_code == 200
+
+
+async def test_a_few_requests_may_be_pipelined_and_not_thousands(client):
+    async with connected(client) as (reader, writer):
+        writer.write(HEALTH * 3)
+        for _ in range(3):
+            await reader.readuntil(b'"ok"')
+        writer.write(HEALTH * 2000)
+        assert (await all_of(reader)).count(b'"ok"') <= 16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limit")
+async def test_running_out_of_descriptors_is_logged_once_and_passes(stack, engine, tmp_path):
+    log = tmp_path / "log"
+    async with serving("--upstream", engine.url, "--template", CHATML, stderr=log) as (server, client):
+        process = psutil.Process(server.pid)
+        process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + 10,) * 2)
+        writers = [(await stack.enter_async_context(connected(client)))[1] for _ in range(40)]
+
+        async def has_warned():
+            return "ulimit" in log.read_text()
+
+        await eventually(has_warned)
+        await asyncio.sleep(0.3)
+        for writer in writers:
+            writer.close()
+        assert (await call(client, "GET", "/health")).status_code == 200
+    assert log.read_text().count("ulimit") == 1 and "Traceback" not in log.read_text()

@@ -1,0 +1,50 @@
+"""The sandbox's short cuts give what Jinja's own sandbox does, and open nothing that it closes."""
+
+from jinja2.sandbox import SandboxedEnvironment
+
+from thinkgate.templates.sandbox import Sandbox
+
+EXPRESSIONS = [
+    *("d.a", "d.b", "d.b is defined", "d.b.c", "d.none", "d.items is callable", "d['items']", "d._own", "d.get('a')"),
+    *("d.__class__", "s.__class__", "ns.__class__", "ns._Namespace__attrs", "loop._iterator", "loop.__class__"),
+    *("s.format(d)", "'{0.__class__}'.format(d)", "'{a.__class__}'.format_map(d)", "ns.f(d)", "s.upper.__self__"),
+    *(
+        "s.split('a')",
+        "l.append(1)",
+        "l.pop()",
+        "l.length",
+        "absent.a",
+        "absent is string",
+        "s is not string",
+        "ns.n",
+        "ns.absent",
+    ),
+    *(
+        "loop.first",
+        "loop.previtem is defined",
+        "loop.cycle(1, 2)",
+        "s|trim",
+        "5|trim",
+        "s|trim('a ')",
+        "(s|safe)|trim is escaped",
+    ),
+    *("m(1)", "m(1, 3)", "m()", "m(1, 2, 3)", "m(1, b=4)", "many(1, 2, k=3)", "m._func", "range(10**7)"),
+]
+FRAME = """
+{% macro m(a, b=2) %}{{ a }}<{{ b }}{% endmacro %}{% macro many() %}{{ varargs }}{{ kwargs }}{% endmacro %}
+{% set ns = namespace(n=1, f='{0.__class__}'.format) %}
+{% for _ in [1, 2] %}{{ EXPRESSION }}{% autoescape true %}{{ EXPRESSION }}{% endautoescape %}{% endfor %}
+"""
+
+
+def outcome(environment, expression):
+    data = {"d": {"a": 1, "none": None, "items": 2, "_own": 3, "__class__": 4}, "s": " a{0} ", "l": [0] * 4}
+    try:
+        return environment.from_string(FRAME.replace("EXPRESSION", expression)).render(data)
+    except Exception as error:
+        return type(error), str(error)
+
+
+def test_every_expression_gives_what_it_does_in_jinjas_own_sandbox():
+    ours, theirs = Sandbox(), SandboxedEnvironment()
+    assert {text: outcome(ours, text) for text in EXPRESSIONS} == {text: outcome(theirs, text) for text in EXPRESSIONS}
