@@ -17,6 +17,7 @@ class Load:
     tokens: int  # half are reasoning, and half one string argument
     per_write: int = 1
     tick: float = 0  # seconds between writes
+    ending: str = '"}}\n</tool_call>'
 
 
 LOADS = {
@@ -25,6 +26,9 @@ LOADS = {
     "short": Load(4),
     "100 KB": Load(50_000, per_write=32),
     "1 MB": Load(500_000, per_write=32),
+    "agent": Load(4),
+    "slipping": Load(4, ending='",}}\n</toolcall>'),
+    "forced": Load(4),  # for a request that requires a call
     "idle": Load(4, tick=2),
     "ticker": Load(1000, tick=0.005),
 }
@@ -43,9 +47,12 @@ def _frame(text, finish=None):
 
 
 @cache
-def _writes(load):
+def _writes(load, opened=False):
+    """With `opened`, the prompt has the reasoning and the call's opener already."""
     thought = [_WORDS[at % 4] for at in range(load.tokens // 2)]
-    texts = [*thought, _INTO_CALL, *(word.replace("\n", "\\n") for word in thought), '"}}\n</tool_call>']
+    texts = [*thought, _INTO_CALL, *(word.replace("\n", "\\n") for word in thought), load.ending]
+    if opened:
+        texts = [_INTO_CALL.partition("<tool_call>\n")[2], *texts[len(thought) + 1 :]]
     frames = [*map(_frame, texts), _frame("", "stop") + _chunk(b"data: [DONE]\n\n") + _chunk(b"")]
     return [b"".join(frames[at : at + load.per_write]) for at in range(0, len(frames), load.per_write)]
 
@@ -59,9 +66,10 @@ async def _serve(reader, writer):
                 writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(listing), listing))
                 continue
             body = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-            load = list(LOADS.values())[json.loads(body)["seed"]]
+            fields = json.loads(body)
+            load = list(LOADS.values())[fields["seed"]]
             writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
-            for data in _writes(load):
+            for data in _writes(load, "structured_outputs" in fields):
                 # All streams move on the same beat, as they do in an engine that batches.
                 await asyncio.sleep(load.tick and load.tick - time.monotonic() % load.tick)
                 writer.write(data)
@@ -71,7 +79,7 @@ async def _serve(reader, writer):
 
 
 async def _main(port):
-    async with await asyncio.start_server(_serve, "127.0.0.1", port, backlog=4096) as server:
+    async with await asyncio.start_server(_serve, "127.0.0.1", port, backlog=4096, limit=2**22) as server:
         await server.serve_forever()
 
 

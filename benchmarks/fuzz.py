@@ -1,6 +1,7 @@
-"""`python -m benchmarks.fuzz -max_total_time=600 -timeout=10`: atheris on the parser and on the SSE reader.
+"""`python -m benchmarks.fuzz -max_total_time=600 -timeout=10`: atheris on all that reads a model's or a client's text.
 
-Besides crashes and hangs, it looks for a result that depends on the split, and for a finished call that is not JSON.
+Besides crashes and hangs, it looks for a result that depends on the split, a finished call that is not JSON, a grammar
+that is not well formed, and a body that gets anything but a reply or a 4xx.
 """
 
 import json
@@ -8,7 +9,7 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate.engines"]):
+with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate"]):
     from thinkgate.engines.completions import CompletionsDecoder
     from thinkgate.engines.http.sse import FrameReader
     from thinkgate_parsers import CallStart, fold
@@ -16,6 +17,8 @@ with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate.engines
     from thinkgate_parsers._format.catalog import builtin_formats
     from thinkgate_parsers._format.writer import write_calls
     from thinkgate_parsers._read.steerable import SteerableParser
+
+    from .fuzz_requests import fuzz_dialects, fuzz_grammars
 
 TOOLS = [{"name": "f", "parameters": {"properties": {"s": {"type": ["string", "null"]}, "n": {"type": "integer"}}}}]
 ARGUMENTS = {"s": 'a"\\\né', "n": 2, "o": {"k": [1.5, None, True]}}
@@ -78,7 +81,7 @@ def fuzz_frames(source):
 
 def fuzz(data):
     source = atheris.FuzzedDataProvider(data)
-    (fuzz_parser if source.ConsumeIntInRange(0, 3) else fuzz_frames)(source)
+    source.PickValueInList([fuzz_parser, fuzz_parser, fuzz_frames, fuzz_grammars, fuzz_dialects])(source)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ _NGINX = """
 daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr;
 events {{ worker_connections 8192; }}
 http {{
-    access_log off;
+    access_log off; client_body_buffer_size 1m;
     {temporary}
     upstream engine {{ server 127.0.0.1:{engine}; keepalive 64; }}
     server {{
@@ -96,15 +96,15 @@ def nginx(engine_port, folder):
     return started(["nginx", "-c", config], port)
 
 
-def request(load, api="chat", messages=({"role": "user", "content": "Save it."},), **fields):
+def request(load, api="chat", messages=({"role": "user", "content": "Save it."},), more_tools=(), **fields):
     body = {"model": "m", "stream": True, "seed": SEEDS[load], "enable_thinking": True} | fields
+    tools, path = [_SAVE, *more_tools], "chat/completions" if api == "chat" else api
     if api == "chat":
-        path, body = (
-            "chat/completions",
-            body | {"messages": messages, "tools": [{"type": "function", "function": _SAVE}]},
-        )
+        body |= {"messages": messages, "tools": [{"type": "function", "function": tool} for tool in tools]}
+    elif api == "responses":
+        body |= {"input": messages, "tools": [{"type": "function", **tool} for tool in tools]}
     else:
-        path, body = "responses", body | {"input": messages, "tools": [{"type": "function", **_SAVE}]}
+        body |= {"messages": messages, "tools": [{"name": t["name"], "input_schema": t["parameters"]} for t in tools]}
     data = json.dumps(body).encode()
     head = f"POST /v1/{path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
     return f"{head}content-length: {len(data)}\r\n\r\n".encode() + data

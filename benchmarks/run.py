@@ -9,23 +9,29 @@ from contextlib import ExitStack
 from itertools import pairwise
 from statistics import median
 
-from . import parsing, rig
+from . import agent, parsing, rig
 from .engine import LOADS
 
-RUNS = 3
+RUNS = 5
 # Each: the load, how many streams at once, and how many requests on each.
 SCENES = {
     "Per token, 50 streams at 50/s": ("paced", 50, 1),  # with more, the relay fills a core and is no longer paced
     "Per token, saturated": ("saturated", 4, 1),
     "Per short request": ("short", 8, 40),
+    "Per agent's turn": ("agent", 1, 40),
 }
 
 
 async def cost(server, api, load, streams, repeats):
     """CPU microseconds for each token, or for each request where requests are short."""
-    before, data = server.cpu_seconds(), rig.request(load, api)
+    turn = {"messages": agent.history(api), "more_tools": agent.TOOLS, "store": False} if load == "agent" else {}
+    data, before = rig.request(load, api, **turn), server.cpu_seconds()
     await asyncio.gather(*(rig.stream(server, load, data, repeats) for _ in range(streams)))
-    return (server.cpu_seconds() - before) * 1e6 / (streams * repeats * (1 if load == "short" else LOADS[load].tokens))
+    return (
+        (server.cpu_seconds() - before)
+        * 1e6
+        / (streams * repeats * (1 if load in ("short", "agent") else LOADS[load].tokens))
+    )
 
 
 async def kb_per_stream(server, streams=2000):
@@ -75,12 +81,12 @@ async def measure(contenders):
 def plot(figures, path):
     from matplotlib.figure import Figure
 
-    picture = Figure(figsize=(11, 2.4), layout="constrained")
+    picture = Figure(figsize=(13, 2.4), layout="constrained")
     for axes, (scene, costs) in zip(picture.subplots(1, len(figures), sharey=True), figures.items(), strict=True):
         colours = ["#1f5fd1" if name.startswith("thinkgate") else "#9aa3b1" for name in costs]
         axes.bar_label(
             axes.barh(list(costs), list(costs.values()), color=colours),
-            fmt="%.0f" if "request" in scene else "%.1f",
+            fmt="%.1f" if "token" in scene else "%.0f",
             padding=3,
         )
         axes.set(title=scene, xlabel="CPU µs (less is better)", xlim=(0, max(costs.values()) * 1.2))

@@ -14,17 +14,31 @@ from statistics import median
 
 import httpx
 
-from . import rig
+from . import agent, rig
 from .engine import COUNTED, LOADS
 
 CLIENTS = 40
-_COMPLETE = ('"finish_reason":"tool_calls"', '"status":"completed","output"')
+_COMPLETE = ('"finish_reason":"tool_calls"', '"status":"completed","output"', '"stop_reason":"tool_use"')
+_REQUIRED = {"chat": "required", "responses": "required", "messages": {"type": "any"}}
+_STRICT = {"name": "other", "strict": True, "parameters": {"properties": {"day": {"pattern": "^[a-z]+$"}}}}
+
+
+def request_for(chance):
+    load = chance.choice(["paced", "short", "short", "saturated", "slipping"])
+    api, fields = chance.choice(["chat", "responses", "messages"]), {"stream": chance.random() < 0.8}
+    match chance.randrange(8):
+        case 0 if api == "chat":
+            fields |= chance.choice([{"n": 2}, {"stop": "never"}])
+        case 1 if api != "messages":
+            fields |= {"messages": agent.history(api, chance.randrange(60)), "more_tools": agent.TOOLS, "store": False}
+        case 2:
+            load, fields = "forced", fields | {"tool_choice": _REQUIRED[api], "more_tools": [_STRICT]}
+    return load, rig.request(load, api, **fields)
 
 
 async def one_request(http, chance):
-    load, api = chance.choice(["paced", "short", "short", "saturated"]), chance.choice(["chat", "responses"])
-    fields = {"stream": chance.random() < 0.8} | chance.choice([{}, {}, {"n": 2}, {"stop": "never"}])
-    head, _, body = rig.request(load, api, **fields).partition(b"\r\n\r\n")
+    load, data = request_for(chance)
+    head, _, body = data.partition(b"\r\n\r\n")
     leaves = chance.random() < 0.4
     try:
         async with asyncio.timeout(chance.uniform(0, 1) ** 3 * 4 if leaves else 120):
@@ -32,9 +46,9 @@ async def one_request(http, chance):
     except TimeoutError:
         return "left" if leaves else "WRONG"
     if reply.status_code != 200:
-        return str(reply.status_code)
+        return str(reply.status_code) if "The engine" in reply.text else "WRONG"
     if '"error":{' in reply.text:
-        return "error event"
+        return "error event" if "The engine" in reply.text else "WRONG"  # only its death may fail a reply
     is_whole = reply.text.count(COUNTED) >= LOADS[load].tokens and any(mark in reply.text for mark in _COMPLETE)
     return "complete" if is_whole else "WRONG"
 
@@ -75,9 +89,7 @@ async def soak(gateway, port, seconds):
         f"left open: {len(connections)} connections, {open_streams:.0f} streams"
     )
     return (
-        outcomes["complete"]
-        and not (outcomes["WRONG"] or outcomes["500"] or connections or open_streams)
-        and fifths[4] < fifths[1] * 1.05
+        outcomes["complete"] and not (outcomes["WRONG"] or connections or open_streams) and fifths[4] < fifths[1] * 1.05
     )
 
 

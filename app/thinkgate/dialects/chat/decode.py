@@ -83,7 +83,7 @@ class ChatBody(SharedFields):
     messages: Entries[ChatMessage] = Field(min_length=1)
     max_tokens: TokenLimit = None
     max_completion_tokens: TokenLimit = None
-    n: int = Field(default=1, ge=1)
+    n: int = Field(default=1, ge=1, le=65536)  # an encoder is made for each before `limits.choices` is checked
     stop: Stops = NO_ENTRIES
     logprobs: bool = False
     reasoning_effort: Effort | None = None
