@@ -17,7 +17,7 @@ from ..dialects.chat.dialect import ChatDialect
 from ..dialects.messages.dialect import MessagesDialect
 from ..dialects.responses.dialect import ResponsesDialect
 from .gateway import Gateway
-from .inspector import InspectorDialect, page_route
+from .inspector.dialect import InspectorDialect, page_route
 from .middleware import RequestMiddleware
 from .openapi import openapi_document
 from .relay.endpoint import Relay

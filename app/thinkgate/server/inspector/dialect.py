@@ -15,12 +15,12 @@ from msgspec import json, structs
 from msgspec.structs import replace
 from sse_starlette import ServerSentEvent
 
-from ..core.errors import ApiError
-from ..core.events import Event, Preparation, Usage
-from ..core.json import Json
-from ..dialects.base import Exchange, Incoming, Route, StreamEncoder
-from ..dialects.chat.dialect import read_chat
-from ..dialects.openai import OpenAIDialect
+from ...core.errors import ApiError
+from ...core.events import Event, Preparation, Usage
+from ...core.json import Json
+from ...dialects.base import Exchange, Incoming, Route, StreamEncoder
+from ...dialects.chat.dialect import read_chat
+from ...dialects.openai import OpenAIDialect
 
 
 class InspectorDialect(OpenAIDialect):
@@ -69,7 +69,7 @@ def _event(kind: str, fields: Json) -> bytes:
 
 def page_route() -> APIRouter:
     router = APIRouter()
-    page = files(__package__).joinpath("inspector.html").read_text(encoding="utf-8")
+    page = files(__package__).joinpath("static", "index.html").read_text(encoding="utf-8")
     sources = ("default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'")
     policy = "; ".join((*sources, _own(page, "script"), _own(page, "style")))
 

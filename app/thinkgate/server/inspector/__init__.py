@@ -1,0 +1,1 @@
+"""The inspector: a static page, and the route that runs a request for it."""
