@@ -1,7 +1,9 @@
 # thinkgate serve --config config.yaml
 # docs/configuration.md describes every key. Relative paths start at this file.
 
-# api_keys: ["${GATEWAY_KEY}"]       # ${NAME} is read from the environment
+# api_keys:
+#   - {name: ci, key: "${CI_KEY}"}   # ${NAME} is read from the environment
+# traces: failures                   # record each request that goes wrong
 
 models:
   qwen3:                             # the name that clients ask for

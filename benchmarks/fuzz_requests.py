@@ -6,10 +6,11 @@ import json
 import re
 
 from tests.support.gbnf import Gbnf
-from thinkgate.config.schema import ModelConfig, StoreConfig
+from thinkgate.config.schema import ModelConfig, StoreConfig, TraceConfig
 from thinkgate.core.errors import ApiError
 from thinkgate.core.events import Finish, Usage
 from thinkgate.core.memory import Claim, MemoryBudget
+from thinkgate.core.owners import Owner
 from thinkgate.core.template_source import TemplateSource
 from thinkgate.dialects.base import Exchange, Incoming
 from thinkgate.dialects.chat.dialect import ChatDialect
@@ -56,12 +57,10 @@ BODIES = {
         "tools": [{"type": "function", "function": FUNCTION}, {"type": "custom", "custom": {"name": "g"}}],
         "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"name": "f"}]}},
         "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
-
-            "continue_final_message": True,
-            "stop": ["a"],
-            "logit_bias": [[1, False]],
-            "chat_template_kwargs": {"a": TEXT}
-        ,
+        "continue_final_message": True,
+        "stop": ["a"],
+        "logit_bias": [[1, False]],
+        "chat_template_kwargs": {"a": TEXT},
     },
     "/v1/responses": {
         "input": [
@@ -79,11 +78,9 @@ BODIES = {
             {"type": "shell"},
             {"type": "custom", "name": "g"},
         ],
-
-            "tool_choice": {"type": "function", "name": "f"},
-            "text": {"format": {"type": "text"}},
-            "metadata": {"a": 1}
-        ,
+        "tool_choice": {"type": "function", "name": "f"},
+        "text": {"format": {"type": "text"}},
+        "metadata": {"a": 1},
     },
     "/v1/messages": {
         "system": [{"type": "text", "text": TEXT}],
@@ -95,7 +92,9 @@ BODIES = {
             {"role": "system", "content": [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}]},
         ],
         "tools": [{"name": "f", "input_schema": FUNCTION["parameters"], "defer_loading": True}],
-        "tool_choice": {"type": "any"}, "thinking": {"type": "enabled", "budget_tokens": 9}, "max_tokens": 9,
+        "tool_choice": {"type": "any"},
+        "thinking": {"type": "enabled", "budget_tokens": 9},
+        "max_tokens": 9,
     },
 }
 BODIES["/v1/responses/compact"] = BODIES["/v1/responses"]
@@ -103,7 +102,7 @@ REPLY = '<think>a</think>b<tool_call>{"name": "%s", "arguments": {"s": "a"}}</to
 DIALECTS = (
     ChatDialect("both"),
     MessagesDialect(),
-    ResponsesDialect(Store(StoreConfig(url="none")), max_body=10**6, reasoning_as_text=True),
+    ResponsesDialect(Store(StoreConfig(url="none"), TraceConfig(keep="none")), max_body=10**6, reasoning_as_text=True),
 )
 HANDLERS = {route.path: route.handle for dialect in DIALECTS for route in dialect.routes()}
 PROFILE = build_profile(TemplateSource("fuzz", TEMPLATE.read_text()), ModelConfig(upstream="http://engine.invalid"))
@@ -162,7 +161,7 @@ def fuzz_dialects(source):
 
 
 async def exchange(path, body, reply):
-    answer = await HANDLERS[path](Incoming(body, {}, {}, "", Claim(MemoryBudget(10**8)), None))
+    answer = await HANDLERS[path](Incoming(body, {}, {}, Owner(), Claim(MemoryBudget(10**8)), None))
     assert isinstance(answer, Exchange)
     request, encoder = answer.request, answer.encoder
     render(PROFILE, await replace_media(request, "it is blind", None))

@@ -4,7 +4,7 @@ The two are released together, so this module may change in any release. Other p
 `thinkgate_parsers.__all__`.
 """
 
-from ._events import MessageStart
+from ._events import MessageStart, merged
 from ._format.catalog import find_format, format_name
 from ._format.description import MarkerPair, stripped
 from ._format.ids import native_id, next_index
@@ -29,6 +29,7 @@ from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, r
 from ._infer.samples import MARKER, QUESTION, sample_id
 from ._read.cursor import MarkerSet
 from ._read.literals import is_json
+from ._read.marking import MarkingParser
 from ._read.state import Point
 from ._read.steerable import Progress, SteerableParser
 
@@ -64,8 +65,10 @@ __all__ = [  # noqa: RUF022
     # Reading a reply
     "MarkerSet",
     "MessageStart",
+    "merged",
     "Point",
     "Progress",
+    "MarkingParser",
     "SteerableParser",
     "is_json",
     # Inferring a format from a template

@@ -45,7 +45,7 @@ async def test_embeddings_need_no_template_and_are_counted(serve, engine, caplog
     assert reply.to_dict() == VECTORS | {"model": "sea"}
     assert json.loads(engine.relayed[0]) == {"model": "m", "input": [[1, 2]], "encoding_format": "float"}
     assert json.loads(caplog.records[-1].message)["tokens"]["prompt"] == 12
-    assert 'requests_total{model="sea",route="/v1/embeddings",status="200"} 1' in metrics
+    assert 'requests_total{key="",model="sea",route="/v1/embeddings",status="200"} 1' in metrics
 
 
 @pytest.mark.parametrize("path", [*RELAYED, "/completions", "/embeddings", "/rerank"])

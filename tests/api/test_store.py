@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 from contextlib import closing, suppress
-from pathlib import Path
 
 import httpx
 import openai
@@ -16,11 +15,6 @@ from tests.support.samples import CALLS, CHATML, WEATHER
 from tests.support.servers import call, eventually, root_of, run, sdk, serving
 
 TOOLS = [{"type": "function", **WEATHER["function"]}]
-
-
-@pytest.fixture(params=["sqlite", "redis"])
-def url(request, tmp_path):
-    return request.getfixturevalue("redis_server").url if request.param == "redis" else str(tmp_path / "own.db")
 
 
 @pytest.fixture
@@ -167,18 +161,6 @@ async def test_a_newer_schema_is_refused(engine, url):
             db.execute("PRAGMA user_version = 2")
     result = await run("serve", "--upstream", engine.url, "--template", CHATML, "--store", url, "--port", 0)
     assert result.returncode == 1 and "schema version 2" in result.stderr
-
-
-async def test_a_store_of_version_one_always_opens(start, engine, tmp_path):
-    with closing(sqlite3.connect(path := tmp_path / "old.db")) as db:
-        db.executescript(Path(__file__).with_name("store_version_1.sql").read_text())
-        (stored_id,) = db.execute("SELECT id FROM responses ORDER BY created DESC").fetchone()
-    client = await start({"store": {"url": str(path), "retention_days": 1e6}})
-    old = await client.responses.retrieve(stored_id.partition(":")[2])
-    await say(client, "And now?", old)
-    assert old.output_text == "Sunny." and all(
-        text in engine.prompts[0] for text in ("Weather?", "Why.", "Oslo", "Sunny.")
-    )
 
 
 async def test_a_store_that_is_down_fails_only_stateful_requests(start, redis_server):

@@ -59,7 +59,7 @@ def test_yaml_guesses_no_types_except_in_template_kwargs(read, monkeypatch):
     text = "api_keys: [0123, '${OWN_KEY}']\nmodels:\n  1.10: &base\n    upstream: http://a\n"
     text += "    template_kwargs: {a: false, b: 2, c: '2'}\n"
     config = read(text + "  no: {<<: *base, upstream_model: off}\n")
-    assert [key.get_secret_value() for key in config.api_keys] == ["0123", "from-outside"]
+    assert [key.key.get_secret_value() for key in config.api_keys] == ["0123", "from-outside"]
     assert list(config.models) == ["1.10", "no"] and config.models["no"].upstream_model == "off"
     assert config.models["no"].template_kwargs == {"a": False, "b": 2, "c": "2"}
 

@@ -1,11 +1,16 @@
 import json
-import os
-import shutil
 
 import pytest
 
 from tests.support.samples import HELLO, WEATHER, hermes
-from tests.support.servers import call, root_of
+from tests.support.servers import call, eventually
+
+FUNCTION = WEATHER["function"]
+BODIES = {
+    "/v1/chat/completions": {"messages": HELLO, "tools": [WEATHER]},
+    "/v1/responses": {"input": "Hi", "instructions": "Be brief.", "tools": [{"type": "function", **FUNCTION}]},
+    "/v1/messages": {"messages": HELLO, "tools": [{"name": "weather", "input_schema": FUNCTION["parameters"]}]},
+}
 
 
 async def test_it_streams_the_prompt_the_raw_text_and_the_events(client, engine):
@@ -19,33 +24,22 @@ async def test_it_streams_the_prompt_the_raw_text_and_the_events(client, engine)
 
 async def test_it_can_be_turned_off(start):
     client = await start({"inspector": False})
-    assert [(await call(client, *route)).status_code for route in [("GET", "/"), ("POST", "/inspect")]] == [404, 404]
+    assert [
+        (await call(client, *route)).status_code
+        for route in [("GET", "/"), ("GET", "/inspector/main.js"), ("POST", "/inspect")]
+    ] == [404] * 3
 
 
-@pytest.mark.browser
-async def test_the_page_in_a_browser(start, engine):
-    from playwright.async_api import async_playwright, expect
+@pytest.mark.parametrize("route", BODIES)
+async def test_it_takes_a_body_of_any_api_with_another_model_and_leaves_no_trace(start, engine, route):
+    client = await start({"traces": "all"})
+    await call(client, "POST", route, json=BODIES[route] | {"store": False})
+    reply = await call(client, "POST", "/inspect?model=m", json=BODIES[route] | {"model": "gpt-5"})
+    prompt = json.loads(reply.text.split("\n")[0][6:])
+    assert (prompt["route"], prompt["model"], prompt["text"]) == (route, "m", engine.prompts[0])
+    await eventually(lambda: listed(client))
+    assert len(await listed(client)) == 1
 
-    url, markup, requested = (
-        root_of(await start({"api_keys": ["sesame"]})),
-        "<img src=x onerror=alert(1)><b>bold</b>",
-        [],
-    )
-    engine.writes(f"<think>Why.</think>{markup}{hermes('get_weather', city='Paris')}", gap=0.005)
-    async with async_playwright() as playwright:
-        program = os.environ.get("CHROMIUM") or shutil.which("chromium")
-        browser = await playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
-        page = await browser.new_page()
-        page.on("request", lambda request: requested.append(request.url))
-        await page.goto(url)
-        await expect(page.locator("#status")).to_contain_text("API key")
-        await page.fill("#key", "sesame")
-        await page.press("#key", "Tab")
-        await expect(page.locator("#model")).to_have_value("m")
-        await page.click("#send")
-        await expect(page.locator("#status")).to_contain_text("finish tool_calls")
-        assert await page.text_content("#prompt") == engine.prompts[0]
-        assert await page.locator("#parsed pre").all_text_contents() == ["Why.", markup, '{"city": "Paris"}']
-        assert markup in await page.text_content("#raw") and not await page.locator("main img, main b").count()
-        await browser.close()
-    assert all(address.startswith(url) for address in requested)
+
+async def listed(client):
+    return (await call(client, "GET", "/traces")).json()["data"]

@@ -7,7 +7,7 @@ import yaml
 
 from tests.support.parsing import read
 from tests.support.samples import ROOT
-from thinkgate.config.schema import Config, Limits, ModelConfig, StoreConfig, Timeouts
+from thinkgate.config.schema import Config, Limits, ModelConfig, StoreConfig, Timeouts, TraceConfig
 from thinkgate.core.completion import EngineRequest
 from thinkgate.core.constraints import JsonSchema
 from thinkgate.core.prompt import Prompt, Rendered
@@ -37,7 +37,14 @@ def test_the_format_example_reads_its_call():
 
 @pytest.mark.parametrize(
     ("schema", "prefix"),
-    [(Config, ""), (ModelConfig, ""), (Limits, "limits."), (StoreConfig, "store."), (Timeouts, "timeouts.")],
+    [
+        (Config, ""),
+        (ModelConfig, ""),
+        (Limits, "limits."),
+        (StoreConfig, "store."),
+        (TraceConfig, "traces."),
+        (Timeouts, "timeouts."),
+    ],
 )
 def test_every_key_is_described(schema, prefix):
     """A key counts only where a row of a table names it first."""

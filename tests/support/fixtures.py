@@ -8,6 +8,7 @@ import time
 from contextlib import AsyncExitStack, suppress
 
 import pytest
+from anyio import to_process
 from hypothesis import HealthCheck, settings
 
 from tests.support.engine import StandIn
@@ -41,6 +42,17 @@ def own_surroundings(monkeypatch, tmp_path):
         "DO_NOT_TRACK": "1",
     }.items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(autouse=True)
+def schemas_in_this_process(request, monkeypatch):
+    """A child process takes longer to start than most tests to run, so only those of the limits always have one."""
+
+    async def run_here(_, work, seconds, **options):
+        return (work(),)
+
+    if not (EXHAUSTIVE or request.path.parent.name in ("limits", "live")):
+        monkeypatch.setattr(to_process, "run_sync", run_here)
 
 
 @pytest.fixture
@@ -114,3 +126,9 @@ def redis_server(tmp_path):
     server.start()
     yield server
     server.stop()
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def url(request, tmp_path):
+    """That of a store of each kind."""
+    return request.getfixturevalue("redis_server").url if request.param == "redis" else str(tmp_path / "own.db")

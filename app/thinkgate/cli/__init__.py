@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ..core.errors import ApiError, SetupError
+from .logs import start_logging
 
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM3-3B"
 _SOURCES = ("config", "upstream", "local")
@@ -33,6 +34,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "tool-calls": {"metavar": "MODE", "help": "incremental (default) or whole"},
     "api-key": {"metavar": "KEY", "help": "the key that clients must send"},
     "store": {"metavar": "URL", "help": "where responses are stored: a file, a redis:// URL or none"},
+    "traces": {"metavar": "WHICH", "help": "which requests to record: none (default), failures or all"},
     "host": {"default": "127.0.0.1", "help": "default: 127.0.0.1"},
     "port": {"type": int, "default": 8080, "help": "default: 8080"},
     "workers": {"type": int, "default": 1, "help": "server processes (default: 1)"},
@@ -64,13 +66,14 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     commands = cli.add_subparsers(dest="command", required=True)
 
     serve = commands.add_parser("serve", help="run the gateway", epilog=__doc__)
-    _add_flags(serve, *_MODEL_FLAGS, "local", "tool-calls", "api-key", "store", "host", "port", "workers", "log-level")
+    _add_flags(serve, *_MODEL_FLAGS, "local", "tool-calls", "api-key", "store", "traces")
+    _add_flags(serve, "host", "port", "workers", "log-level")
 
     check = commands.add_parser("check", help="report what the gateway makes of a template and an engine")
     _add_flags(check, *_MODEL_FLAGS, "model")
 
     render = commands.add_parser("render", help="print the prompt for a request")
-    render.add_argument("request", help="a Chat Completions or Responses body as JSON; - for standard input")
+    render.add_argument("request", help="a request's body as JSON, in any of the three APIs; - for standard input")
     _add_flags(render, *_MODEL_FLAGS, "model")
 
     parse = commands.add_parser("parse", help="turn raw model text on standard input into the assistant message")
@@ -78,6 +81,13 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     parse.add_argument("--request", metavar="FILE", help="the request it answers, for its tools and thinking mode")
     parse.add_argument("--thinking", choices=("open", "closed"), help="how the prompt ended, in place of a template")
     parse.add_argument("--cut", action="store_true", help="the token limit ended the text")
+    parse.add_argument("--case", metavar="FILE", help="replay a file from `trace --case`, in place of all the above")
+
+    trace = commands.add_parser("trace", help="print what was recorded of a request")
+    trace.add_argument("id", help="the request's id, or its reply's")
+    _add_flags(trace, "config", "store")
+    trace.add_argument("--json", action="store_true", help="print all of it as JSON")
+    trace.add_argument("--case", metavar="FILE", help="write a small file for a bug report, which `parse` replays")
 
     arguments = cli.parse_args(argv)
     sources = [name for name in _SOURCES if hasattr(arguments, name)]
@@ -89,7 +99,7 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> None:
-    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    start_logging(as_json=(sys.argv[1:] if argv is None else argv)[:1] == ["serve"] and not sys.stderr.isatty())
     arguments = _arguments(argv)
     try:
         sys.exit(import_module(f".{arguments.command}", __package__).run(arguments))

@@ -143,7 +143,13 @@ def as_yaml(format: Format) -> str:
 async def _try_call(model: Model, config: Config, report: CheckReport) -> None:
     thinking = ThinkingOptions(enabled=False, budget=512)
     request = Request(
-        model.name, _QUESTION, _TOOLS, sampling=Sampling(temperature=0), thinking=thinking, max_tokens=1024, traced=True
+        model.name,
+        _QUESTION,
+        _TOOLS,
+        sampling=Sampling(temperature=0),
+        thinking=thinking,
+        max_tokens=1024,
+        inspected=True,
     )
     try:
         generation = await Generation.prepare(

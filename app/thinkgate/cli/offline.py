@@ -7,10 +7,13 @@ from pathlib import Path
 from ..config.schema import EVERY_MODEL, Config, ModelConfig
 from ..core.errors import SetupError
 from ..core.images import Image
+from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Request
 from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
+from ..dialects.guessing import CHAT, MESSAGES, route_of
+from ..dialects.messages import decode as messages
 from ..dialects.responses import decode as responses
 from ..engines.listing import DEFAULT_MODEL
 from ..models.registry import ModelRegistry
@@ -22,14 +25,20 @@ from ..templates.sources import load_source
 from .settings import NO_ENGINE
 
 
-def read_request(path: str) -> Request:
+def read_document(path: str) -> Json:
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
-    fields = {"model": DEFAULT_MODEL} | read_json(data.removeprefix(b"\xef\xbb\xbf"))
-    if "messages" in fields:
+    return read_json(data.removeprefix(b"\xef\xbb\xbf"))
+
+
+def read_request(path: str) -> Request:
+    fields = {"model": DEFAULT_MODEL} | read_document(path)
+    if (route := route_of(fields)) == CHAT:
         return chat.decode(validated(chat.ChatBody, fields))
+    if route == MESSAGES:
+        return messages.decode(validated(messages.MessagesBody, fields))
     body = validated(responses.ResponsesBody, fields)
     if body.previous_response_id:
         raise SetupError("a request with previous_response_id needs the server's store; give its whole input instead")

@@ -4,20 +4,42 @@ import json
 import sys
 from argparse import Namespace
 
-from thinkgate_parsers import CallAbort, Parser, fold
+from thinkgate_parsers import CallAbort, Event, Parser, fold
 from thinkgate_parsers.integration import find_format
 
 from ..core.errors import SetupError
 from ..core.prompt import Prompt
 from ..core.request import Request, TextPart, Turn
+from ..dialects.bodies import validated
 from ..dialects.chat.encode import ReplyStyle, assistant_message
+from ..pipeline.cases import Case
 from ..pipeline.restoring import Unescape
 from ..templates.profile import TemplateProfile
-from .offline import choose_model, load_profile, read_request, render_offline
+from .offline import choose_model, load_profile, read_document, read_request, render_offline
 from .settings import NO_ENGINE, configure
 
 
 def run(arguments: Namespace) -> int:
+    events = _replay(arguments.case) if arguments.case else _parse_input(arguments)
+    for event in events:
+        if isinstance(event, CallAbort):
+            fate = "cut, and is dropped" if event.cut else "malformed, and stays text"
+            print(f"thinkgate: a call was {fate}", file=sys.stderr)
+    message = assistant_message(fold(events), ReplyStyle())
+    sys.stdout.buffer.write(json.dumps(message, ensure_ascii=False, indent=2).encode() + b"\n")
+    return 0
+
+
+def _replay(path: str) -> list[Event]:
+    case = validated(Case, read_document(path))
+    parser = case.parser()
+    events = parser.feed(case.text) + parser.finish(cut=case.cut)
+    for recovery in parser.recoveries:
+        print(f"thinkgate: a slip was recovered: {recovery.kind}", file=sys.stderr)
+    return events
+
+
+def _parse_input(arguments: Namespace) -> list[Event]:
     request = (
         read_request(arguments.request) if arguments.request else Request("", [Turn("user", (TextPart("Hello"),))])
     )
@@ -38,16 +60,7 @@ def run(arguments: Namespace) -> int:
     if profile and prompt.escaped:
         unescape = Unescape(profile.escaper.tree, answers_in_json=request.answer_schema is not None)
         events = unescape.apply(events, final=True)
-    for event in events:
-        if isinstance(event, CallAbort):
-            print(
-                "thinkgate: a call was",
-                "cut, and is dropped" if event.cut else "malformed, and stays text",
-                file=sys.stderr,
-            )
-    message = assistant_message(fold(events), ReplyStyle())
-    sys.stdout.buffer.write(json.dumps(message, ensure_ascii=False, indent=2).encode() + b"\n")
-    return 0
+    return events
 
 
 def _profile(arguments: Namespace, request: Request) -> TemplateProfile | None:

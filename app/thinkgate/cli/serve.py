@@ -12,8 +12,11 @@ import socket
 import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, suppress
 from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
 
 from ..config.schema import Config
 from ..core.errors import SetupError
@@ -22,11 +25,13 @@ from ..server.gateway import Gateway
 from ..server.listener import BACKLOG, HttpServer, run_loop
 from ..server.metrics import SHARED_FOLDER
 from .logs import start_logging
+from .reloading import Reloader
 from .settings import configure
-from .workers import Workers
+from .workers import Workers, follow
 
 log = logging.getLogger("thinkgate")
 _LEVELS = ("debug", "info", "warning", "error")
+_Reloading = Callable[[Callable[[Config], Awaitable[None]]], Coroutine[Any, Any, None]]  # given how to apply one
 
 
 def run(arguments: Namespace) -> int:
@@ -34,61 +39,85 @@ def run(arguments: Namespace) -> int:
         raise SetupError(f"--log-level must be one of {', '.join(_LEVELS)}")
     if arguments.workers < 1:
         raise SetupError("--workers must be at least 1")
-    start_logging(arguments.log_level)
+    log.setLevel(arguments.log_level.upper())
     _raise_file_limit()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that a local engine is stopped too
+    reloader = Reloader()
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(arguments.host, arguments.port))
         local = stack.enter_context(local_engine(arguments.local, arguments.template)) if arguments.local else None
-        config = configure(arguments, local)
+        read = partial(configure, arguments, local)
+        config = read()
+        reload_with = partial(reloader.run, config, read)
         if arguments.workers == 1:
-            run_loop(_serve_here(config, listener))
+            run_loop(_serve_here(Gateway(config), listener, reload_with))
         else:
-            asyncio.run(_verify_for_workers(config, listener))
-            os.environ[SHARED_FOLDER] = stack.enter_context(tempfile.TemporaryDirectory(prefix="thinkgate-metrics-"))
-            Workers(partial(_work, config, listener, arguments.log_level), arguments.workers).run()
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="thinkgate-metrics-"))
+            os.environ[SHARED_FOLDER] = folder
+            workers = Workers(partial(_work, listener, log.level), config, arguments.workers)
+            stack.callback(workers.stop)
+            asyncio.run(_lead(workers, Gateway(config), listener, reload_with))
     return 0
 
 
-async def _serve_here(config: Config, listener: socket.socket) -> None:
+async def _serve_here(gateway: Gateway, listener: socket.socket, reload_with: _Reloading) -> None:
     """Serves with the gateway that was verified, so that its first request finds the engines already known."""
-    gateway = Gateway(config)
-    try:
-        await _open(gateway, listener)
-    except BaseException:
-        await gateway.close()
-        raise
-    await _serve(gateway, listener)
+    await _open(gateway, listener)
+    await _serve(gateway, listener, reload_with(partial(gateway.reload, verify=True)))
 
 
-async def _verify_for_workers(config: Config, listener: socket.socket) -> None:
-    gateway = Gateway(config)
+async def _lead(workers: Workers, gateway: Gateway, listener: socket.socket, reload_with: _Reloading) -> None:
+    """The parent of workers. Its own gateway serves nothing, and only verifies each configuration for them."""
+
+    async def apply(config: Config) -> None:
+        await gateway.reload(config, verify=True)
+        workers.hand_out(gateway.config)
+
+    await _open(gateway, listener)
+    stopping = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stopping.set))
     try:
-        await _open(gateway, listener)
+        async with asyncio.TaskGroup() as group:
+            tasks = group.create_task(workers.keep_running()), group.create_task(reload_with(apply))
+            await stopping.wait()
+            for task in tasks:
+                task.cancel()
     finally:
         await gateway.close()
 
 
 async def _open(gateway: Gateway, listener: socket.socket) -> None:
-    await gateway.verify()
+    try:
+        await gateway.verify()
+    except BaseException:
+        await gateway.close()
+        raise
     listener.listen(BACKLOG)  # a request that is pasted at once then waits its turn
     host, port = listener.getsockname()[:2]
     greet(host, port, gateway.config, list(gateway.models.known()))
 
 
-def _work(config: Config, listener: socket.socket, log_level: str) -> None:
+def _work(listener: socket.socket, log_level: int, config: Config, pipe: Connection) -> None:
     """A worker's whole life. It builds its own gateway, from the configuration that was verified."""
-    start_logging(log_level)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the parent answers it
+    start_logging(as_json=not sys.stderr.isatty())
+    log.setLevel(log_level)
+    gateway = Gateway(config)
     with suppress(KeyboardInterrupt):
-        run_loop(_serve(Gateway(config), listener))
+        run_loop(_serve(gateway, listener, follow(pipe, gateway)))
 
 
-async def _serve(gateway: Gateway, listener: socket.socket) -> None:
+async def _serve(gateway: Gateway, listener: socket.socket, reloading: Coroutine[Any, Any, None]) -> None:
     sys.setswitchinterval(0.0005)  # or a thread that renders a long prompt keeps the loop waiting 5 ms at a time
-    server = HttpServer(gateway, listener)
+    server, task = HttpServer(gateway, listener), asyncio.create_task(reloading)
     gc.freeze()  # what exists now lives for good, and need not be scanned by every collection
     gc.set_threshold(10_000)  # a long conversation makes thousands of objects, nearly all of which free themselves
-    await server.serve()
+    try:
+        await server.serve()
+    finally:
+        task.cancel()
 
 
 def _raise_file_limit() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ..config.file import describe, read_config
-from ..config.schema import EVERY_MODEL, Config
+from ..config.schema import EVERY_MODEL, Config, StoreConfig
 from ..core.errors import SetupError
 from ..core.json import Json
 
@@ -22,7 +22,7 @@ def configure(
     """`local` holds the model's keys for an engine that `--local` has started."""
     given = {**vars(arguments), **(local or {})}
     model = {key: given[key] for key in _MODEL_KEYS if given.get(key)}
-    settings: Json = {"store": arguments.store} if getattr(arguments, "store", None) else {}
+    settings: Json = {key: given[key] for key in ("store", "traces") if given.get(key)}
     if getattr(arguments, "api_key", None):
         settings["api_keys"] = [arguments.api_key]
     if arguments.config or (not model and _DEFAULT_FILE.is_file()):
@@ -32,12 +32,23 @@ def configure(
         config, overrides = read_config(Path(arguments.config or _DEFAULT_FILE)), _from_flags({}, settings)
         if "store" in settings:  # the file's retention and size still hold
             config = config.model_copy(update={"store": config.store.model_copy(update={"url": overrides.store.url})})
+        if "traces" in settings:
+            config = config.model_copy(
+                update={"traces": config.traces.model_copy(update={"keep": overrides.traces.keep})}
+            )
         return config.model_copy(update={"api_keys": config.api_keys + overrides.api_keys})
     if "upstream" not in model and needs_engine:
         raise SetupError("name an engine with --upstream URL, --config FILE or --local [MODEL]")
     if not model:
         raise SetupError("name a model with --template T, --upstream URL or --config FILE")
     return _from_flags(model, settings)
+
+
+def store_of(arguments: Namespace) -> StoreConfig:
+    """The store that `serve` would use, for a command that needs no model."""
+    if arguments.store:
+        return _from_flags({}, {"store": arguments.store}).store
+    return configure(arguments).store if arguments.config or _DEFAULT_FILE.is_file() else StoreConfig()
 
 
 def _from_flags(model: Json, settings: Json) -> Config:

@@ -1,52 +1,81 @@
-"""Keeps several server processes running on one socket.
+"""Keeps several server processes running on one socket, and hands them each new configuration.
 
 uvicorn's own supervisor kills a worker that is silent for five seconds, as each is that starts on a busy machine.
 """
 
+import asyncio
 import logging
 import multiprocessing
 import signal
-import time
+import threading
 from collections.abc import Callable
-from multiprocessing.connection import wait
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
+from ..config.schema import Config
+from ..core.errors import SetupError
+from ..server.gateway import Gateway
+
 log = logging.getLogger("thinkgate")
-_LEAST_LIFE = 1.0  # seconds; a worker that cannot start is tried no more often than this
+_LOOK_EVERY = 0.5  # seconds; so a worker that cannot start is tried no more often than this
 
 
 class Workers:
-    """A number of processes that each run `serve`, which has to be picklable."""
+    """A number of processes. Each runs `serve`, which has to be picklable, and is to `follow` the pipe that it gets."""
 
-    def __init__(self, serve: Callable[[], None], count: int) -> None:
-        self._serve, self._count = serve, count
-        self._processes: list[BaseProcess] = []
+    def __init__(self, serve: Callable[[Config, Connection], None], config: Config, count: int) -> None:
+        self._serve, self._config, self._count = serve, config, count
+        self._pipes: dict[BaseProcess, Connection] = {}
 
-    def run(self) -> None:
-        """Replaces each worker that dies. At SIGTERM or Ctrl+C, it lets them all finish their replies."""
+    async def keep_running(self) -> None:
+        while True:
+            for process in [process for process in self._pipes if not process.is_alive()]:
+                status = process.exitcode or 0
+                cause = f"signal {-status}" if status < 0 else f"exit status {status}"
+                log.error("worker %d died of %s, and is being replaced", process.pid, cause)
+                self._pipes.pop(process).close()
+            while len(self._pipes) < self._count:
+                self._start_one()
+            await asyncio.sleep(_LOOK_EVERY)
+
+    def hand_out(self, config: Config) -> None:
+        self._config = config
+        for pipe in self._pipes.values():
+            with suppress(OSError):  # it has died, and its successor will start with this one
+                pipe.send(config)
+
+    def stop(self) -> None:
+        """Lets each finish its replies."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for process in self._pipes:
+            process.terminate()
+        for process in self._pipes:
+            process.join()
+
+    def _start_one(self) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        process = multiprocessing.get_context("spawn").Process(target=self._serve, args=(self._config, theirs))
+        process.start()
+        theirs.close()
+        self._pipes[process] = ours
+
+
+async def follow(pipe: Connection, gateway: Gateway) -> None:
+    """In a worker: takes each configuration that the parent sends, and stops if the parent is gone."""
+    loop, received = asyncio.get_running_loop(), asyncio.Queue[Config | None]()
+
+    def receive() -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            with suppress(EOFError, OSError):
+                while True:
+                    loop.call_soon_threadsafe(received.put_nowait, pipe.recv())
+            loop.call_soon_threadsafe(received.put_nowait, None)
+
+    threading.Thread(target=receive, daemon=True).start()
+    while config := await received.get():
         try:
-            while True:
-                self._fill()
-                started = time.monotonic()
-                wait([process.sentinel for process in self._processes])
-                self._bury()
-                time.sleep(max(started + _LEAST_LIFE - time.monotonic(), 0))
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            for process in self._processes:
-                process.terminate()
-            for process in self._processes:
-                process.join()
-
-    def _fill(self) -> None:
-        while len(self._processes) < self._count:
-            process = multiprocessing.get_context("spawn").Process(target=self._serve)
-            process.start()
-            self._processes.append(process)
-
-    def _bury(self) -> None:
-        for process in [process for process in self._processes if not process.is_alive()]:
-            status = process.exitcode or 0
-            cause = f"signal {-status}" if status < 0 else f"exit status {status}"
-            log.error("worker %d died of %s, and is being replaced", process.pid, cause)
-            self._processes.remove(process)
+            await gateway.reload(config, verify=False)
+        except SetupError as error:
+            log.error("A worker's reload failed, and it keeps its models and keys: %s", error)
+    signal.raise_signal(signal.SIGTERM)

@@ -54,8 +54,8 @@ def _location(problem: ErrorDetails) -> Location:
 def _keys_beside(location: Location) -> list[str]:
     schema: type[BaseModel] = Config
     for position, step in enumerate(location[:-1]):
-        if location[position - 1] != "models" or position != 1:
-            schema = next(_schemas_in(schema.model_fields[str(step)].annotation))
+        if isinstance(step, str) and (location[position - 1] != "models" or position != 1):
+            schema = next(_schemas_in(schema.model_fields[step].annotation))
     return list(schema.model_fields)
 
 

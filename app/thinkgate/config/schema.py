@@ -21,7 +21,7 @@ Count = Annotated[int, Field(gt=0)]
 WORD, MAPPING = "<word>", "<mapping>"
 _BY_SHAPE = Discriminator(lambda value: WORD if isinstance(value, str) else MAPPING)
 _OWN_ROUTES = re.compile(
-    r"(/v1)?/(chat/completions|(responses|messages|models|traces)(/.*)?)|/(health|ready|metrics|inspect|openapi.json)"
+    r"(/v1)?/(chat/completions|(responses|messages|models|traces|inspector)(/.*)?)|/(health|ready|metrics|inspect|openapi.json)"
 )
 
 
@@ -38,6 +38,12 @@ def _key(key: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
         raise ValueError("a key must be printable ASCII with no spaces, and not empty")
     return key
+
+
+def _key_name(name: str) -> str:
+    if not (name := name.strip()) or len(name) > 64 or not name.isprintable():
+        raise ValueError("a key's name must have 1 to 64 printable characters")
+    return name
 
 
 def _store_url(url: str) -> str:
@@ -158,19 +164,52 @@ class StoreConfig(Settings):
     max_mb: Annotated[float, Field(gt=0)] = 1024
 
 
+class TraceConfig(Settings):
+    """Which requests are recorded, and for how long."""
+
+    keep: Literal["none", "failures", "all"]
+    retention_days: Annotated[float, Field(gt=0)] = 7
+    max_mb: Annotated[float, Field(gt=0)] = 256
+
+
+class ApiKey(Settings):
+    """A key that clients may send. Several keys may have one name, as they do while one replaces another."""
+
+    key: Key
+    name: Annotated[str, AfterValidator(_key_name)] | None = None
+
+
+def _one_name_each(keys: list[ApiKey]) -> list[ApiKey]:
+    names: dict[SecretStr, str] = {}
+    for key in keys:
+        if key.name and names.setdefault(key.key, key.name) != key.name:
+            raise ValueError(f"{names[key.key]} and {key.name} have the same key")
+    return keys
+
+
+def _short_for(key: str) -> BeforeValidator:
+    """Lets one word stand for a section that has only this key."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
 class Config(Settings):
     """The whole configuration."""
 
     models: Annotated[dict[str, ModelConfig], AfterValidator(_distinct_names)] = Field(min_length=1)
-    api_keys: list[Key] = []
+    api_keys: Annotated[list[Annotated[ApiKey, _short_for("key")]], AfterValidator(_one_name_each)] = []
     cors_origins: list[str] = []
     reasoning_field: Literal["reasoning_content", "reasoning", "both"] = "reasoning_content"
     responses_reasoning: Literal["both", "summary"] = "both"
-    store: Annotated[StoreConfig, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)] = StoreConfig()
+    store: Annotated[StoreConfig, _short_for("url")] = StoreConfig()
+    traces: Annotated[TraceConfig, _short_for("keep")] = TraceConfig(keep="none")
     limits: Limits = Limits()
     heartbeat: Seconds = 10
     shutdown_grace: Seconds = 30
     inspector: bool = True
+
+    def with_reloaded(self, other: "Config") -> "Config":
+        """This configuration, with the parts of another that can change while the gateway runs."""
+        return self.model_copy(update={"models": other.models, "api_keys": other.api_keys})
 
 
 EVERY_MODEL = "*"  # as a model's name: each model that the engine lists

@@ -10,6 +10,17 @@ from .prompt import Prompt
 from .sampling import Sampling
 
 
+class SentRequest(Struct):
+    """What was sent to an engine and what came back, for a trace."""
+
+    path: str
+    fields: Json  # without the prompt, the images and the operator's own fields
+    continues: str  # what the prompt has of the reply
+    texts: list[str] = []
+    finish: str | None = None  # None if the gateway closed the stream, or it failed
+    error: str | None = None
+
+
 class EngineRequest(Struct, frozen=True):
     """A request to continue a prompt."""
 
@@ -26,6 +37,7 @@ class EngineRequest(Struct, frozen=True):
     # Strings at which the gateway expects to end the stream. An engine may end it there itself, with the finish
     # "break", since some say how much of the prompt was cached only at a proper end.
     breaks: tuple[str, ...] = ()
+    sent: list[SentRequest] | None = None  # where each attempt is noted, if it is recorded
 
 
 class TokenLogprob(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """What the pipeline gives a dialect to encode: the parser's events, and a few of its own."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +10,7 @@ from thinkgate_parsers import Event as ParserEvent
 from thinkgate_parsers import Message, fold
 
 from .completion import TokenLogprob
+from .json import Json
 from .prompt import Prompt
 from .sampling import Sampling
 
@@ -20,7 +22,7 @@ class Logprobs(Struct, frozen=True):
 
 
 class Raw(Struct, frozen=True):
-    """Text as the parser was given it. Only a traced request has these."""
+    """Text as the parser was given it. Only an inspected request has these."""
 
     text: str
     by_model: bool  # or else the gateway wrote it
@@ -48,7 +50,11 @@ class Preparation(Struct, frozen=True):
     sampling: Sampling  # the client's settings over the model's defaults
     engine: str
     format: str
-    thinking: str  # the mode in which the reply begins
+    thinking: str  # the mode in which the reply begins, in words
+    report: Callable[[], Awaitable[Json]] | None = None  # if the request is recorded, all that happened in it
+
+    def facts(self) -> Json:
+        return {"engine": self.engine, "format": self.format, "thinking": self.thinking}
 
 
 @dataclass(slots=True)

@@ -114,7 +114,8 @@ class Request(Struct, frozen=True):
     add_generation_prompt: bool = True
     continue_final: bool = False
     stream: bool = False
-    traced: bool = False  # the raw text is wanted too
+    inspected: bool = False  # its prompt and its raw text are streamed too, whatever `stream` says
+    recorded: bool = False  # all that happens is kept, for a trace
     size: int = 0  # bytes of JSON that it was decoded from
 
     @property

@@ -11,11 +11,14 @@ from ..core.errors import ApiError
 from ..core.events import Event, Preparation, Usage
 from ..core.json import Json
 from ..core.memory import Claim
+from ..core.owners import Owner
 from ..core.request import Request
 
 
 class Encoder(ABC):
     """Turns the events of one reply into the bytes that its client gets."""
+
+    reply_id = ""
 
     def prepared(self, preparation: Preparation) -> None:  # noqa: B027
         """Is told what the request became, before any event."""
@@ -51,7 +54,7 @@ class Incoming(Struct, frozen=True):
     body: bytes
     path: Mapping[str, str]  # the values of the route's {placeholders}
     query: Mapping[str, str]
-    owner: str  # stands for the client's API key
+    owner: Owner  # of the client's API key
     claim: Claim  # what it holds of the memory for requests, so far its body
     only_model: Callable[[], Awaitable[str]]  # gives the name for a body that has none, or raises
 
@@ -78,6 +81,7 @@ class Route(Struct, frozen=True):
     handle: Callable[[Incoming], Awaitable[bytes | Exchange | Count]]
     summary: str  # for the OpenAPI document, as is the body's schema
     body: type[BaseModel] | None = None
+    is_traced: bool = False
 
 
 class Dialect(ABC):

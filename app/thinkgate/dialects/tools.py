@@ -1,19 +1,29 @@
 """Function tools and the choice among them, which every dialect decodes to."""
 
+import re
 from collections.abc import Iterable
+from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel
 
 from ..core.errors import bad_request
 from ..core.json import Json
 from ..core.request import Tool, ToolChoice
 from .bodies import validated
 
+_NAME = re.compile(r'[^\s<>"]{1,256}')
+
+
+def _usable_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError('give the tool a name of 1 to 256 characters with no spaces, <, > or ", such as get_weather')
+    return name
+
 
 class FunctionDefinition(BaseModel):
     """A function in a body's `tools`."""
 
-    name: str = Field(pattern=r'^[^\s<>"]{1,256}$')
+    name: Annotated[str, AfterValidator(_usable_name)]
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None

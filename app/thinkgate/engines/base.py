@@ -22,6 +22,7 @@ from .completions import CompletionsDecoder
 from .http.client import EngineClient, StreamRequest
 from .listing import ListedModel, list_models
 from .own_fields import OwnFields, for_phase
+from .recording import recorded
 from .retries import Attempts
 
 OPENAI_SAMPLING = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
@@ -120,10 +121,11 @@ class Engine:
         first_attempt = partial(Attempts, request, merges_all_of=self.capabilities.merges_all_of)
         attempts, has_begun = await offload(0, first_attempt) if request.constraint else first_attempt(), False
         while True:
-            sent = await self._request_for(attempts.request)
-            sent = replace(sent, body=self.extra_body | sent.body) if self.extra_body else sent
+            asked = await self._request_for(attempts.request)
+            sent = replace(asked, body=self.extra_body | asked.body) if self.extra_body else asked
+            stream = self.client.stream(sent)
             try:
-                async with aclosing(self.client.stream(sent)) as stream:
+                async with aclosing(stream if request.sent is None else recorded(stream, request, asked)) as stream:
                     async for deltas in stream:
                         if not has_begun and attempts.lowered_limit:
                             self.note_lowered_limit()

@@ -9,10 +9,12 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import httpx
 
@@ -42,15 +44,24 @@ def local_engine(model: str, template: str | None) -> Iterator[dict[str, str | N
         [*command, "--host", "127.0.0.1", "--port", str(port)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,  # its access log; progress and errors go to stderr
+        stderr=None if sys.stderr.isatty() else subprocess.PIPE,
         start_new_session=True,
         preexec_fn=_end_with_parent if sys.platform == "linux" else None,
     )
+    if child.stderr:
+        threading.Thread(target=_log_lines, args=(child.stderr,), daemon=True).start()
     try:
         url = f"http://127.0.0.1:{port}"
         _wait_until_ready(child, url)
         yield settings | {"upstream": url}
     finally:
         _stop(child)
+
+
+def _log_lines(output: IO[bytes]) -> None:
+    """Makes the engine's output a part of the gateway's log, so that every line of that is JSON."""
+    for line in filter(bytes.strip, output):
+        log.warning("engine: %s", line.decode(errors="replace").rstrip())
 
 
 def _llama_server(file: Path) -> list[str]:

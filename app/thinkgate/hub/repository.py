@@ -17,6 +17,7 @@ from .failures import cause_of
 from .heads import Download, SavedHeads
 
 log = logging.getLogger("thinkgate")
+logging.getLogger("huggingface_hub").handlers.clear()  # its warnings reach our log too, and would be printed twice
 
 
 class HubRepository:

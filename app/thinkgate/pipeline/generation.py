@@ -1,14 +1,14 @@
 """One request's generation: its prompt, its choices, and what they used."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 from typing import Self
 
 from msgspec import structs
 
-from thinkgate_parsers.integration import SteerableParser, next_index, starting_mode
+from thinkgate_parsers.integration import Thinking, next_index, starting_mode
 
 from ..config.schema import MB, Limits
 from ..core.completion import EngineRequest
@@ -17,7 +17,6 @@ from ..core.errors import ApiError, SetupError, bad_request, unavailable_model, 
 from ..core.events import Batch, Preparation, Usage
 from ..core.memory import Claim
 from ..core.offload import offload
-from ..core.prompt import Prompt
 from ..core.request import Request
 from ..models.chat_model import ChatModel
 from ..models.model import Model
@@ -25,14 +24,15 @@ from ..templates.rendering import render
 from .checks import check_schemas
 from .filters import filters_for
 from .media import with_media_shown
+from .parsing import ParserSettings
 from .phases import Goal
 from .reader import ReplyReader
+from .recording import Recording
 from .runner import ChoiceRunner
 from .unfence import Unfence
 
 _MOST_TOOLS = 4096
 _CHOICES_MB = 64  # of prompt, for all choices together, unless a body may be larger
-_PREFILL_PIECE = 512  # characters
 
 
 class Generation:
@@ -64,8 +64,12 @@ class Generation:
         if request.n > 1 and request.n * prompt.size > max(limits.body_mb, _CHOICES_MB) * MB:
             raise bad_request("'n' is too large for so long a prompt, which is sent once for each choice.", "n")
         sampling, limit = request.sampling.over(chat.sampling), request.max_tokens or chat.config.max_tokens
-        thinking = starting_mode(prompt.conversation, goal.format).value
-        self.preparation = Preparation(prompt, sampling, chat.engine.kind, chat.profile.detection.name, thinking)
+        thinking = _thinking(starting_mode(prompt.conversation, goal.format), request)
+        settings = _parser_settings(chat, request, goal)
+        recording = Recording(prompt, settings) if request.recorded else None
+        found = chat.engine.kind, chat.profile.detection.name
+        self.preparation = Preparation(prompt, sampling, *found, thinking, recording.report if recording else None)
+        self.recording = recording
         own_fields, self.ignored_fields = chat.engine.capabilities.own_fields.sort(request.other_fields)
         self._engine = chat.engine
         self._runners: list[ChoiceRunner] = []
@@ -73,11 +77,12 @@ class Generation:
             check_time()
             # With one seed, every choice would be the same.
             own = sampling if sampling.seed is None else structs.replace(sampling, seed=sampling.seed + index)
-            base = EngineRequest(
-                prompt, own, limit, logprobs=request.logprobs, own_fields=own_fields, markers=chat.markers
-            )
             filters = [*filters_for(request, chat.profile, prompt), *([Unfence()] if request.answer_schema else [])]
-            reader = ReplyReader(request, goal, prompt, partial(_parser, chat, request, goal), filters, max_chars)
+            reader = ReplyReader(request, goal, prompt, settings.parser, filters, max_chars)
+            sent = recording.add_choice(reader) if recording else None
+            base = EngineRequest(
+                prompt, own, limit, logprobs=request.logprobs, own_fields=own_fields, markers=chat.markers, sent=sent
+            )
             self._runners.append(ChoiceRunner(chat.engine, base, goal, reader))
 
     def batches(self) -> AsyncGenerator[Batch, None]:
@@ -94,6 +99,13 @@ class Generation:
         """The tokens used so far. The prompt counts once, however many choices share it."""
         used = [runner.reader.counter.usage for runner in self._runners]
         return Usage(used[0].prompt, used[0].cached, sum(u.completion for u in used), sum(u.reasoning for u in used))
+
+    @property
+    def finish(self) -> str:
+        """Why the reply ended, if it has. Where choices differ, it has each reason once."""
+        return ",".join(
+            dict.fromkeys([runner.reader.finish_reason for runner in self._runners if runner.reader.finish_reason])
+        )
 
     @property
     def failed_calls(self) -> list[str]:
@@ -137,6 +149,18 @@ def _check_support(chat: ChatModel, request: Request) -> None:
         raise unsupported("continue_final_message", "a continued message cannot also be a forced call or constrained")
 
 
+def _thinking(mode: Thinking, request: Request) -> str:
+    """The mode in which a reply begins, in words that also agree with what the client asked for."""
+    options = request.thinking
+    asked = request.template_kwargs.get("enable_thinking", options.enabled)
+    if asked is None and options.effort and not options.prefers_off:
+        asked = options.effort != "none"
+    if mode is Thinking.CLOSED:
+        return "off, though it was asked for" if asked else "off"
+    state = "on" if asked or mode is Thinking.OPEN else "left to the model"
+    return f"{state}, since this template cannot turn it off" if asked is False else state
+
+
 def _forces_schemas(goal: Goal) -> bool:
     """Whether every reply rests on the tools' schemas. Elsewhere, one that is not valid only guides the model."""
     return goal.must_call and goal.can_constrain_calls and goal.format.writes_json
@@ -160,24 +184,13 @@ def _goal(chat: ChatModel, request: Request) -> Goal:
     )
 
 
-def _parser(chat: ChatModel, request: Request, goal: Goal, prompt: Prompt) -> SteerableParser:
-    parser = SteerableParser(
+def _parser_settings(chat: ChatModel, request: Request, goal: Goal) -> ParserSettings:
+    return ParserSettings(
         goal.format,
-        prompt=prompt.conversation,
         tools=[tool.definition for tool in goal.tools],
         whole_calls=chat.config.tool_calls == "whole" or not request.stream,
         recover=chat.config.recover,
+        only_offered=request.tool_choice.allowed is not None,
+        first_call_index=goal.first_call_index,
+        marks_spans=request.recorded,
     )
-    parser.mark_messages()
-    parser.number_calls_from(goal.first_call_index)
-    if request.tool_choice.allowed is not None:
-        parser.accept_only_offered()
-    if prompt.reply:
-        parser.prefill_in_pieces(_timed_pieces(prompt.reply))
-    return parser
-
-
-def _timed_pieces(text: str) -> Iterator[str]:
-    for start in range(0, len(text), _PREFILL_PIECE):
-        check_time()
-        yield text[start : start + _PREFILL_PIECE]

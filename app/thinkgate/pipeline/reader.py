@@ -41,10 +41,12 @@ class ReplyReader:
         filters: list[Filter],
         max_chars: int,
     ) -> None:
-        self._new_parser, self._parser, self._filters = new_parser, new_parser(prompt), filters
-        self._chars_left, self._traced, self._may_stop = max_chars, request.traced, goal.may_stop
+        self._new_parser, self.parser, self._filters = new_parser, new_parser(prompt), filters
+        self._chars_left, self._inspected, self._may_stop = max_chars, request.inspected, goal.may_stop
         # A reply of one phase keeps none of its text, so that a long stream takes no more memory than a short one.
-        self.transcript, self._keeps_text = Transcript(prompt), goal.may_continue
+        self.transcript, self._keeps_text = Transcript(prompt), goal.may_continue or request.recorded
+        self.events: list[ParserEvent] | None = [] if request.recorded else None  # all that it has given
+        self.finish_reason = ""
         self._logprobs = None if request.logprobs is None else LogprobMatcher(request.logprobs)
         self._budget: int | None = None
         self._preamble: list[ParserEvent] | None = None  # held until a call follows it
@@ -58,27 +60,27 @@ class ReplyReader:
     @property
     def needs_running_counts(self) -> bool:
         """Whether this phase's tokens have to be counted before its end."""
-        return self._may_interrupt or self._parser.thinking is not Thinking.CLOSED
+        return self._may_interrupt or self.parser.thinking is not Thinking.CLOSED
 
     @property
     def recoveries(self) -> list[str]:
-        return [str(recovery.kind) for recovery in self._parser.recoveries]
+        return [str(recovery.kind) for recovery in self.parser.recoveries]
 
     def outcome(self) -> Outcome:
-        point = pause.point if (pause := self._parser.pause) else None
-        return Outcome(self.end, self._parser.progress(), self.transcript.prompt, point, self._discarded)
+        point = pause.point if (pause := self.parser.pause) else None
+        return Outcome(self.end, self.parser.progress(), self.transcript.prompt, point, self._discarded)
 
     def begin(self, phase: Phase) -> list[Event]:
         """Starts a phase, and reads its prefill."""
         if phase.rewinds:
             self.transcript.rewind()
-            self._parser = self._new_parser(self.transcript.prompt)
+            self.parser = self._new_parser(self.transcript.prompt)
             if self._logprobs:
                 self._logprobs.discard_waiting()
         self.end, self._budget, self.engine_has_finished = PhaseEnd.FINISHED, phase.budget, False
         self._may_interrupt = self._may_stop or bool(phase.until) or phase.budget is not None
         self._preamble = [] if phase.purpose is Purpose.PREAMBLE else None
-        self._parser.pause_at(phase.until)
+        self.parser.pause_at(phase.until)
         self.transcript.begin_phase(phase.prefill)
         return self._feed(phase.prefill, by_model=False)
 
@@ -90,7 +92,7 @@ class ReplyReader:
         self.counter.add(delta)
         if delta.text is None:
             return []
-        if self._parser.thinking is _CLOSED and not self._logprobs:
+        if self.parser.thinking is _CLOSED and not self._logprobs:
             return self._feed(delta.text)
         return self._read_one(delta.text, delta, self.counter.generated - counted)
 
@@ -104,7 +106,7 @@ class ReplyReader:
             counted = self.counter.generated
             self.counter.add(delta)
             if delta.text is not None and not self.engine_has_finished:
-                if may_join and self._parser.thinking is Thinking.CLOSED:
+                if may_join and self.parser.thinking is Thinking.CLOSED:
                     texts.append(delta.text)  # nothing depends on where these deltas end, so they are parsed as one
                 else:
                     events += self._read_one(delta.text, delta, self.counter.generated - counted)
@@ -116,21 +118,22 @@ class ReplyReader:
 
     def finish(self) -> list[Event]:
         """Ends the reply. The last of the events is its Finish."""
-        parsed = [*(self._preamble or ()), *self._parser.finish(cut=self.end is PhaseEnd.TRUNCATED)]
+        parsed = [*(self._preamble or ()), *self.parser.finish(cut=self.end is PhaseEnd.TRUNCATED)]
         events = self._filtered(parsed, final=True)
         if self._logprobs:
             events = self._logprobs.attach(None, events)
-        if self.end is PhaseEnd.TRUNCATED:
-            return [*events, Finish("length")]
         stop_string = "".join(stage.found for stage in self._filters if isinstance(stage, StopStrings))
-        return [*events, Finish("tool_calls" if self._has_call else "stop", stop_string)]
+        finish = Finish("tool_calls" if self._has_call else "stop", stop_string)
+        finish = Finish("length") if self.end is PhaseEnd.TRUNCATED else finish
+        self.finish_reason = finish.reason
+        return [*events, finish]
 
     def _divided_at_budget(self, deltas: list[Delta]) -> Iterator[Delta]:
         """Divides a delta where the budget runs out inside it, taking its tokens to be equally long."""
         assert self._budget is not None
         for delta in deltas:
             counted, left = self.counter.generated, self._budget - self.counter.reasoning
-            may_reason = self._parser.thinking is not Thinking.CLOSED and not self._logprobs
+            may_reason = self.parser.thinking is not Thinking.CLOSED and not self._logprobs
             if may_reason and delta.text and delta.counts and 0 < left < (tokens := delta.counts.completion - counted):
                 at = len(delta.text) * left // tokens
                 at = space if (space := delta.text.rfind(" ", 0, at + 1)) > 0 else at  # most tokens start at a space
@@ -139,7 +142,7 @@ class ReplyReader:
             yield delta
 
     def _read_one(self, text: str, delta: Delta, tokens: int) -> list[Event]:
-        parser = self._parser
+        parser = self.parser
         was_thinking = parser.thinking is _OPEN
         events = self._feed(text)
         if was_thinking or parser.thinking is Thinking.OPEN or any(isinstance(event, Reasoning) for event in events):
@@ -157,16 +160,16 @@ class ReplyReader:
         self._chars_left -= len(text)
         if self._chars_left < 0:
             raise bad_output("The model's reply is longer than the gateway will hold (limits.reply_mb).")
-        parsed = self._parser.feed(text)
+        parsed = self.parser.feed(text)
         if self._keeps_text:
             if by_model:
                 self.transcript.add(text)
-            if pause := self._parser.pause:
+            if pause := self.parser.pause:
                 self.end = PhaseEnd.BUDGET_SPENT if pause.point is Point.REASONING else PhaseEnd.PAUSED
                 self._discarded = self.transcript.drop_tail(pause.discarded)
                 text = text[: max(len(text) - pause.discarded, 0)]
         events = self._filtered(parsed if self._preamble is None else self._after_preamble(self._preamble, parsed))
-        return [Raw(text, by_model), *events] if self._traced and text else events
+        return [Raw(text, by_model), *events] if self._inspected and text else events
 
     def _after_preamble(self, preamble: list[ParserEvent], events: list[ParserEvent]) -> list[ParserEvent]:
         """Adds the events to the preamble, and gives all of it once a call has begun."""
@@ -192,4 +195,6 @@ class ReplyReader:
                 self._has_call = True
             elif type(event) is CallAbort:
                 self.failed_calls.append("cut" if event.cut else "malformed")
+        if self.events is not None:
+            self.events += events
         return [*events]

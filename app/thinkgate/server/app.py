@@ -16,8 +16,10 @@ from ..dialects.base import Dialect
 from ..dialects.chat.dialect import ChatDialect
 from ..dialects.messages.dialect import MessagesDialect
 from ..dialects.responses.dialect import ResponsesDialect
+from ..dialects.traces import TracesDialect
 from .gateway import Gateway
-from .inspector.dialect import InspectorDialect, page_route
+from .inspector.dialect import InspectorDialect
+from .inspector.page import page_routes
 from .middleware import RequestMiddleware
 from .openapi import openapi_document
 from .relay.endpoint import Relay
@@ -34,8 +36,6 @@ def create_app(gateway: Gateway) -> ASGIApp:
         tidying = asyncio.create_task(gateway.store.keep_tidy())
         yield
         tidying.cancel()
-        if gateway.replies:  # these outlasted the grace period, and are now sending their error
-            await asyncio.wait(gateway.replies, timeout=1)
         await gateway.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
@@ -52,9 +52,10 @@ def create_app(gateway: Gateway) -> ASGIApp:
     def describe() -> Json:
         return openapi_document([route for dialect in dialects for route in dialect.routes()], status)
 
-    if config.inspector:
-        app.include_router(page_route())
-    guarded = RequestMiddleware(with_short_cuts(app, own_routes), gateway, dialects)
+    page = page_routes() if config.inspector else []
+    app.router.routes += page
+    open_paths = {"/", "/health", "/ready", *(route.path for route in page)}
+    guarded = RequestMiddleware(with_short_cuts(app, own_routes), gateway, dialects, open_paths)
     if not config.cors_origins:
         return guarded
     return CORSMiddleware(
@@ -68,7 +69,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
 
 def _dialects(gateway: Gateway) -> list[Dialect]:
     config = gateway.config
-    return [
+    apis = [
         ChatDialect(config.reasoning_field),
         ResponsesDialect(
             gateway.store,
@@ -76,5 +77,5 @@ def _dialects(gateway: Gateway) -> list[Dialect]:
             reasoning_as_text=config.responses_reasoning == "both",
         ),
         MessagesDialect(),
-        *([InspectorDialect()] if config.inspector else []),
     ]
+    return [*apis, TracesDialect(gateway.store), *([InspectorDialect(apis)] if config.inspector else [])]

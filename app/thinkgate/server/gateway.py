@@ -6,24 +6,59 @@ from ..config.schema import Config
 from ..core.memory import MemoryBudget
 from ..models.registry import ModelRegistry
 from ..store.responses import Store
+from .keys import Keys
 from .metrics import Metrics
+from .tracing import Tracer
 
 
 class Gateway:
-    """The configuration, models, store and metrics that all requests of a process share."""
+    """All that the requests of a process share. Its models and keys can be replaced while it serves."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.models = ModelRegistry(config)
-        self.store = Store(config.store)
+        self.models, self.keys = ModelRegistry(config), Keys(config.api_keys)
+        self.store = Store(config.store, config.traces)
+        self.tracer = Tracer(self.store.traces)
         self.metrics = Metrics()
         self.memory = MemoryBudget(config.limits.in_flight_bytes)
-        self.replies: set[asyncio.Task[None]] = set()  # those that are being generated
+        self.requests: set[asyncio.Task[None]] = set()  # those that are being served
+        self._retiring: set[asyncio.Task[None]] = set()
 
     async def verify(self) -> None:
         await self.store.verify()
+        await self.store.adopt(self.keys.named)
         await self.models.verify()
 
+    async def reload(self, config: Config, *, verify: bool) -> None:
+        """Takes the models and keys of another configuration, or raises and changes nothing.
+
+        A request that has begun keeps its model, whose connections are closed only after the last such request.
+        """
+        config = self.config.with_reloaded(config)
+        models = await asyncio.to_thread(ModelRegistry, config)
+        try:
+            if verify:
+                await models.verify()
+        except BaseException:
+            await models.close()
+            raise
+        retiring = asyncio.create_task(_close_after({*self.requests}, self.models))
+        self._retiring.add(retiring)
+        retiring.add_done_callback(self._retiring.discard)
+        self.config, self.models, self.keys = config, models, Keys(config.api_keys)
+        await self.store.adopt(self.keys.named)
+
     async def close(self) -> None:
+        if self.requests:  # these outlasted the grace period, and are now sending their error
+            await asyncio.wait(self.requests, timeout=1)
+        await self.tracer.flush()
         await self.models.close()
         await self.store.close()
+
+
+async def _close_after(requests: set[asyncio.Task[None]], models: ModelRegistry) -> None:
+    try:
+        if requests:
+            await asyncio.wait(requests)
+    finally:
+        await models.close()

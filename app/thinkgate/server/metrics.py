@@ -3,7 +3,6 @@
 import os
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
@@ -11,20 +10,14 @@ SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
-class ModelMetrics(NamedTuple):
-    """The series that each of one model's requests adds to."""
-
-    open_streams: Gauge
-    first_token: Histogram
-    tokens: dict[str, Counter]
-
-
 class Metrics:
     """The metrics of one server process."""
 
     def __init__(self) -> None:
         self._registry = own = CollectorRegistry()
-        self.requests = Counter("thinkgate_requests", "Finished requests", ["route", "model", "status"], registry=own)
+        self.requests = Counter(
+            "thinkgate_requests", "Finished requests", ["route", "model", "status", "key"], registry=own
+        )
         self.open_streams = Gauge(
             "thinkgate_open_streams", "Replies being generated", ["model"], registry=own, multiprocess_mode="livesum"
         )
@@ -35,7 +28,7 @@ class Metrics:
             registry=own,
             buckets=_SECONDS,
         )
-        self.tokens = Counter("thinkgate_tokens", "Tokens by kind", ["model", "kind"], registry=own)
+        self.tokens = Counter("thinkgate_tokens", "Tokens by kind", ["model", "kind", "key"], registry=own)
         self.failed_calls = Counter(
             "thinkgate_failed_tool_calls",
             "Calls that went wrong",
@@ -43,12 +36,9 @@ class Metrics:
             registry=own,
         )
         self.recoveries = Counter("thinkgate_recoveries", "Slips that were read", ["model", "kind"], registry=own)
-        self.of = cache(self._of)  # looking a series up by its labels costs more than adding to it
-        self.requests_with = cache(self.requests.labels)
-
-    def _of(self, model: str) -> ModelMetrics:
-        tokens = {kind: self.tokens.labels(model, kind) for kind in ("prompt", "cached", "reasoning", "answer")}
-        return ModelMetrics(self.open_streams.labels(model), self.first_token.labels(model), tokens)
+        # Looking a series up by its labels costs more than adding to it.
+        self.requests_of, self.tokens_of = cache(self.requests.labels), cache(self.tokens.labels)
+        self.open_streams_of, self.first_token_of = cache(self.open_streams.labels), cache(self.first_token.labels)
 
     def report(self) -> bytes:
         if SHARED_FOLDER not in os.environ:

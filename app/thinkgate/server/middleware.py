@@ -1,23 +1,22 @@
-"""What every request goes through: its id, its key, the cap on requests, its error response and its log line."""
+"""What every request goes through: its id, its key, the cap on requests, its error, its log line and trace."""
 
-import hashlib
-import hmac
+import asyncio
 import re
 import secrets
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..core.context import enter_request
 from ..core.errors import ApiError
 from ..core.memory import Claim
 from ..dialects.base import Dialect
 from .gateway import Gateway
 from .request_log import CLIENT_LEFT, RequestLog
 
-_OPEN_PATHS = ("/", "/health", "/ready")
 _CLIENT_ID = re.compile(rb"[\w.:-]{1,128}")
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}
 
@@ -25,11 +24,12 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 class RequestMiddleware:
     """ASGI middleware around all routes. The dialect that a path belongs to reads the key and shapes any error."""
 
-    def __init__(self, app: ASGIApp, gateway: Gateway, dialects: Sequence[Dialect]) -> None:
-        self._app, self._metrics, self._memory = app, gateway.metrics, gateway.memory
+    def __init__(
+        self, app: ASGIApp, gateway: Gateway, dialects: Sequence[Dialect], open_paths: Collection[str]
+    ) -> None:
+        self._app, self._gateway, self._open_paths = app, gateway, open_paths
         by_prefix = {prefix: dialect for dialect in dialects for prefix in dialect.prefixes}
         self._dialects = sorted(by_prefix.items(), key=lambda entry: len(entry[0]), reverse=True)
-        self._keys = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in gateway.config.api_keys]
         self._cap = gateway.config.limits.concurrent_requests
         self._running = 0
 
@@ -40,9 +40,12 @@ class RequestMiddleware:
         headers, dialect = dict(scope["headers"]), self._dialect_of(scope["path"])
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if _CLIENT_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
-        owner = next(filter(None, map(self._owner, dialect.api_keys(headers))), None) if self._keys else ""
-        entry = scope["log"] = RequestLog(request_id, scope["method"], scope["path"], owner=owner)
-        claim = scope["claim"] = Claim(self._memory)
+        enter_request(request_id, headers.get(b"traceparent", b""))
+        gateway, task = self._gateway, asyncio.current_task()
+        assert task
+        owner, api_key = gateway.keys.admit(dialect.api_keys(headers))
+        entry = scope["log"] = RequestLog(request_id, scope["method"], scope["path"], owner=owner, api_key=api_key)
+        claim = scope["claim"] = Claim(gateway.memory)
         counted = scope["method"] == "POST"
 
         scope["send_body"] = send  # tokens need not pass through here
@@ -54,8 +57,9 @@ class RequestMiddleware:
             return send(message)
 
         self._running += counted
+        gateway.requests.add(task)
         try:
-            if owner is None and entry.path not in _OPEN_PATHS:
+            if owner is None and entry.path not in self._open_paths:
                 raise ApiError(401, f"Send a valid API key as {dialect.key_hint}.", code="invalid_api_key")
             self._admit(headers, counted)
             await self._app(scope, receive, send_with_id)
@@ -68,9 +72,12 @@ class RequestMiddleware:
             await response(scope, receive, send_with_id)
         finally:
             self._running -= counted
+            gateway.requests.discard(task)
             claim.release()
             entry.route = entry.route or getattr(scope.get("route"), "path", "other")
-            entry.report(self._metrics)
+            line = entry.report(gateway.metrics)
+            if entry.body is not None:
+                gateway.tracer.add(entry, line)
             entry.release()
 
     def _dialect_of(self, path: str) -> Dialect:
@@ -84,12 +91,6 @@ class RequestMiddleware:
             raise ApiError(426, "WebSocket is not supported. Use HTTP with 'stream'.", code="websocket_not_supported")
         if counted and self._cap and self._running > self._cap:
             raise ApiError(429, f"The gateway is at its limit of {self._cap} requests.", code="rate_limit_exceeded")
-
-    def _owner(self, key: bytes) -> str | None:
-        """What stands for the key in the store, or None for a key that is not accepted."""
-        digest = hashlib.sha256(key).digest()  # so that not even a key's length shows in the timing
-        matches = [hmac.compare_digest(digest, known) for known in self._keys]
-        return digest.hex()[:32] if any(matches) else None
 
 
 def _no_route(entry: RequestLog, error: HTTPException) -> ApiError:

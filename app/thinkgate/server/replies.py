@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from contextlib import aclosing
 
 from msgspec.json import encode
+from msgspec.structs import replace
 from sse_starlette import EventSourceResponse
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -73,9 +74,11 @@ class Reply:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry: RequestLog = scope["log"]
-        entry.model, entry.stream = self._model.name, self._request.stream
+        entry.model, entry.stream, entry.reply_id = self._model.name, self._request.stream, self._encoder.reply_id
+        if entry.body is not None:
+            self._request = replace(self._request, recorded=True)
         stream = None
-        if self._request.stream:
+        if self._request.stream or self._request.inspected:
             assert isinstance(self._encoder, StreamEncoder)
             stream = EventStream(send, scope["send_body"], self._encoder, self._config.heartbeat)
         try:
@@ -95,6 +98,8 @@ class Reply:
             generation = await Generation.prepare(self._model, self._request, self._config.limits, claim)
             entry.generation, encode_events = generation, self._encoder.encode
             self._encoder.prepared(generation.preparation)
+            if stream and self._request.inspected:  # its prompt is shown at once
+                await (stream.write if stream.is_open else stream.open)(stream.encoder.open())
             async with aclosing(generation.batches()) as batches:
                 async for index, events in batches:
                     if entry.first_token is None:

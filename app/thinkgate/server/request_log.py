@@ -10,6 +10,7 @@ from msgspec.json import encode
 from ..core.errors import ApiError
 from ..core.events import Usage
 from ..core.json import Json
+from ..core.owners import Owner
 from ..pipeline.generation import Generation
 from .metrics import Metrics
 
@@ -25,11 +26,15 @@ class RequestLog:
     method: str
     path: str
     started: float = field(default_factory=time.monotonic)
-    owner: str | None = None  # stands for the API key; None until one is accepted
+    owner: Owner | None = None  # None until an API key is accepted
+    api_key: bytes = field(default=b"", repr=False)
+    body: bytes | None = field(default=None, repr=False)  # kept only for a trace
     route: str = ""
     status: int = CLIENT_LEFT  # for a stream, how it ended and not how it began
     error: str | None = None
+    error_message: str = ""
     model: str = ""
+    reply_id: str = ""
     stream: bool = False
     generation: Generation | None = None  # once it is prepared
     usage: Usage = field(default_factory=Usage)  # of a relayed request
@@ -42,23 +47,26 @@ class RequestLog:
         if not isinstance(error, ApiError):
             logging.getLogger("thinkgate").error("request %s failed", self.id, exc_info=error)
             error = ApiError(500, f"The gateway failed. Its log has the cause, under {self.id}.", code="internal_error")
-        self.status, self.error = error.status, error.code
+        self.status, self.error, self.error_message = error.status, error.code, error.message
         return error
 
     def release(self) -> None:
         """Lets go of the conversation, which an idle connection or an error's traceback would keep in memory."""
-        self.generation = None
+        self.generation = self.body = None
         while self._failures:
             error = self._failures.pop()
             if error.__traceback__:
                 error.__traceback__ = None
                 self._failures += filter(None, (error.__cause__, error.__context__))
 
-    def report(self, metrics: Metrics) -> None:
-        model = self.model
+    def report(self, metrics: Metrics) -> Json:
+        """Logs the request's line, and gives it."""
+        model, key = self.model, self.owner.name if self.owner else ""
         line: Json = {"time": round(time.time(), 3), "id": self.id, "method": self.method, "path": self.path[:200]}
         line |= {"status": self.status, "ms": round((time.monotonic() - self.started) * 1000, 1)}
-        metrics.requests_with(self.route, model, self.status).inc()
+        metrics.requests_of(self.route, model, self.status, key).inc()
+        if key:
+            line["key"] = key
         if self.error:
             line["error"] = self.error
         if model:
@@ -67,18 +75,22 @@ class RequestLog:
             tokens["answer"] = usage.completion - usage.reasoning
             line |= {"model": model, "stream": self.stream, "tokens": tokens}
             for kind, count in tokens.items():
-                if count > 0:
-                    metrics.of(model).tokens[kind].inc(count)
+                metrics.tokens_of(model, kind, key).inc(max(count, 0))
             for reason in self.generation.failed_calls if self.generation else ():
                 metrics.failed_calls.labels(model, reason).inc()
                 line[f"{reason}_calls"] = line.get(f"{reason}_calls", 0) + 1
             for kind in self.generation.recoveries if self.generation else ():
                 metrics.recoveries.labels(model, kind).inc()
                 line.setdefault("recoveries", Counter())[kind] += 1
+        if self.reply_id:
+            line["reply_id"] = self.reply_id
+        if self.generation and (finish := self.generation.finish):
+            line["finish"] = finish
         if self.generation and (ignored := self.generation.ignored_fields):
             line["ignored_fields"] = [name[:64] for name in ignored[:32]]
         if self.first_token is not None:
-            metrics.of(model).first_token.observe(self.first_token)
+            metrics.first_token_of(model).observe(self.first_token)
             line["first_token_ms"] = round(self.first_token * 1000, 1)
         is_probe = self.path in ("/health", "/ready", "/metrics") and self.status == 200
         log.log(logging.DEBUG if is_probe else logging.INFO, encode(line).decode())
+        return line

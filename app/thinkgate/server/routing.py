@@ -47,6 +47,8 @@ class Endpoint:
         route = self._routes.get(scope["method"]) or self._routes["GET"]  # which also answers HEAD
         scope["log"].route = route.path
         body = await receive_body(scope, receive, gateway.config.limits) if route.method == "POST" else b""
+        if gateway.tracer.is_on and route.is_traced:
+            scope["log"].body = body
         owner, claim, path = scope["log"].owner, scope["claim"], scope.get("path_params", {})
         query = dict(parse_qsl(scope["query_string"].decode("latin-1"), True)) if scope["query_string"] else {}
         answer = await route.handle(Incoming(body, path, query, owner, claim, gateway.models.only_name))

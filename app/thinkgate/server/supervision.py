@@ -21,9 +21,8 @@ async def supervise(gateway: Gateway, model: str, work: Coroutine[Any, Any, T], 
     own, working, is_listening = asyncio.current_task(), asyncio.create_task(work), True
     assert own
     working.add_done_callback(lambda _: is_listening and own.cancel())
-    open_streams = gateway.metrics.of(model).open_streams
+    open_streams = gateway.metrics.open_streams_of(model)
     open_streams.inc()
-    gateway.replies.add(own)
     try:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -36,7 +35,6 @@ async def supervise(gateway: Gateway, model: str, work: Coroutine[Any, Any, T], 
     finally:
         is_listening = False
         open_streams.dec()
-        gateway.replies.discard(own)
         if working.cancel():
             await asyncio.gather(working, return_exceptions=True)
     return working.result()

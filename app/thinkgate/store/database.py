@@ -3,8 +3,9 @@
 import asyncio
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,22 +14,14 @@ from .records import VERSION, check_version, unavailable
 T = TypeVar("T")
 
 _BUSY_SECONDS = 10
-_SCHEMA = (
-    "CREATE TABLE nodes (key TEXT PRIMARY KEY, parent TEXT NOT NULL, item_id TEXT NOT NULL, body BLOB NOT NULL)",
-    "CREATE INDEX nodes_by_parent ON nodes (parent)",
-    "CREATE INDEX nodes_by_item ON nodes (item_id)",
-    "CREATE TABLE responses (id TEXT PRIMARY KEY, head TEXT NOT NULL, created REAL NOT NULL, document BLOB NOT NULL)",
-    "CREATE INDEX responses_by_head ON responses (head)",
-    "CREATE INDEX responses_by_age ON responses (created)",
-    f"PRAGMA user_version = {VERSION}",
-)
 
 
 class Database:
-    """The file, which is opened at its first use."""
+    """The file, which is opened at its first use. `schema` has the statement that makes each table and index."""
 
-    def __init__(self, path: Path) -> None:
-        self._reader, self._writer = _Session(path), _Session(path)
+    def __init__(self, path: Path, schema: Sequence[str]) -> None:
+        self.path = path
+        self._reader, self._writer = _Session(path, schema), _Session(path, schema)
         self._has_deleted = True  # as an earlier process may have
 
     async def check(self) -> None:
@@ -61,8 +54,8 @@ class Database:
 class _Session:
     """A connection, and the one thread that uses it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, schema: Sequence[str]) -> None:
+        self._path, self._schema = path, schema
         self._thread = ThreadPoolExecutor(1, "thinkgate-store")
         self._db: sqlite3.Connection | None = None
 
@@ -72,7 +65,7 @@ class _Session:
 
     async def run(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
         def in_transaction() -> T:
-            self._db = self._db or _open(self._path)
+            self._db = self._db or _open(self._path, self._schema)
             with self._db:
                 self._db.execute(begin)
                 return work(self._db)
@@ -92,19 +85,19 @@ class _Session:
         self._thread.shutdown()
 
 
-def _open(path: Path) -> sqlite3.Connection:
+def _open(path: Path, schema: Sequence[str]) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        path.touch(mode=0o600)  # it holds users' conversations
+    with suppress(FileExistsError):  # closing a file that SQLite has open would drop its locks
+        path.touch(mode=0o600, exist_ok=False)  # it holds users' conversations
     db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
     try:
-        check_version(version := _version(db), str(path))
+        check_version(db.execute("PRAGMA user_version").fetchone()[0], str(path))
         _use_wal(db)
         db.execute("PRAGMA secure_delete = ON")  # or a deleted conversation stays readable in free pages
-        if not version:
+        if _missing_parts(db, schema):
             with db:
                 db.execute("BEGIN IMMEDIATE")
-                for statement in () if _version(db) else _SCHEMA:  # another worker may have come first
+                for statement in (*_missing_parts(db, schema), f"PRAGMA user_version = {VERSION}"):
                     db.execute(statement)
     except BaseException:
         db.close()
@@ -112,8 +105,9 @@ def _open(path: Path) -> sqlite3.Connection:
     return db
 
 
-def _version(db: sqlite3.Connection) -> int:
-    return int(db.execute("PRAGMA user_version").fetchone()[0])
+def _missing_parts(db: sqlite3.Connection, schema: Sequence[str]) -> list[str]:
+    present = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+    return [statement for statement in schema if statement.split()[2] not in present]
 
 
 def _use_wal(db: sqlite3.Connection) -> None:
@@ -128,3 +122,10 @@ def _use_wal(db: sqlite3.Connection) -> None:
                 raise
             time.sleep(0.02)
     db.execute("PRAGMA synchronous = NORMAL")
+
+
+def size_of(db: sqlite3.Connection) -> int:
+    pages, free, page_size = (
+        db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+    )
+    return int((pages - free) * page_size)

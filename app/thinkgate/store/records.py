@@ -40,9 +40,44 @@ class StoreBackend(Protocol):
         """Removes some expired or surplus responses, the oldest first. Says whether more may be left to remove."""
         ...
 
+    async def adopt(self, owners: dict[str, str]) -> None:
+        """Notes the owner that each former one has become."""
+
+    async def former_owners(self, owner: str) -> list[str]: ...
+
     async def erase_deleted(self) -> None:
         """Takes what has been deleted off the disk."""
 
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class TraceRecord:
+    """One trace. Its key is unique, and keys sort by time. Its `names` are the ids of its request and its reply."""
+
+    key: str
+    owner: str
+    names: tuple[str, str]
+    summary: bytes
+    document: bytes
+
+
+class TraceBackend(Protocol):
+    """A place to keep traces. `since` is the first key that has not expired."""
+
+    async def save(self, record: TraceRecord) -> None: ...
+    async def keys(self, name: str, owner: str | None) -> list[str]:
+        """The keys of up to 100 traces that have this key or name. With None, they may be of any owner."""
+        ...
+
+    async def document(self, key: str) -> bytes | None: ...
+    async def summaries(self, owner: str, since: str, before: str, limit: int) -> list[tuple[str, bytes]]:
+        """Keys and summaries, the newest first."""
+        ...
+
+    async def delete(self, keys: list[str]) -> None: ...
+    async def sweep(self, since: str, max_bytes: int) -> bool: ...
+    async def erase_deleted(self) -> None: ...
     async def close(self) -> None: ...
 
 

@@ -1,4 +1,4 @@
-"""The store for several replicas. The operations themselves are in store.lua."""
+"""The store for several replicas. The operations themselves are in store.lua and traces.lua."""
 
 from importlib.resources import files
 from typing import Any
@@ -8,23 +8,39 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from .records import VERSION, Node, check_version, unavailable
+from .records import VERSION, Node, TraceRecord, check_version, unavailable
 
-_NAMES = ("version", "size", "bodies", "parents", "uses", "item_ids", "items", "documents", "heads", "ages")
-_KEYS = [f"thinkgate:{name}" for name in _NAMES]
+_NAMES = "version size bodies parents uses item_ids items documents heads ages former_owners"
+_TRACE_NAMES = "size documents summaries labels ages by_owner by_name"
 _SECONDS = 5
 
 
-class RedisBackend:
-    """A store in Redis."""
+class _LuaFile:
+    """One Lua file, with its keys and its own connections. Each call is one atomic operation."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, file: str, keys: list[str]) -> None:
         # The one retry replaces a pooled connection that a restart has closed.
         pool = BlockingConnectionPool.from_url(
             url, timeout=_SECONDS, socket_timeout=_SECONDS, socket_connect_timeout=_SECONDS, retry=Retry(NoBackoff(), 1)
         )
-        self._redis = Redis.from_pool(pool)
-        self._script = self._redis.register_script(files(__package__).joinpath("store.lua").read_text())
+        self._redis, self._keys = Redis.from_pool(pool), keys
+        self._script = self._redis.register_script(files(__package__).joinpath(file).read_text())
+
+    async def __call__(self, *arguments: str | bytes | float) -> Any:
+        try:
+            return await self._script(keys=self._keys, args=arguments)
+        except (RedisError, OSError) as error:
+            raise unavailable(type(error).__name__) from None  # its message would show clients the address
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+
+class RedisBackend:
+    """Responses in Redis."""
+
+    def __init__(self, url: str) -> None:
+        self._run = _LuaFile(url, "store.lua", [f"thinkgate:{name}" for name in _NAMES.split()])
 
     async def check(self) -> None:
         check_version(await self._run("version", VERSION), "The Redis store")
@@ -49,14 +65,45 @@ class RedisBackend:
     async def sweep(self, since: float, max_bytes: int) -> bool:
         return bool(await self._run("sweep", since, max_bytes))
 
+    async def adopt(self, owners: dict[str, str]) -> None:
+        await self._run("adopt", *(owner for pair in owners.items() for owner in pair))
+
+    async def former_owners(self, owner: str) -> list[str]:
+        return [former.decode() for former in await self._run("former_owners", owner)]
+
     async def erase_deleted(self) -> None:
         """Redis's own settings decide when its files are written anew."""
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self._run.close()
 
-    async def _run(self, *arguments: str | bytes | float) -> Any:
-        try:
-            return await self._script(keys=_KEYS, args=arguments)
-        except (RedisError, OSError) as error:
-            raise unavailable(type(error).__name__) from None  # its message would show clients the address
+
+class RedisTraces:
+    """Traces in Redis."""
+
+    def __init__(self, url: str) -> None:
+        self._run = _LuaFile(url, "traces.lua", [f"thinkgate:traces:{name}" for name in _TRACE_NAMES.split()])
+
+    async def save(self, record: TraceRecord) -> None:
+        await self._run("save", record.key, record.owner, *record.names, record.summary, record.document)
+
+    async def keys(self, name: str, owner: str | None) -> list[str]:
+        return [key.decode() for key in await self._run("keys", name, *(() if owner is None else (owner,)))]
+
+    async def document(self, key: str) -> bytes | None:
+        return await self._run("document", key) or None
+
+    async def summaries(self, owner: str, since: str, before: str, limit: int) -> list[tuple[str, bytes]]:
+        return [(key.decode(), summary) for key, summary in await self._run("summaries", owner, since, before, limit)]
+
+    async def delete(self, keys: list[str]) -> None:
+        await self._run("delete", *keys)
+
+    async def sweep(self, since: str, max_bytes: int) -> bool:
+        return bool(await self._run("sweep", since, max_bytes))
+
+    async def erase_deleted(self) -> None:
+        """As for responses."""
+
+    async def close(self) -> None:
+        await self._run.close()

@@ -1,20 +1,24 @@
-"""Stored responses as the API sees them. Each belongs to the API key that made it."""
+"""Stored responses as the API sees them. Each belongs to the owner of the API key that made it."""
 
 import asyncio
 import logging
 import time
-from pathlib import Path
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from msgspec.json import encode
-from platformdirs import user_data_path
 
-from ..config.schema import MB, StoreConfig
+from ..config.schema import MB, StoreConfig, TraceConfig
 from ..core.errors import ApiError, SetupError, unsupported
 from ..core.json import Json
 from ..core.offload import offload
-from .database import Database
+from ..core.owners import Owner
+from .backends import backends
 from .records import StoreBackend, chain_of, owned, unavailable
-from .sqlite import SqliteBackend
+from .traces import TraceStore
+
+T = TypeVar("T")
 
 log = logging.getLogger("thinkgate")
 _DAY = 86400
@@ -22,11 +26,13 @@ _SWEEP_EVERY = 60.0
 
 
 class Store:
-    """The responses in a backend, with their retention and their size cap."""
+    """The responses in a backend, with their retention and their size cap. `traces` are kept beside them."""
 
-    def __init__(self, config: StoreConfig) -> None:
+    def __init__(self, config: StoreConfig, traces: TraceConfig) -> None:
         self._config = config
-        self._backend = _backend(config.url)
+        self._backend, trace_backend = backends(config.url)
+        self.traces = TraceStore(trace_backend, traces)
+        self._unadopted: dict[str, str] = {}
         self._max_bytes = int(config.max_mb * MB)
         self._unswept = 0
 
@@ -51,56 +57,80 @@ class Store:
             raise unavailable(error) from None
         return self._backend
 
-    async def save(self, owner: str, items: list[Json], size: int, response: Json) -> None:
+    async def save(self, owner: Owner, items: list[Json], size: int, response: Json) -> None:
         """`items` is the whole conversation that led to the response, and `size` is that of its JSON."""
         assert self._backend
-        nodes = await offload(size, lambda: chain_of(owner, items + response["output"]))
+        nodes = await offload(size, lambda: chain_of(owner.id, items + response["output"]))
         document = encode(response)
-        await self._backend.save(owned(owner, response["id"]), document, nodes, time.time())
+        await self._backend.save(owned(owner.id, response["id"]), document, nodes, time.time())
         self._unswept += len(document) + sum(len(node.body) for node in nodes)
         if self._unswept > self._max_bytes // 100:
             self._unswept = 0
             await self._backend.sweep(self._since(), self._max_bytes)
 
-    async def document(self, owner: str, response_id: str) -> bytes:
-        found = await (await self.ready("store")).document(owned(owner, response_id), self._since())
-        if found is None:
+    async def document(self, owner: Owner, response_id: str) -> bytes:
+        backend = await self.ready("store")
+        if (found := await self._find(owner, response_id, lambda name: backend.document(name, self._since()))) is None:
             raise _missing(response_id)
         return found
 
-    async def conversation(self, owner: str, response_id: str, param: str | None = None) -> list[tuple[str, bytes]]:
+    async def conversation(self, owner: Owner, response_id: str, param: str | None = None) -> list[tuple[str, bytes]]:
         """Every item up to the end of the response, each with a key that is unique in the conversation."""
-        chain = await (await self.ready(param or "store")).chain(owned(owner, response_id), self._since())
-        if chain is None:
+        backend = await self.ready(param or "store")
+        if (chain := await self._find(owner, response_id, lambda name: backend.chain(name, self._since()))) is None:
             raise _missing(response_id, param)
         return chain
 
-    async def item(self, owner: str, item_id: str) -> bytes:
-        found = await (await self.ready("item_reference")).item(owned(owner, item_id))
-        if found is None:
+    async def item(self, owner: Owner, item_id: str) -> bytes:
+        if (found := await self._find(owner, item_id, (await self.ready("item_reference")).item)) is None:
             raise ApiError(404, f"No stored item has the id '{item_id[:200]}'.", code="item_not_found", param="input")
         return found
 
-    async def delete(self, owner: str, response_id: str) -> None:
-        backend = await self.ready("store")
-        if not await backend.delete(owned(owner, response_id), self._since()):
+    async def delete(self, owner: Owner, response_id: str) -> None:
+        """Deletes the response, and its trace."""
+        backend, owners = await self.ready("store"), await self.ids_of(owner)
+        if not any([await backend.delete(owned(each, response_id), self._since()) for each in owners]):
             raise _missing(response_id)
         await backend.erase_deleted()
+        await self.traces.delete(response_id, owners)
+
+    async def ids_of(self, owner: Owner) -> list[str]:
+        """The owner's id, and that of every key that it has had."""
+        remembered = await self._backend.former_owners(owner.id) if self._backend and owner.name else ()
+        return [*dict.fromkeys((owner.id, *owner.former_ids, *remembered))]
+
+    async def adopt(self, owners: list[Owner]) -> None:
+        """Gives each name, for good, what its keys stored before they had it. If the store is down, that waits."""
+        self._unadopted |= {former: owner.id for owner in owners for former in owner.former_ids}
+        if self._backend and (adopting := self._unadopted.copy()):
+            with suppress(ApiError, SetupError):
+                await self._backend.adopt(adopting)
+                self._unadopted = dict(self._unadopted.items() - adopting.items())
 
     async def keep_tidy(self) -> None:
         while self._backend:
             try:
                 backend = await self.ready("store")
+                await self.adopt([])
                 while await backend.sweep(self._since(), self._max_bytes):
                     pass
                 await backend.erase_deleted()
-            except ApiError as error:
+                await self.traces.tidy()
+            except (ApiError, SetupError) as error:
                 log.debug("%s", error)
             await asyncio.sleep(_SWEEP_EVERY)
 
     async def close(self) -> None:
         if self._backend:
             await self._backend.close()
+        await self.traces.close()
+
+    async def _find(self, owner: Owner, name: str, look_up: Callable[[str], Awaitable[T | None]]) -> T | None:
+        if (found := await look_up(owned(owner.id, name))) is None:
+            for former in (await self.ids_of(owner))[1:]:
+                if (found := await look_up(owned(former, name))) is not None:
+                    break
+        return found
 
     def _since(self) -> float:
         return time.time() - self._config.retention_days * _DAY
@@ -109,18 +139,3 @@ class Store:
 def _missing(response_id: str, param: str | None = None) -> ApiError:
     message = f"No stored response has the id '{response_id[:200]}'. It may have expired, or been deleted."
     return ApiError(404, message, code="previous_response_not_found" if param else "response_not_found", param=param)
-
-
-def _backend(url: str | None) -> StoreBackend | None:
-    if url == "none":
-        return None
-    if url is None or "://" not in url:
-        return SqliteBackend(Database(Path(url or user_data_path("thinkgate", appauthor=False) / "responses.db")))
-    try:
-        from .redis import RedisBackend
-    except ImportError:
-        raise SetupError('a Redis store needs the redis extra: pip install ".[redis]" in the checkout') from None
-    try:
-        return RedisBackend(url)
-    except ValueError:
-        raise SetupError("store: this is not a valid Redis URL") from None

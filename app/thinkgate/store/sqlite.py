@@ -1,11 +1,21 @@
 """Responses in SQLite, which is the default store."""
 
 import sqlite3
+from pathlib import Path
 
-from .database import Database
+from .database import Database, size_of
 from .records import Node
 
 _SWEEP_BATCH = 100
+_SCHEMA = (
+    "CREATE TABLE nodes (key TEXT PRIMARY KEY, parent TEXT NOT NULL, item_id TEXT NOT NULL, body BLOB NOT NULL)",
+    "CREATE INDEX nodes_by_parent ON nodes (parent)",
+    "CREATE INDEX nodes_by_item ON nodes (item_id)",
+    "CREATE TABLE responses (id TEXT PRIMARY KEY, head TEXT NOT NULL, created REAL NOT NULL, document BLOB NOT NULL)",
+    "CREATE INDEX responses_by_head ON responses (head)",
+    "CREATE INDEX responses_by_age ON responses (created)",
+    "CREATE TABLE former_owners (former TEXT PRIMARY KEY, owner TEXT NOT NULL)",
+)
 _CHAIN = """
     WITH RECURSIVE chain (key, parent, depth) AS (
         SELECT key, parent, 0 FROM nodes WHERE key = ?
@@ -18,8 +28,8 @@ _IN_USE = "SELECT 1 FROM nodes WHERE parent = :key UNION ALL SELECT 1 FROM respo
 class SqliteBackend:
     """A store in one SQLite file."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, _SCHEMA)
 
     async def check(self) -> None:
         await self._database.check()
@@ -62,12 +72,20 @@ class SqliteBackend:
             ).fetchall()
             for position, (response_id, created) in enumerate(oldest[:_SWEEP_BATCH]):
                 is_newest = position == len(oldest) - 1
-                if created >= since and (is_newest or _size(db) <= max_bytes):
+                if created >= since and (is_newest or size_of(db) <= max_bytes):
                     return False
                 self._remove(db, response_id)
             return len(oldest) > _SWEEP_BATCH
 
         return await self._database.write(sweep)
+
+    async def adopt(self, owners: dict[str, str]) -> None:
+        statement = "INSERT OR REPLACE INTO former_owners VALUES (?, ?)"
+        await self._database.write(lambda db: db.executemany(statement, owners.items()).rowcount)
+
+    async def former_owners(self, owner: str) -> list[str]:
+        query = "SELECT former FROM former_owners WHERE owner = ?"
+        return await self._database.read(lambda db: [former for (former,) in db.execute(query, (owner,))])
 
     async def erase_deleted(self) -> None:
         await self._database.erase_deleted()
@@ -90,10 +108,3 @@ class SqliteBackend:
             key = parent
         self._database.note_deletion()
         return float(created)
-
-
-def _size(db: sqlite3.Connection) -> int:
-    pages, free, page_size = (
-        db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
-    )
-    return int((pages - free) * page_size)

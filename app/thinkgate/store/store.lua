@@ -1,6 +1,6 @@
 -- Every operation of the Redis store. It is one script, so that each operation is atomic across replicas.
 -- ARGV[1] names the operation, and the rest are its arguments.
-local version, size, bodies, parents, uses, item_ids, items, documents, heads, ages = unpack(KEYS)
+local version, size, bodies, parents, uses, item_ids, items, documents, heads, ages, former_owners = unpack(KEYS)
 local call = redis.call
 local SWEEP_BATCH = 100
 
@@ -82,6 +82,19 @@ function operations.delete(id, since)
   local existed = alive(id, since)
   remove(id)
   return existed and 1 or 0
+end
+
+-- Former owners follow in ARGV, each before the owner that it has become.
+function operations.adopt()
+  for at = 2, #ARGV, 2 do call('HSET', former_owners, ARGV[at], ARGV[at + 1]) end
+end
+
+function operations.former_owners(owner)
+  local found, all = {}, call('HGETALL', former_owners)
+  for at = 1, #all, 2 do
+    if all[at + 1] == owner then found[#found + 1] = all[at] end
+  end
+  return found
 end
 
 function operations.sweep(since, max_bytes)

@@ -109,12 +109,13 @@ class Cursor:
         "_text",
         "ended",
         "hit_eof",
+        "recorded_from",
         "truncated",
     )
 
     def __init__(self) -> None:
         self._text = ""
-        self._at = self._mark = self._received = 0
+        self._at = self._mark = self._received = self.recorded_from = 0
         self._recording: list[str] | None = None
         self._sink: Sink | None = None  # where text goes, while a reader waits in a `stream_*` method
         self._shortcut: Callable[[str], object] | None = None  # true for a delta that the reader must look at
@@ -244,6 +245,7 @@ class Cursor:
     def record(self) -> None:
         """Starts to keep consumed text, in case it has to be given back."""
         self._recording, self._mark, self.hit_eof = [], self._at, False
+        self.recorded_from = self.position
 
     def recorded(self) -> str:
         """Stops recording, and returns what was consumed meanwhile."""

@@ -39,7 +39,7 @@ class Parser:
         schemas = {function["name"]: function.get("parameters") for function in functions}
         expects_calls = tools is None or bool(schemas)
         self._cursor = Cursor()
-        self._output = Output(format, expects_calls=expects_calls, whole_calls=whole_calls)
+        self._output = self._new_output(format, expects_calls, whole_calls)
         mode = starting_mode(prompt, format)
         self._state = ReaderState(
             format, self._cursor, self._output, schemas, expects_calls, mode, prompt[-200:].rstrip()
@@ -70,6 +70,9 @@ class Parser:
     def prefill(self, text: str) -> None:
         """Reads the part of the turn that the client wrote. Only a call that it leaves open is reported."""
         self._prefill([text])
+
+    def _new_output(self, format: Format, expects_calls: bool, whole_calls: bool) -> Output:
+        return Output(format, expects_calls=expects_calls, whole_calls=whole_calls)
 
     def _prefill(self, pieces: Iterable[str]) -> None:
         self._state.in_prefill = True

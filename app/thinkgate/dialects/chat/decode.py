@@ -156,6 +156,9 @@ def _tools(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
     for at, tool in enumerate(body.tools):
         if (kind := tool.get("type", "function")) not in ("function", "custom"):
             raise unsupported(f"tools[{at}].type", "this route takes only function tools and custom tools")
+        if kind not in tool:
+            shape = f'{{"type": "{kind}", "{kind}": {{"name": ...}}}}'
+            raise bad_request(f"On Chat Completions, write 'tools[{at}]' as {shape}.", f"tools[{at}].{kind}")
         is_custom = kind == "custom" and isinstance(tool.get(kind), dict)
         tools.append(function_tool(as_function(tool[kind]) if is_custom else tool.get(kind), f"tools[{at}].{kind}"))
     match body.tool_choice:

@@ -18,10 +18,12 @@ class ChatDialect(OpenAIDialect):
         self._reasoning_fields = ("reasoning_content", "reasoning") if reasoning_field == "both" else (reasoning_field,)
 
     def routes(self) -> list[Route]:
-        return [Route("POST", "/v1/chat/completions", self._complete, "Create a chat completion", ChatBody)]
+        return [
+            Route("POST", "/v1/chat/completions", self._complete, "Create a chat completion", ChatBody, is_traced=True)
+        ]
 
     async def _complete(self, incoming: Incoming) -> Exchange:
-        body, request = await read_chat(incoming)
+        body, request = await _read(incoming)
         style = ReplyStyle(
             reasoning_fields=self._reasoning_fields if body.shows_reasoning else (),
             as_function_call=bool(body.functions),
@@ -31,6 +33,6 @@ class ChatDialect(OpenAIDialect):
         return Exchange(request, (ChunkEncoder if request.stream else CompletionEncoder)(request, style))
 
 
-async def read_chat(incoming: Incoming) -> tuple[ChatBody, Request]:
+async def _read(incoming: Incoming) -> tuple[ChatBody, Request]:
     body, size = await read_body(ChatBody, incoming), len(incoming.body)
     return body, await offload(size, lambda: decode(body, size), is_light=True)

@@ -57,6 +57,7 @@ class ChunkEncoder(StreamEncoder):
 
     def __init__(self, request: Request, style: ReplyStyle) -> None:
         self._identity = _identity(request, "chat.completion.chunk")
+        self.reply_id = self._identity["id"]
         start = b"data: " + encode(self._identity | ({"usage": None} if style.include_usage else {}))[:-1]
         self._starts = [b'%s,"choices":[{"index":%d,"delta":{' % (start, index) for index in range(request.n)]
         self._style = style
@@ -151,7 +152,8 @@ class CompletionEncoder(Encoder):
     """The encoder of a reply that is not streamed. It keeps the events, and folds them at the end."""
 
     def __init__(self, request: Request, style: ReplyStyle) -> None:
-        self._request, self._style = request, style
+        self._request, self._style, self._identity = request, style, _identity(request, "chat.completion")
+        self.reply_id = self._identity["id"]
         self._events: list[list[Event]] = [[] for _ in range(request.n)]
 
     def encode(self, index: int, events: list[Event]) -> bytes:
@@ -160,7 +162,7 @@ class CompletionEncoder(Encoder):
 
     async def close(self, usage: Usage) -> bytes:
         choices = [{"index": index} | self._choice(events) for index, events in enumerate(self._events)]
-        return encode(_identity(self._request, "chat.completion") | {"choices": choices, "usage": _usage(usage)})
+        return encode(self._identity | {"choices": choices, "usage": _usage(usage)})
 
     def _choice(self, events: list[Event]) -> Json:
         finish = next(event for event in reversed(events) if isinstance(event, Finish))

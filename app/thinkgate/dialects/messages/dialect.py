@@ -21,7 +21,7 @@ class MessagesDialect(Dialect):
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", "/v1/messages", self._create, "Create a message", MessagesBody),
+            Route("POST", "/v1/messages", self._create, "Create a message", MessagesBody, is_traced=True),
             Route("POST", "/v1/messages/count_tokens", self._count, "Count a message's input tokens", MessagesBody),
         ]
 

@@ -48,8 +48,8 @@ class MessageEncoder(StreamEncoder):
 
     def __init__(self, request: Request, *, shows_reasoning: bool, warms_cache: bool) -> None:
         self._streams, self._shows_reasoning, self._warms_cache = request.stream, shows_reasoning, warms_cache
-        self._identity = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
-        self._identity["model"] = request.model
+        self.reply_id = f"msg_{secrets.token_hex(12)}"
+        self._identity = {"id": self.reply_id, "type": "message", "role": "assistant", "model": request.model}
         self._call_ids = {call.id for turn in request.turns for call in turn.calls}
         self._block: OpenBlock | None = None
         self._index = -1

@@ -33,7 +33,7 @@ class CompactionEncoder(Encoder):
     """The encoder of a compacted conversation. `items` is the conversation before."""
 
     def __init__(self, items: list[Json]) -> None:
-        self._items = items
+        self._items, self.reply_id = items, f"resp_{secrets.token_hex(16)}"
         self._events: list[Event] = []
 
     def encode(self, index: int, events: list[Event]) -> bytes:
@@ -48,7 +48,7 @@ class CompactionEncoder(Encoder):
         output = [*filter(None, map(_kept, self._items)), compaction]
         return encode(
             {
-                "id": f"resp_{secrets.token_hex(16)}",
+                "id": self.reply_id,
                 "object": "response.compaction",
                 "created_at": int(time.time()),
                 "output": [{"id": f"item_{secrets.token_hex(16)}"} | item for item in output],

@@ -41,9 +41,11 @@ class ResponsesDialect(OpenAIDialect):
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", "/v1/responses", self._create, "Create a response", ResponsesBody),
+            Route("POST", "/v1/responses", self._create, "Create a response", ResponsesBody, is_traced=True),
             Route("POST", "/v1/responses/input_tokens", self._count, "Count a response's input tokens", ResponsesBody),
-            Route("POST", "/v1/responses/compact", self._compact, "Compact a conversation", ResponsesBody),
+            Route(
+                "POST", "/v1/responses/compact", self._compact, "Compact a conversation", ResponsesBody, is_traced=True
+            ),
             Route("GET", "/v1/responses/{response_id}", self._retrieve, "Get a stored response"),
             Route("DELETE", "/v1/responses/{response_id}", self._delete, "Delete a stored response"),
             Route("GET", "/v1/responses/{response_id}/input_items", self._input_items, "List its input"),

@@ -41,6 +41,7 @@ class ResponseEncoder(StreamEncoder):
         self._streams, self._shows_reasoning = body.stream, body.shows_reasoning
         self._writer = EventWriter(streams=body.stream)
         self._response = new_response(body) | {"store": keep is not None}
+        self.reply_id = str(self._response["id"])
         self._output: list[Json] = []
         self._item: Item | None = None
         self._logprobs: list[Json] = []

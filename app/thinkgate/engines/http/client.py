@@ -1,4 +1,4 @@
-"""HTTP to one engine. Only what is built here is sent: no header of a client's ever reaches it."""
+"""HTTP to one engine. Of a client's headers, only the two in core/context.py ever reach it."""
 
 import ssl
 import time
@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from ...config.schema import ModelConfig
 from ...core.completion import Delta
+from ...core.context import engine_headers
 from ...core.errors import SetupError
 from ...core.json import Json
 from . import failures
@@ -118,7 +119,8 @@ class EngineClient:
     @asynccontextmanager
     async def relay(self, method: str, target: str, content: bytes, content_type: str) -> AsyncIterator[httpx.Response]:
         """Sends a request as it is, and gives the response while its body is still to come."""
-        headers, url = self._headers | {"content-type": content_type}, httpx.URL(self._base + target)
+        headers, url = httpx.Headers(self._headers | {"content-type": content_type}), httpx.URL(self._base + target)
+        headers.update(engine_headers())
         timeout = {"read": self._timeouts.first_token}
         request = httpx.Request(method, url, headers=headers, content=content, extensions={"timeout": timeout})
         try:
@@ -135,11 +137,11 @@ class EngineClient:
 
     async def _send(self, path: str, body: Json | None, wait: float) -> ResponseBody:
         """httpx's request and response would cost a tenth of a short reply, so this writes the request out itself."""
+        head = self._head("GET" if body is None else "POST", path) + header_lines(engine_headers())
         if body is None:
-            return await self._transport.send((self._head("GET", path), b"\r\n"), wait)
+            return await self._transport.send((head, b"\r\n"), wait)
         content = msgspec.json.encode(body)
-        head = b"%scontent-length: %d\r\n\r\n" % (self._head("POST", path), len(content))
-        return await self._transport.send((head, content), wait)
+        return await self._transport.send((b"%scontent-length: %d\r\n\r\n" % (head, len(content)), content), wait)
 
     async def _read(self, response: ResponseBody) -> bytes:
         data = bytearray()

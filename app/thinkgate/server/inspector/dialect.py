@@ -1,86 +1,79 @@
-"""The inspector: a static page, and a route that streams one request's prompt, raw text and events back to it.
+"""The page's own route. It runs a request of any API, and streams its prompt, its raw text and its events."""
 
-Nothing is recorded, so the page can show only what it asked for itself.
-"""
-
-import base64
-import hashlib
-import re
+from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.resources import files
 
-from fastapi import APIRouter, Response
-from fastapi.responses import HTMLResponse
 from msgspec import json, structs
-from msgspec.structs import replace
 from sse_starlette import ServerSentEvent
 
-from ...core.errors import ApiError
+from ...core.errors import ApiError, bad_request
 from ...core.events import Event, Preparation, Usage
 from ...core.json import Json
-from ...dialects.base import Exchange, Incoming, Route, StreamEncoder
-from ...dialects.chat.dialect import read_chat
+from ...core.offload import offload
+from ...dialects.base import Dialect, Exchange, Incoming, Route, StreamEncoder
+from ...dialects.bodies import read_json
+from ...dialects.guessing import route_of
 from ...dialects.openai import OpenAIDialect
 
 
 class InspectorDialect(OpenAIDialect):
-    """The page's own API: a Chat Completions body goes in, and the pipeline's events come out as they are."""
+    """The query may give the body's `route`, and a `model` to use in place of its own. Nothing is stored."""
 
     prefixes = ("/inspect",)
+
+    def __init__(self, apis: Sequence[Dialect]) -> None:
+        self._routes = {route.path: route for api in apis for route in api.routes() if route.is_traced}
 
     def routes(self) -> list[Route]:
         return [Route("POST", "/inspect", self._inspect, "Stream what the inspector shows of a request")]
 
     async def _inspect(self, incoming: Incoming) -> Exchange:
-        _, request = await read_chat(incoming)
-        return Exchange(replace(request, stream=True, traced=True, n=1), TraceEncoder())
+        path, model = incoming.query.get("route"), incoming.query.get("model")
+        path = path or await offload(len(incoming.body), lambda: route_of(read_json(incoming.body)))
+        if path not in self._routes:
+            raise bad_request(f"'route' must be one of {', '.join(self._routes)}.", "route")
+
+        async def only_model() -> str:
+            return model or await incoming.only_model()
+
+        exchange = await self._routes[path].handle(structs.replace(incoming, only_model=only_model))
+        assert isinstance(exchange, Exchange)
+        model = model or exchange.request.model
+        request = structs.replace(exchange.request, model=model, inspected=True, recorded=True, n=1)
+        return Exchange(request, InspectorEncoder({"model": model, "route": path}))
 
 
-class TraceEncoder(StreamEncoder):
-    """The encoder for the page. It sends the prompt, and then each event under the name of its class."""
+class InspectorEncoder(StreamEncoder):
+    """Sends the prompt, then each event under the name of its class, and at the end what a trace would hold."""
 
-    def __init__(self) -> None:
-        self._unsent_prompt = b""
+    def __init__(self, facts: Json) -> None:
+        self._facts = facts
+        self._preparation: Preparation | None = None
 
     def prepared(self, preparation: Preparation) -> None:
-        facts = {"engine": preparation.engine, "format": preparation.format, "thinking": preparation.thinking}
-        self._unsent_prompt = _event("Prompt", facts | {"text": preparation.prompt.text})
+        self._facts, self._preparation = self._facts | preparation.facts(), preparation
 
     def open(self) -> bytes:
-        return self.encode(0, []) or self.heartbeat()
+        if self._preparation is None:
+            return self.heartbeat()
+        return _event("Prompt", self._facts | {"text": self._preparation.prompt.text})
 
     def encode(self, index: int, events: list[Event]) -> bytes:
-        prompt, self._unsent_prompt = self._unsent_prompt, b""
-        return prompt + b"".join(_event(type(event).__name__, structs.asdict(event)) for event in events)
+        return b"".join(_event(type(event).__name__, structs.asdict(event)) for event in events)
 
     def heartbeat(self) -> bytes:
         return _event("Heartbeat", {})
 
     async def close(self, usage: Usage) -> bytes:
-        return _event("Usage", asdict(usage))
+        return _event("Usage", asdict(usage)) + await self._report()
 
     async def fail(self, error: ApiError, usage: Usage) -> bytes:
-        return _event("Error", {"message": error.message})
+        return _event("Error", {"message": error.message}) + await self._report()
+
+    async def _report(self) -> bytes:
+        report = self._preparation and self._preparation.report
+        return _event("Report", await report()) if report else b""
 
 
 def _event(kind: str, fields: Json) -> bytes:
     return ServerSentEvent(json.encode({"type": kind} | fields).decode(), sep="\n").encode()
-
-
-def page_route() -> APIRouter:
-    router = APIRouter()
-    page = files(__package__).joinpath("static", "index.html").read_text(encoding="utf-8")
-    sources = ("default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'")
-    policy = "; ".join((*sources, _own(page, "script"), _own(page, "style")))
-
-    @router.get("/")
-    async def show() -> Response:
-        return HTMLResponse(page, headers={"content-security-policy": policy})
-
-    return router
-
-
-def _own(page: str, tag: str) -> str:
-    """Lets the browser run the page's own script or style, and no other."""
-    text = re.findall(f"<{tag}>(.*?)</{tag}>", page, re.DOTALL)[0]
-    return f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

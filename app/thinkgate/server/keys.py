@@ -1,0 +1,28 @@
+"""The API keys that are accepted, and the owner that each one stands for."""
+
+from collections.abc import Iterable
+
+from ..config.schema import ApiKey
+from ..core.owners import Owner, id_of_key, named_owner
+
+_EVERYONE = Owner()
+
+
+class Keys:
+    """The keys of one configuration. They are looked up by their hashes, so the time taken says nothing of a key."""
+
+    def __init__(self, keys: list[ApiKey]) -> None:
+        ids = [(id_of_key(key.key.get_secret_value().encode()), key.name) for key in keys]
+        self._owners = {key_id: Owner(key_id) for key_id, _ in ids}
+        by_name: dict[str, list[str]] = {}
+        for key_id, name in ids:
+            if name:
+                by_name.setdefault(name, []).append(key_id)
+        self.named = [named_owner(name, key_ids) for name, key_ids in by_name.items()]
+        self._owners |= {key_id: owner for owner in self.named for key_id in owner.former_ids}
+
+    def admit(self, sent: Iterable[bytes]) -> tuple[Owner | None, bytes]:
+        """The first of a client's keys that is accepted, after its owner. The owner is None if there is no such key."""
+        if not self._owners:
+            return _EVERYONE, next(iter(sent), b"")
+        return next(((owner, key) for key in sent if (owner := self._owners.get(id_of_key(key)))), (None, b""))

@@ -1,0 +1,75 @@
+"""Traces in SQLite. In a file of their own, they neither delay responses nor count against their size."""
+
+import os
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from .database import Database, size_of
+from .records import TraceRecord
+
+_SWEEP_BATCH = 100
+_SCHEMA = (
+    "CREATE TABLE traces (key TEXT PRIMARY KEY, owner TEXT, request_id TEXT, reply_id TEXT, "
+    "summary BLOB, document BLOB)",
+    "CREATE INDEX traces_by_owner ON traces (owner, key)",
+    "CREATE INDEX traces_by_request ON traces (request_id)",
+    "CREATE INDEX traces_by_reply ON traces (reply_id)",
+)
+_KEYS = """
+    SELECT key FROM traces WHERE (key = :name OR request_id = :name OR reply_id = :name)
+    AND (:owner IS NULL OR owner = :owner) ORDER BY key DESC LIMIT 100
+"""
+_SUMMARIES = "SELECT key, summary FROM traces WHERE owner = ? AND key >= ? AND key < ? ORDER BY key DESC LIMIT ?"
+
+
+class SqliteTraces:
+    """The traces in one file, which is made only when the first is saved."""
+
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, _SCHEMA)
+
+    async def save(self, record: TraceRecord) -> None:
+        row = (record.key, record.owner, *record.names, record.summary, record.document)
+        await self._database.write(lambda db: db.execute("INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?)", row).rowcount)
+
+    async def keys(self, name: str, owner: str | None) -> list[str]:
+        return [key for (key,) in await self._rows(_KEYS, {"name": name, "owner": owner})]
+
+    async def document(self, key: str) -> bytes | None:
+        rows = await self._rows("SELECT document FROM traces WHERE key = ?", (key,))
+        return rows[0][0] if rows else None
+
+    async def summaries(self, owner: str, since: str, before: str, limit: int) -> list[tuple[str, bytes]]:
+        return await self._rows(_SUMMARIES, (owner, since, before, limit))
+
+    async def delete(self, keys: list[str]) -> None:
+        await self._database.write(lambda db: [self._remove(db, key) for key in keys])
+
+    async def sweep(self, since: str, max_bytes: int) -> bool:
+        def sweep(db: sqlite3.Connection) -> bool:
+            oldest = [key for (key,) in db.execute("SELECT key FROM traces ORDER BY key LIMIT ?", (_SWEEP_BATCH + 1,))]
+            for key in oldest[:_SWEEP_BATCH]:
+                if key >= since and (key == oldest[-1] or size_of(db) <= max_bytes):
+                    return False
+                self._remove(db, key)
+            return len(oldest) > _SWEEP_BATCH
+
+        return self._exists() and await self._database.write(sweep)
+
+    async def erase_deleted(self) -> None:
+        if self._exists():
+            await self._database.erase_deleted()
+
+    async def close(self) -> None:
+        await self._database.close()
+
+    def _exists(self) -> bool:
+        return os.path.exists(self._database.path)  # noqa: PTH110 (Path.exists raises if the folder is closed to us)
+
+    async def _rows(self, query: str, values: Any) -> list[Any]:
+        return await self._database.read(lambda db: db.execute(query, values).fetchall()) if self._exists() else []
+
+    def _remove(self, db: sqlite3.Connection, key: str) -> int:
+        self._database.note_deletion()
+        return db.execute("DELETE FROM traces WHERE key = ?", (key,)).rowcount

@@ -1,0 +1,53 @@
+"""What a release stored opens whole. The files in released_stores/ were written by one, and are never edited."""
+
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import redis
+
+from tests.support.servers import root_of, sdk
+
+STORES = Path(__file__).with_name("released_stores")
+
+
+def load(url, name):
+    """Fills a store, and gives its responses, the oldest first."""
+    if "://" in url:
+        with redis.Redis.from_url(url) as server:
+            for line in (STORES / f"{name}.redis.jsonl").read_bytes().splitlines():
+                server.execute_command(*json.loads(line))
+            return [json.loads(server.hget("thinkgate:documents", id)) for id in server.zrange("thinkgate:ages", 0, -1)]
+    with closing(sqlite3.connect(url)) as db:
+        db.executescript((STORES / f"{name}.sql").read_text())
+        return [json.loads(document) for (document,) in db.execute("SELECT document FROM responses ORDER BY created")]
+
+
+async def opens_whole(client, engine, documents):
+    first, last = documents
+    assert [
+        (await client.responses.with_raw_response.retrieve(each["id"])).http_response.json() for each in documents
+    ] == documents
+    listed = [item.type async for item in client.responses.input_items.list(last["id"], order="asc")]
+    assert listed == ["message", "reasoning", "function_call", "function_call_output"]
+    await client.responses.create(model="m", input="And now?", previous_response_id=last["id"])
+    assert all(text in engine.prompts[0] for text in ("Weather?", "Why.", "Oslo", "18", "Sunny."))
+    await client.responses.create(model="m", input=[{"role": "user", "content": "Hi"}, {"id": last["output"][0]["id"]}])
+    assert "Sunny." in engine.prompts[1]
+    await client.responses.delete(first["id"])
+    assert (await client.responses.retrieve(last["id"])).output_text == "Sunny."
+
+
+async def test_a_store_from_a_gateway_with_no_keys(start, engine, tmp_path):
+    documents = load(url := str(tmp_path / "old.db"), "store_version_1")
+    await opens_whole(await start({"store": {"url": url, "retention_days": 1e6}}), engine, documents)
+
+
+@pytest.mark.parametrize("key", ["released-key", {"name": "ann", "key": "released-key"}], ids=["bare", "named"])
+async def test_a_store_that_a_key_wrote(start, engine, url, key):
+    documents = load(url, "keyed_version_1")
+    gateway = await start({"store": {"url": url, "retention_days": 1e6}, "api_keys": [key], "traces": "all"})
+    async with sdk(root_of(gateway), "released-key") as client:
+        await opens_whole(client, engine, documents)

@@ -1,0 +1,74 @@
+"""Named keys, and the headers that tie an engine's request to a client's."""
+
+import json
+import logging
+from contextlib import suppress
+
+import openai
+import pytest
+from pydantic import ValidationError
+
+from tests.support.samples import HELLO
+from tests.support.servers import call, root_of, sdk
+from thinkgate.config.schema import Config
+
+PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+
+
+def named(name, key):
+    return {"name": name, "key": key}
+
+
+async def test_the_log_and_the_metrics_have_the_name_the_finish_and_the_replys_id(start, caplog):
+    caplog.set_level(logging.INFO, "thinkgate.requests")
+    client = await start({"api_keys": [named("ann", "unused")]})
+    reply = await client.chat.completions.create(model="m", messages=HELLO)
+    metrics = (await call(client, "GET", "/metrics", headers={"authorization": "Bearer unused"})).text
+    line = json.loads(caplog.records[0].message)
+    assert (line["key"], line["finish"], line["reply_id"]) == ("ann", "stop", reply.id)
+    assert 'tokens_total{key="ann",kind="answer",model="m"} 2' in metrics and 'requests_total{key="ann"' in metrics
+
+
+async def test_responses_survive_naming_and_rotating_a_key(start, url):
+    async def stored(keys, key):
+        async with sdk(root_of(await start({"store": url, "api_keys": keys})), key) as client:
+            return (await client.responses.create(model="m", input="Hi")).id
+
+    async def readable(gateway, key, ids):
+        found = []
+        async with sdk(root_of(gateway), key) as client:
+            for id in ids:
+                with suppress(openai.NotFoundError):
+                    found.append((await client.responses.retrieve(id)).id)
+        return found
+
+    ids = [await stored(["old"], "old"), await stored([named("ann", "old"), named("ann", "new")], "new")]
+    rotated = await start({"store": url, "api_keys": [named("ann", "newest"), named("bob", "bobs"), "ann"]})
+    assert [await readable(rotated, key, ids) for key in ("newest", "bobs", "ann")] == [ids, [], []]
+
+
+def test_one_key_cannot_have_two_names():
+    with pytest.raises(ValidationError, match="ann and bob have the same key"):
+        Config.model_validate(
+            {"models": {"m": {"upstream": "http://a"}}, "api_keys": [named("ann", "k"), named("bob", "k")]}
+        )
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [("/v1/chat/completions", {"messages": HELLO, "n": 2}), ("/v1/completions", {"prompt": "Hi"})]
+)
+@pytest.mark.parametrize("parent", [PARENT, "junk"])
+async def test_only_the_request_id_and_a_valid_traceparent_reach_the_engine(client, engine, path, body, parent):
+    headers = {
+        "traceparent": parent,
+        "x-request-id": "mine",
+        "cookie": "a=b",
+        "tracestate": "a=b",
+        "authorization": "Bearer k",
+    }
+    await call(client, "POST", path, json=body | {"stream": True, "stream_options": {}}, headers=headers)
+    sent = [headers for headers, seen in zip(engine.headers, engine.paths, strict=True) if seen == "/v1/completions"]
+    ids = {headers.pop("x-request-id") for headers in sent}
+    assert len(ids) == body.get("n", 1) and all(id.startswith("mine-") for id in ids)
+    assert sent[0].pop("traceparent", None) == (PARENT if parent == PARENT else None)
+    assert sent[0].keys() == {"host", "content-type", "content-length", "accept-encoding", "user-agent"}

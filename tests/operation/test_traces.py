@@ -1,0 +1,196 @@
+"""Traces, which behave the same in SQLite and in Redis."""
+
+import asyncio
+import json
+import sqlite3
+from contextlib import closing, suppress
+
+import openai
+import pytest
+
+from tests.support.client import ask
+from tests.support.samples import CALLS, CHATML, HELLO, WEATHER
+from tests.support.servers import call, eventually, root_of, run, sdk, serving
+
+CALL = CALLS["hermes"]
+KEYS = [{"name": "ann", "key": "key-ann"}, "key-bob"]
+BODIES = {
+    "/v1/chat/completions": {"messages": HELLO},
+    "/v1/responses": {"input": "Hi", "store": False},
+    "/v1/messages": {"messages": HELLO},
+}
+# Each: how the engine goes, and the kinds of problem.
+FAILURES = [
+    ({"text": CALL[:-20], "finish": "length"}, ["cut"]),
+    ({"text": "<think>Wh", "finish": "length"}, ["cut"]),
+    ({"text": CALL.replace('"Oslo"', "Os")}, ["malformed"]),
+    ({"text": CALL.replace("}}", ",}}")}, ["recovered"]),
+    ({"text": CALL.replace("2}", '"two"}')}, ["off_schema"]),
+    ({"text": CALL.replace("weather", "other")}, ["off_schema"]),
+    ({"text": "Half", "drop": True, "gap": 0.005}, ["error"]),
+    ({"status": 500, "error": {}}, ["error"]),
+]
+
+
+async def get(client, path):
+    return await call(client, "GET", path, headers={"authorization": f"Bearer {client.api_key}"})
+
+
+async def listed(client, count, query=""):
+    """The listing, once it has so many traces."""
+
+    async def has_them():
+        return len((await get(client, "/traces?limit=100")).json()["data"]) >= count
+
+    await eventually(has_them)
+    return (await get(client, f"/traces?{query}")).json()["data"]
+
+
+async def newest(client, count=1):
+    return (await get(client, f"/traces/{(await listed(client, count))[0]['id']}")).json()
+
+
+@pytest.mark.parametrize("route", BODIES)
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_trace_has_the_request_as_written_the_prompt_the_raw_text_and_the_reply(start, engine, route, stream):
+    client = await start({"traces": "all"})
+    engine.writes(raw := "<think>Why.</think>So.")
+    body = json.dumps(BODIES[route] | {"stream": stream}, indent=1)[:-1] + ',"temperature": 1.0}'
+    reply = await call(client, "POST", route, content=body)
+    trace = await newest(client)
+    assert trace["id"] == reply.headers["x-request-id"] and trace["reply_id"] in reply.text
+    assert (trace["request_text"], trace["request"], trace["prompt"]) == (body, json.loads(body), engine.prompts[0])
+    assert (trace["raw"], trace["problems"], trace["route"]) == (raw, [], route)
+    assert [part["text"] for part in trace["reply"]["choices"][0]["parts"]] == ["Why.", "So."]
+    assert (await get(client, f"/traces/{trace['reply_id']}")).json() == trace
+
+
+async def test_each_engine_request_is_there_with_what_was_thrown_away(start, engine):
+    client = await start({"traces": "all"}, extra_body={"cache_salt": "OPERATORS"})
+    engine.always_writes(lambda prompt: f"<think>Why.</think>{CALL if '<tool_call>' in prompt else 'No need.'}")
+    await ask(client, "chat", tools=[WEATHER], tool_choice="required")
+    trace = await newest(client)
+    requests, spans = trace["engine_requests"], trace["reply"]["choices"][0]["spans"]
+    assert [trace["prompt"] + request["continues"] for request in requests] == engine.prompts
+    assert "No" in trace["raw"] and "No" not in "".join(span["text"] for span in spans)
+    assert "structured_outputs" in requests[-1]["fields"] and "OPERATORS" not in json.dumps(trace)
+    assert [span["kind"] for span in spans if not span["by_model"]] == ["call"]
+
+
+async def test_failures_are_kept_and_nothing_else(start, engine, url):
+    client = await start({"traces": "failures", "store": url})
+    for script in [{"text": CALL}, {"text": "Fine."}, *(script for script, _ in FAILURES)]:
+        engine.writes(**script)
+        with suppress(openai.APIError):
+            await ask(client, "chat-stream", tools=[WEATHER])
+    await call(client, "POST", "/v1/chat/completions", content=b"{\xff")
+    expected = [*(kinds for _, kinds in FAILURES), ["error"]]
+    assert [trace["problems"] for trace in reversed(await listed(client, len(expected)))] == expected
+    assert (await newest(client))["request"] == "{\ufffd"
+
+
+async def test_nothing_is_recorded_by_default(client, tmp_path):
+    await call(client, "POST", "/v1/chat/completions", json={})
+    assert (await get(client, "/traces")).json()["data"] == [] and not [*tmp_path.glob("*traces*")]
+
+
+async def test_a_key_reads_only_its_own_and_none_holds_a_key(start, engine, url):
+    gateway = await start({"traces": "all", "store": url, "api_keys": KEYS})
+    async with sdk(root_of(gateway), "key-ann") as ann, sdk(root_of(gateway), "key-bob") as bob:
+        for client in ann, bob:
+            messages = [{"role": "user", "content": f"I am {client.api_key[4:]}, with {client.api_key}"}]
+            await client.chat.completions.create(model="m", messages=messages, extra_headers={"x-request-id": "same"})
+        anns, bobs = await newest(ann), await newest(bob)
+        assert (
+            "ann, with *******" in anns["prompt"] and "bob" in bobs["prompt"] and "key-" not in json.dumps([anns, bobs])
+        )
+        names = anns["trace_id"], anns["reply_id"], "%00", "same%00"
+        assert {(await get(bob, f"/traces/{name}")).status_code for name in names} == {404}
+    assert (await get(gateway, "/traces")).status_code == 401
+
+
+async def test_the_listing_is_paged_even_where_ids_repeat(start, url):
+    client = await start({"traces": "all", "store": url})
+    for _ in range(5):
+        await client.chat.completions.create(model="m", messages=HELLO, extra_headers={"x-request-id": "same"})
+    everything, pages = await listed(client, 5), [(await get(client, "/traces?limit=2")).json()]
+    while pages[-1]["has_more"]:
+        pages.append((await get(client, f"/traces?limit=2&after={pages[-1]['last_id']}")).json())
+    assert [page["data"] for page in pages] == [everything[:2], everything[2:4], everything[4:]]
+    assert everything == sorted(everything, key=lambda trace: trace["trace_id"], reverse=True)
+
+
+async def test_traces_have_their_own_cap_and_retention(start, url):
+    client = await start({"traces": {"keep": "all", "max_mb": 0.2}, "store": url})
+    responses = [await client.responses.create(model="m", input=f"{at} " + "x" * 15_000) for at in range(15)]
+
+    async def has_only_the_newest():
+        found = [(await get(client, f"/traces/{responses[at].id}")).status_code for at in (0, -2, -1)]
+        return found == [404, 200, 200]
+
+    async def has_none():
+        return not (await get(client, "/traces")).json()["data"]
+
+    await eventually(has_only_the_newest)
+    await start({"traces": {"keep": "none", "retention_days": 1e-9}, "store": url})
+    await eventually(has_none)
+    assert await client.responses.retrieve(responses[0].id) == responses[0]
+
+
+async def test_deleting_a_response_deletes_its_trace(start, url, tmp_path):
+    client = await start({"traces": "all", "store": url})
+    response = await client.responses.create(model="m", input="PRIVATE")
+    await listed(client, 1)
+    await client.responses.delete(response.id)
+    assert await listed(client, 0) == [] and not any(b"PRIVATE" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+async def test_a_store_that_is_blocked_delays_no_reply(start, tmp_path):
+    client = await start({"traces": "all"})
+    await ask(client, "responses")
+    await listed(client, 1)
+    with closing(sqlite3.connect(tmp_path / "responses.db.traces", isolation_level=None)) as other_process:
+        other_process.execute("BEGIN IMMEDIATE")
+        for _ in range(2):
+            assert (await asyncio.wait_for(ask(client, "responses"), 5)).content == "Hello."
+    await listed(client, 3)
+
+
+async def test_a_store_that_is_down_fails_no_request_and_is_logged(start, redis_server, caplog):
+    client = await start({"traces": "all", "store": redis_server.url})
+    redis_server.stop()
+    assert (await ask(client, "chat")).content == "Hello."
+
+    async def has_warned():
+        return "a trace was not kept" in caplog.text
+
+    await eventually(has_warned)
+
+
+async def test_the_operator_prints_a_trace_and_replays_its_case(engine, url, tmp_path):
+    engine.writes(f"Why.</think>\x1b[2J{CALL.replace('}}', ',}}')}")
+    async with serving("--upstream", engine.url, "--template", CHATML, "--store", url, "--traces", "failures") as (
+        _,
+        client,
+    ):
+        messages = [{"role": "user", "content": "PRIVATE"}]
+        reply = await ask(client, "chat", messages, tools=[WEATHER], enable_thinking=True)
+    name, case = reply.events[0].id, tmp_path / "case.json"
+    printed = (await run("trace", name, "--store", url)).stdout
+    assert all(
+        text in printed for text in ("user\nPRIVATE", "A slip was recovered: comma", "call to weather", "\\x1b[2J")
+    )
+    await run("trace", name, "--store", url, "--case", case)
+    replayed = await run("parse", "--case", case)
+    message = json.loads(replayed.stdout)
+    assert (message["reasoning_content"], message["content"]) == ("Why.", reply.content) and "comma" in replayed.stderr
+    assert (
+        message["tool_calls"][0]["function"]["arguments"] == reply.raw_calls[0][2] and "PRIVATE" not in case.read_text()
+    )
+    missing = await run("trace", "req_none", "--store", url)
+    assert missing.returncode == 1 and "No trace has the id" in missing.stderr
+
+
+async def test_traces_need_a_store(engine):
+    result = await run("serve", "--upstream", engine.url, "--store", "none", "--traces", "all", "--port", 0)
+    assert result.returncode == 1 and "store: none" in result.stderr
