@@ -2,6 +2,7 @@
 
 import io
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,14 +11,18 @@ from typing import BinaryIO
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled, RevisionNotFoundError
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
 from ..core.errors import SetupError
 from .failures import cause_of
 from .heads import Download, SavedHeads
 
 log = logging.getLogger("thinkgate")
-logging.getLogger("huggingface_hub").handlers.clear()  # its warnings reach our log too, and would be printed twice
+
+# The library's warnings reach our log anyway, and its progress bars are for people.
+logging.getLogger("huggingface_hub").handlers.clear()
+if not sys.stderr.isatty():
+    disable_progress_bars()
 
 
 class HubRepository:

@@ -40,7 +40,7 @@ function showStatus(result) {
 
 function show(result) {
   panes.begin(result.prompt);
-  panes.showReport(result);
+  panes.keepingScroll(() => panes.showReport(result));
   showStatus(result);
 }
 
