@@ -8,20 +8,28 @@ from pathlib import Path
 import pytest
 import redis
 
-from tests.support.servers import root_of, sdk
+from tests.support.servers import call, root_of, run, sdk
 
 STORES = Path(__file__).with_name("released_stores")
 
 
-def load(url, name):
-    """Fills a store, and gives its responses, the oldest first."""
+def fill(url, name, suffix=""):
     if "://" in url:
         with redis.Redis.from_url(url) as server:
             for line in (STORES / f"{name}.redis.jsonl").read_bytes().splitlines():
                 server.execute_command(*json.loads(line))
+    else:
+        with closing(sqlite3.connect(url + suffix)) as db:
+            db.executescript((STORES / f"{name}.sql").read_text())
+
+
+def load(url, name):
+    """Fills a store, and gives its responses, the oldest first."""
+    fill(url, name)
+    if "://" in url:
+        with redis.Redis.from_url(url) as server:
             return [json.loads(server.hget("thinkgate:documents", id)) for id in server.zrange("thinkgate:ages", 0, -1)]
     with closing(sqlite3.connect(url)) as db:
-        db.executescript((STORES / f"{name}.sql").read_text())
         return [json.loads(document) for (document,) in db.execute("SELECT document FROM responses ORDER BY created")]
 
 
@@ -51,3 +59,23 @@ async def test_a_store_that_a_key_wrote(start, engine, url, key):
     gateway = await start({"store": {"url": url, "retention_days": 1e6}, "api_keys": [key], "traces": "all"})
     async with sdk(root_of(gateway), "released-key") as client:
         await opens_whole(client, engine, documents)
+
+
+async def test_a_trace(start, url):
+    fill(url, "traces_version_1", ".traces")
+    traces = {"keep": "none", "retention_days": 1e6}
+    client = await start({"store": url, "api_keys": [{"name": "ann", "key": "new-key"}], "traces": traces})
+    listing, trace = [
+        (await call(client, "GET", path, headers={"authorization": "Bearer new-key"})).json()
+        for path in ("/traces", "/traces/released")
+    ]
+    assert [(each["id"], each["problems"]) for each in listing["data"]] == [("released", ["recovered"])]
+    assert trace["request"]["messages"][0]["content"] == "Weather?" and trace["raw"].startswith("Why.</think>")
+    printed = (await run("trace", "released", "--store", url)).stdout
+    assert all(text in printed for text in ("user\nWeather?", "A slip was recovered: comma", "call to weather"))
+
+
+async def test_a_case():
+    message = json.loads((await run("parse", "--case", STORES / "case_version_1.json")).stdout)
+    assert message["reasoning_content"] == "Why."
+    assert message["tool_calls"][0]["function"] == {"name": "weather", "arguments": '{"city": "Oslo", "days": 2}'}
