@@ -114,10 +114,3 @@ async def test_a_schema_may_recurse_through_its_data(client, engine):
     engine.writes('{"next": {"next": {}}}')
     schema = {"type": "object", "properties": {"next": {"$ref": "#"}, "$ref": {"type": "string"}}}
     assert (await ask(client, "chat", enable_thinking=False, **answer_in(schema))).finish == "stop"
-
-
-async def test_a_pattern_that_would_run_for_ever_is_given_up(client, engine):
-    engine.drops_constraints = True
-    engine.writes(f'"{"a" * 60}!"')
-    with pytest.raises(openai.BadRequestError, match="Use a simpler schema"):
-        await ask(client, "chat", enable_thinking=False, **answer_in({"pattern": "^(a|aa)+$"}))

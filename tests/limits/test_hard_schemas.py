@@ -60,11 +60,23 @@ async def test_odd_schemas_are_applied_or_refused(client, engine, caplog):
     assert "PRIVATE" not in caplog.text
 
 
-@pytest.mark.parametrize(("schema", "answer"), [BACKTRACKING, (KINDS, tree(20))], ids=["pattern", "recursion"])
+@pytest.mark.parametrize(
+    ("schema", "answer"),
+    [({"pattern": "^(a|aa)+$"}, "a" * 60 + "!"), BACKTRACKING, (KINDS, tree(20))],
+    ids=["pattern", "key pattern", "recursion"],
+)
 async def test_an_endless_check_is_ended(client, engine, monkeypatch, schema, answer):
     monkeypatch.setattr(isolation, "_SLOW_SECONDS", 0.1)
     monkeypatch.setattr(isolation, "_QUICK_SECONDS", 0.1)
     assert await status_of(client, engine, schema, answer) == 400
+
+
+async def test_a_long_ordinary_schema_earns_the_time_to_check_it(client, engine, monkeypatch):
+    monkeypatch.setattr(isolation, "_SLOW_SECONDS", 0.001)
+    monkeypatch.setattr(isolation, "_QUICK_SECONDS", 0.001)
+    monkeypatch.setattr(isolation, "_SECONDS_PER_MB", 10_000)
+    properties = {f"p{at}": {} for at in range(300)}
+    assert await status_of(client, engine, {"properties": properties}, {"p0": "a"}) == 200
 
 
 async def test_a_check_ends_when_its_client_leaves(client, engine, monkeypatch):

@@ -1,6 +1,7 @@
 """The work on a request is bounded, and what is long happens off the event loop."""
 
 import json
+import logging
 from threading import current_thread, main_thread
 
 import openai
@@ -86,6 +87,9 @@ async def test_punctuation_in_text_counts_for_no_values(client, engine):
             lambda: {"messages": [{"role": "user", "content": "\\ud83d 😀 cut \ud83d"}]},
             "ud83d at byte 68 is half of a surrogate",
         ),
+        (lambda: {"messages": [{"role": "user", "content": "<" * 500_001}]}, "could begin a marker, 500,000 times"),
+        (lambda: {"messages": HELLO, "logit_bias": {at: [] for at in range(1000)}}, "each bias must be a number"),
+        (lambda: {"messages": HELLO, "user": "a" * 600_000, "n": 128}, "'n' is too large"),
         (lambda: {"input": [{"id": "a"}] * 10_001}, "10,000 stored items"),
         (lambda: {"input": HELLO * 50_001}, "50,000 items"),
     ],
@@ -94,3 +98,11 @@ async def test_each_refusal_names_its_cause(client, body, cause):
     fields = body()
     reply = await call(client, "POST", CHAT if "messages" in fields else "/v1/responses", content=json.dumps(fields))
     assert reply.status_code == 400 and cause in reply.text
+
+
+async def test_hosted_tools_are_logged_in_one_short_line_however_many(client, caplog):
+    caplog.set_level(logging.INFO, "thinkgate")
+    items = [{"type": f"hosted{at}_call"} for at in range(500)]
+    await client.responses.create(model="m", input=[*items, *HELLO], tools=[{"type": f"t{at}"} for at in range(500)])
+    (line,) = (message for message in caplog.messages if "hosted" in message)
+    assert len(line) < 500

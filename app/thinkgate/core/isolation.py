@@ -27,7 +27,7 @@ _queues = RunVar[tuple[CapacityLimiter, CapacityLimiter]]("queues")
 async def isolated(work: Callable[[], T], what: str, size: int = 0) -> T:
     """The result of work that can be pickled. If there is none, it raises a 400 that begins with `what`.
 
-    `size` is the length of a text that the work reads, which earns it more time.
+    `size` is about that of the work's input in bytes, which earns it more time.
     """
     if (queues := _queues.get(None)) is None:
         _queues.set(queues := (CapacityLimiter(_QUICK_PROCESSES), CapacityLimiter(1)))

@@ -32,7 +32,12 @@ def _as_biases(value: Any) -> Any:
     if isinstance(value, list) and not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         raise ValueError("expected an object, or a list of [token, bias] pairs")
     pairs = value.items() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return value if pairs is None else {str(token): _BANNED if bias is False else bias for token, bias in pairs}
+    if pairs is None:
+        return value
+    try:  # stops at the first bad one, where pydantic would make an error for each
+        return {str(token): _BANNED if bias is False else float(bias) for token, bias in pairs}
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("each bias must be a number") from None
 
 
 LogitBias = Annotated[dict[str, float] | None, BeforeValidator(_as_biases), AfterValidator(lambda bias: bias or None)]

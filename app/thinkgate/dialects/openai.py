@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from ..core.completion import TokenLogprob
+from ..core.deadline import check_time
 from ..core.errors import ApiError, bad_request, unsupported
 from ..core.json import Json
 from ..core.request import MediaPart, Part, TextPart
@@ -61,6 +62,7 @@ def parts_of(content: Content, place: str) -> tuple[Part, ...]:
 
 
 def _part(part: Any, place: str) -> Part:
+    check_time()
     if isinstance(part, str):
         return TextPart(part)
     kind = str(part.get("type", "image_url" if "image_url" in part else "text"))

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.json import encode
+
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Text
 
 from ..core.errors import ApiError, bad_output, bad_request
@@ -70,10 +72,11 @@ class ReplyChecker:
 
 async def check_schemas(schemas: list[Json], param: str) -> None:
     """Refuses a schema that cannot be applied, before an engine is asked to."""
-    if fault := await isolated(partial(schema_fault, schemas), f"Checking '{param}'"):
+    if fault := await isolated(partial(schema_fault, schemas), f"Checking '{param}'", len(encode(schemas))):
         raise bad_request(f"'{param}' {fault}", param)
 
 
 async def _check_json(miss_of: Callable[[str, Json], str], text: str, schema: Json, what: str) -> None:
-    if miss := await isolated(partial(miss_of, text, schema), f"Applying the schema to the model's {what}", len(text)):
+    size = len(text) + len(encode(schema))
+    if miss := await isolated(partial(miss_of, text, schema), f"Applying the schema to the model's {what}", size):
         raise bad_output(f"The model's {what} {miss}")

@@ -61,7 +61,7 @@ class Generation:
     def __init__(self, chat: ChatModel, request: Request, goal: Goal, limits: Limits) -> None:
         _check_support(chat, request)
         prompt, max_chars = render(chat.profile, request), int(limits.reply_mb * MB)
-        if request.n > 1 and request.n * prompt.size > max(limits.body_mb, _CHOICES_MB) * MB:
+        if request.n > 1 and request.n * max(prompt.size, request.size) > max(limits.body_mb, _CHOICES_MB) * MB:
             raise bad_request("'n' is too large for so long a prompt, which is sent once for each choice.", "n")
         sampling, limit = request.sampling.over(chat.sampling), request.max_tokens or chat.config.max_tokens
         thinking = _thinking(starting_mode(prompt.conversation, goal.format), request)
@@ -128,8 +128,11 @@ class Generation:
             else:
                 await queue.put(None)
 
-        tasks = [asyncio.create_task(relay(*numbered)) for numbered in enumerate(self._runners)]
+        tasks = []
         try:
+            for numbered in enumerate(self._runners):
+                tasks.append(asyncio.create_task(relay(*numbered)))
+                await asyncio.sleep(0)  # other streams get a turn between two choices' requests
             for _ in tasks:
                 while (item := await queue.get()) is not None:
                     if isinstance(item, Exception):

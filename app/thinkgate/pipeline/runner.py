@@ -75,7 +75,7 @@ class ChoiceRunner:
     async def _engine_request(self, phase: Phase) -> EngineRequest:
         prompt, constraint = self.reader.transcript.prompt, phase.constraint
         if isinstance(constraint, UnwrittenGrammar):
-            constraint = Grammar(await isolated(constraint.write, "Writing a grammar for 'tools'"))
+            constraint = Grammar(await isolated(constraint.write, "Writing a grammar for 'tools'", prompt.size))
         # Tokenizers join a space to the word after it, so one at the end misleads the model. The gateway's own
         # constraints let the model write it again.
         if constraint and constraint is not self._goal.answer_grammar:

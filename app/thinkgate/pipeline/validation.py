@@ -1,5 +1,6 @@
 """Checks a client's JSON Schemas, and finished JSON against them. This runs in a child process: see checks.py."""
 
+import hashlib
 from collections.abc import Hashable, Iterator
 from importlib import import_module
 from typing import Any
@@ -17,12 +18,21 @@ from ..core.json import Json
 _SAME_VALUE = ("anyOf", "oneOf", "allOf", "not", "if", "then", "else")
 _DATA = ("const", "enum", "default", "examples")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_REMEMBERED = 20_000
+_sound: set[bytes] = set()  # the hashes of schemas that have no fault; an agent sends the same ones every time
 
 
 def schema_fault(schemas: list[Json]) -> str:
     """Why one of the schemas cannot be applied, or nothing."""
     _mend_jsonschema()
-    return next(filter(None, map(_fault, schemas)), "")
+    for schema in schemas:
+        if (key := hashlib.sha256(msgspec.json.encode(schema)).digest()) not in _sound:
+            if fault := _fault(schema):
+                return fault
+            if len(_sound) >= _REMEMBERED:
+                _sound.clear()
+            _sound.add(key)
+    return ""
 
 
 def json_miss(text: str, schema: Json) -> str:

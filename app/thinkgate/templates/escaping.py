@@ -36,6 +36,7 @@ from thinkgate_parsers import ToolCall
 from thinkgate_parsers.integration import stripped
 
 from ..core.deadline import check_time
+from ..core.errors import too_costly
 from .adapting import parsed_arguments
 from .parts import TextTurn
 from .words import TemplateWords
@@ -44,6 +45,7 @@ ZERO_WIDTH_SPACE = "\u200b"
 WordTree = dict[str, "WordTree"]  # by each next character; an empty one is the end of a word
 
 _SEAM = "9" + "".join(secrets.choice("012345678") for _ in range(23))  # with one 9, it cannot overlap itself
+_MOST_STARTS = 500_000  # places in one text where a marker could begin; no other thread runs while they are tried
 _WORD_GOES_ON = re.compile(r"[\w/>-]|\.\w", re.ASCII)
 _SPELT_OUT = re.compile(r"\\u200b")
 _Rule = Callable[[re.Match[str]], str]
@@ -175,6 +177,10 @@ class Escaper:
         may_end_open, may_lose_word = False, self._removes_others
         for first, pattern in self._patterns:
             if first in text:  # far quicker than a pattern
+                if len(text) > _MOST_STARTS and text.count(first) > _MOST_STARTS:
+                    raise too_costly(
+                        f"One text may hold {first!r}, which could begin a marker, {_MOST_STARTS:,} times."
+                    )
                 text, found = pattern.subn(rule, text)
                 may_end_open, may_lose_word = True, may_lose_word or found > 0
         if may_lose_word and any(word in text for word in self._words.removed):

@@ -1,5 +1,6 @@
 """A Responses body, as the one request."""
 
+import logging
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from ..openai import SharedFields
 from ..tools import force_tool, offer_tools
 from .items import TOOL_LISTS, kind_of, to_turns
 from .tools import Toolbox
+
+log = logging.getLogger("thinkgate")
 
 
 class TextOptions(Options):
@@ -91,9 +94,11 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
             update = validated(ConfigurationUpdate, item, place := f"input[{at - first_new}]")
             effort, answer_format = update.reasoning.effort or effort, update.text.format or answer_format
             toolbox.update(update.tools, f"{place}.tools")
-    turns = ([Turn("system", (TextPart(body.instructions),))] if body.instructions else []) + to_turns(
-        items, kinds, first_new
-    )
+    turns, skipped_items = to_turns(items, kinds, first_new)
+    if skipped := toolbox.skipped | skipped_items:
+        log.info("skipped hosted tools, or their items, as the gateway runs no tools itself: %r", sorted(skipped)[:10])
+    if body.instructions:
+        turns.insert(0, Turn("system", (TextPart(body.instructions),)))
     if not turns:
         raise bad_request("'input' must hold at least one message.", "input")
     tools, tool_choice = _tools(body, toolbox)
@@ -116,6 +121,6 @@ def _tools(body: ResponsesBody, toolbox: Toolbox) -> tuple[tuple[Tool, ...], Too
         case {"type": kind} if kind != "namespace" and (chosen := toolbox.chosen(body.tool_choice)):
             return force_tool(toolbox.functions, chosen[0])
         case {"type": "allowed_tools", "tools": list(allowed)} as choice:
-            names = [name for entry in allowed for name in toolbox.chosen(entry)]
+            names = [*dict.fromkeys(name for entry in allowed for name in toolbox.chosen(entry))]
             return offer_tools(toolbox.functions, choice.get("mode", "auto"), names, parallel=body.parallel_tool_calls)
     raise unsupported("tool_choice", "only a tool that the client runs can be chosen")

@@ -58,7 +58,8 @@ class ResponsesDialect(OpenAIDialect):
         if body.store and store.enabled:
             await store.ready("store")  # so that its absence is an HTTP status, and costs no generation
             keep = partial(store.save, incoming.owner, items, request.size)
-        return Exchange(request, ResponseEncoder(body, toolbox, keep, reasoning_as_text=self._reasoning_as_text))
+        encoder = partial(ResponseEncoder, body, toolbox, keep, reasoning_as_text=self._reasoning_as_text)
+        return Exchange(request, await offload(len(incoming.body), encoder, is_light=True))
 
     async def _count(self, incoming: Incoming) -> Count:
         _, _, request, _ = await self._read(incoming)

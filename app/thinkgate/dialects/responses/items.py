@@ -1,6 +1,5 @@
 """Input items, merged into the turns that a template expects."""
 
-import logging
 from collections import defaultdict, deque
 from operator import attrgetter
 from typing import Literal
@@ -20,7 +19,6 @@ from .client_tools import CLIENT_TOOLS
 from .reasoning import reasoning_text
 from .tools import flat_name
 
-log = logging.getLogger("thinkgate")
 TOOL_LISTS = ("additional_tools", "tool_search_output")  # the types of the items that bring more tools
 _HOSTED = ("_call", "_output", "_tools", "_request", "_response")  # how the types of hosted tools' items end
 
@@ -55,15 +53,21 @@ def kind_of(item: Json) -> str:
     return str(item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} and "id" in item else "message"))
 
 
-def to_turns(items: list[Json], kinds: list[str], first_new: int) -> list[Turn]:
-    """The items, of these kinds, as turns. `first_new` is where this request's own input begins, after stored items."""
+def to_turns(items: list[Json], kinds: list[str], first_new: int) -> tuple[list[Turn], set[str]]:
+    """The items, of these kinds, as turns, and the kinds that were skipped because they belong to hosted tools.
+
+    `first_new` is where this request's own input begins, after stored items.
+    """
     answered = {str(item.get("call_id")) for item, kind in zip(items, kinds, strict=True) if kind.endswith("_output")}
     pieces: list[Turn] = []
+    skipped = set()
     for at, (item, kind) in enumerate(zip(items, kinds, strict=True), -first_new):
         is_cut = item.get("status") == "incomplete" and kind.endswith("_call")
         if not is_cut or str(item.get("call_id")) in answered:  # otherwise it never ran
-            pieces += _pieces(item, kind, f"input[{at}]")
-    return merge_replies(_with_call_ids(pieces))
+            pieces += (own := _pieces(item, kind, f"input[{at}]"))
+            if not own and kind not in ("reasoning", "configuration_update", *TOOL_LISTS):
+                skipped.add(kind[:40])
+    return merge_replies(_with_call_ids(pieces)), skipped
 
 
 def _pieces(item: Json, kind: str, place: str) -> list[Turn]:
@@ -103,8 +107,6 @@ def _tool_pieces(item: Json, kind: str, place: str) -> list[Turn]:
         return [_result(call_id, {key: item[key] for key in ("status", "output") if item.get(key)})]
     if name == "computer" or not (kind.endswith(_HOSTED) or kind == "configuration_update"):
         raise unsupported(f"{place}.type", f"the gateway cannot show a model an item of type {kind[:40]}")
-    if kind not in (*TOOL_LISTS, "configuration_update"):
-        log.info("skipped an input item of type %r: it belongs to a hosted tool", kind[:40])
     return []
 
 

@@ -1,7 +1,7 @@
 """Shows a model every kind of tool as a plain function, and maps its calls back."""
 
-import logging
 import re
+from collections import defaultdict
 
 from msgspec import Struct
 
@@ -13,7 +13,6 @@ from ..custom_tools import as_function
 from ..tools import function_tool
 from .client_tools import CLIENT_TOOLS, runs_on_client
 
-log = logging.getLogger("thinkgate")
 _NAMESPACE = re.compile(r'[^\s<>"]{0,256}')  # it becomes a part of its functions' names, so it has their rule
 
 
@@ -35,17 +34,21 @@ class Toolbox:
     def __init__(self) -> None:
         self._functions: dict[str, Tool] = {}
         self._targets: dict[str, Target] = {}
-        self._removed: set[str] = set()
+        self._offered: set[str] = set()  # an update can take a tool away again
+        self._by_namespace: dict[str | None, dict[str, None]] = defaultdict(dict)
+        self._by_own_name: dict[str, set[Target]] = defaultdict(set)
+        self.skipped: set[str] = set()  # the types of hosted tools
         self._namespaces: dict[str, str] = {}  # the description of each that has one
 
     @property
     def functions(self) -> list[Tool]:
-        return [tool for name, tool in self._functions.items() if name not in self._removed]
+        return [tool for name, tool in self._functions.items() if name in self._offered]
 
     def add(self, tools: object, place: str, namespace: str | None = None) -> None:
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise bad_request(f"'{place}' must be a list of tools.", place)
         for at, tool in enumerate(tools):
+            check_time()
             kind = tool.get("type", "function")
             if kind == "namespace":
                 self.add(tool.get("tools"), f"{place}[{at}].tools", name := _namespace(tool, f"{place}[{at}].name"))
@@ -58,22 +61,22 @@ class Toolbox:
             elif str(kind).startswith("computer"):
                 raise unsupported(f"{place}[{at}].type", "only OpenAI's own models know the actions of a computer tool")
             else:
-                log.info("skipped a hosted tool of type %r: the gateway runs no tools itself", str(kind)[:40])
+                self.skipped.add(str(kind)[:40])
 
     def update(self, changes: Json, place: str) -> None:
         """Applies the `tools` of a configuration_update."""
         if changes.get("replace") is not None:
-            self._removed = {*self._functions}
+            self._offered.clear()
         for key in ("remove", "replace", "add"):
             entries = changes.get(key) or []
             for at, entry in enumerate(entries if isinstance(entries, list) else [None]):
                 match entry:
                     case {"reference": dict(reference)} if key == "remove":
-                        self._removed.update(self.chosen(reference))
+                        self._offered.difference_update(self.chosen(reference))
                     case {"reference": dict(reference)}:
-                        self._removed.difference_update(self.chosen(reference))
+                        self._offered.update(filter(self._functions.__contains__, self.chosen(reference)))
                     case dict() if key == "remove":
-                        self._removed.update(self.chosen(entry.get("definition", entry)))
+                        self._offered.difference_update(self.chosen(entry.get("definition", entry)))
                     case dict():
                         self.add([entry.get("definition", entry)], f"{place}.{key}")
                     case _:
@@ -89,8 +92,8 @@ class Toolbox:
         """The tool that a call is to. A model may leave the namespace out, if only one tool has the name."""
         if name in self._targets:
             return self._targets[name]
-        same = [target for target in self._targets.values() if target.name == name]
-        return same[0] if len(same) == 1 else Target(name)
+        same = self._by_own_name.get(name, set())
+        return next(iter(same)) if len(same) == 1 else Target(name)
 
     def chosen(self, choice: object) -> list[str]:
         """The functions that an entry of tool_choice stands for."""
@@ -100,7 +103,8 @@ class Toolbox:
         if not isinstance(choice, dict) or choice.get("type", "function") not in ("function", "custom", "namespace"):
             return []
         if choice.get("type") == "namespace":
-            return [name for name, target in self._targets.items() if target.namespace == choice.get("name")]
+            name = choice.get("name")
+            return [*self._by_namespace.get(name, ())] if isinstance(name, str | None) else []
         target = self.target(flat_name(choice.get("name"), choice.get("namespace")))
         return [flat_name(target.name, target.namespace)]
 
@@ -108,9 +112,14 @@ class Toolbox:
         tool = function_tool(fields, place)
         target = Target(fields["name"], namespace or None, kind)
         name = flat_name(target.name, namespace)
-        if name not in self._targets or name in self._removed:
+        if name not in self._offered:
+            if replaced := self._targets.get(name):
+                del self._by_namespace[replaced.namespace][name]
+                self._by_own_name[replaced.name].discard(replaced)
             self._targets[name], self._functions[name] = target, Tool(tool.definition | {"name": name})
-            self._removed.discard(name)
+            self._offered.add(name)
+            self._by_namespace[target.namespace][name] = None
+            self._by_own_name[target.name].add(target)
         elif self._targets[name] != target:
             raise bad_request(f"Two tools would both be called {name!r} in the model's prompt.", place)
 
