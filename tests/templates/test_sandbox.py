@@ -28,6 +28,12 @@ EXPRESSIONS = [
         "s|trim('a ')",
         "(s|safe)|trim is escaped",
     ),
+    *(
+        f"{operand}{use}"
+        for operand in ("d", "l", "s", "(s|safe)", "5", "absent", "d.none", "d.items()", "{'a': d}.a.a")
+        for use in (" is mapping", " is iterable", " is sequence", "|trim", "|string", "|string is escaped", ".a.b")
+    ),
+    *("m(d.a, {'b': s|trim}.b)", "(loop|first).first"),
     *("m(1)", "m(1, 3)", "m()", "m(1, 2, 3)", "m(1, b=4)", "many(1, 2, k=3)", "m._func", "range(10**7)"),
 ]
 FRAME = """

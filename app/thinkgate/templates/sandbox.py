@@ -11,7 +11,6 @@ from typing import Any
 
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
-from jinja2.filters import do_trim
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace, missing
@@ -24,7 +23,18 @@ _PLAIN_ATTRIBUTES = {  # `format` can reach any attribute, so the sandbox has it
     kind: frozenset(name for name in dir(kind) if not name.startswith(("_", "format")))
     for kind in (*_DATA_TYPES, LoopContext)
 }
-_TYPE_TESTS = {"string": ("isinstance(", ", str)"), "defined": ("(not isinstance(", ", Undefined))")}
+# The Python that is written in place of a call. The dots stand for the operand.
+_TESTS = {
+    "defined": "(not isinstance(..., Undefined))",
+    "string": "isinstance(..., str)",
+    "mapping": "(type(x) is dict if type(x := ...) in (str, list, dict) else environment.tests['mapping'](x))",
+    "iterable": "(type(x := ...) in (str, list, dict) or environment.tests['iterable'](x))",
+    "sequence": "(type(x := ...) in (str, list, dict) or environment.tests['sequence'](x))",
+}
+_FILTERS = {
+    "trim": "(x.strip() if type(x := ...) is str else environment.filters['trim'](x))",
+    "string": "(x if type(x := ...) is str else environment.filters['string'](x))",
+}
 
 
 class _Compiler(CodeGenerator):
@@ -36,26 +46,37 @@ class _Compiler(CodeGenerator):
         self.writeline("if environment.is_check_due(): environment.check_time()")
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        """Reads `message.role` and `loop.first` straight from a variable that turns out to be a dict or a loop."""
-        if not isinstance(node.node, nodes.Name) or node.attr in _DICT_ATTRIBUTES:
-            super().visit_Getattr(node, frame)
-            return
-        variable, key = frame.symbols.ref(node.node.name), repr(node.attr)
-        if node.node.name == "loop" and node.attr in _PLAIN_ATTRIBUTES[LoopContext]:
-            self.write(f"({variable}.{node.attr} if type({variable}) is LoopContext else ")
+        """Reads `message.role` and `loop.first` straight from what turns out to be a dict or a loop."""
+        key = repr(node.attr)
+        otherwise = f"else environment.getattr(x, {key}))"
+        if getattr(node.node, "name", "") == "loop" and node.attr in _PLAIN_ATTRIBUTES[LoopContext]:
+            self._write_around(f"(x.{node.attr} if type(x := ...) is LoopContext {otherwise}", node.node, frame)
+        elif node.attr not in _DICT_ATTRIBUTES:
+            self._write_around(f"(x[{key}] if type(x := ...) is dict and {key} in x {otherwise}", node.node, frame)
         else:
-            self.write(f"({variable}[{key}] if type({variable}) is dict and {key} in {variable} else ")
-        super().visit_Getattr(node, frame)
-        self.write(")")
+            super().visit_Getattr(node, frame)
 
     def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
-        if node.name not in _TYPE_TESTS or node.args or node.kwargs or node.dyn_args or node.dyn_kwargs:
+        if node.name in _TESTS and _has_only_operand(node):
+            self._write_around(_TESTS[node.name], node.node, frame)
+        else:
             super().visit_Test(node, frame)
-            return
-        before, after = _TYPE_TESTS[node.name]
+
+    def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
+        if node.name in _FILTERS and node.node and _has_only_operand(node):
+            self._write_around(_FILTERS[node.name], node.node, frame)
+        else:
+            super().visit_Filter(node, frame)
+
+    def _write_around(self, code: str, operand: nodes.Node, frame: Frame) -> None:
+        before, after = code.split("...")
         self.write(before)
-        self.visit(node.node, frame)
+        self.visit(operand, frame)
         self.write(after)
+
+
+def _has_only_operand(node: nodes.Test | nodes.Filter) -> bool:
+    return not (node.args or node.kwargs or node.dyn_args or node.dyn_kwargs)
 
 
 class Sandbox(SandboxedEnvironment):
@@ -64,10 +85,6 @@ class Sandbox(SandboxedEnvironment):
     code_generator_class = _Compiler
     check_time = staticmethod(check_time)
     is_check_due = cycle([True] + [False] * 16).__next__
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.filters["trim"] = _trim
 
     def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
         return {**self.globals, **(d or {})}  # every render copies them, which is slow for Jinja's own ChainMap
@@ -105,7 +122,3 @@ def _call_macro(macro: Macro, context: Context, args: tuple[Any, ...], kwargs: d
     ):
         return macro(context.eval_ctx, *args, **kwargs)
     return macro._func(*args, *(missing,) * left_out)
-
-
-def _trim(value: Any, chars: str | None = None) -> str:
-    return value.strip(chars) if type(value) is str else do_trim(value, chars)
