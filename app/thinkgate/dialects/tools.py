@@ -29,11 +29,13 @@ class FunctionDefinition(BaseModel):
     strict: bool | None = None
 
 
+_FUNCTION_FIELDS = frozenset(FunctionDefinition.model_fields)
+
+
 def function_tool(fields: object, place: str) -> Tool:
     validated(FunctionDefinition, fields, place)
     assert isinstance(fields, dict)
-    known = FunctionDefinition.model_fields
-    return Tool({key: value for key, value in fields.items() if key in known and value is not None})
+    return Tool({key: value for key, value in fields.items() if key in _FUNCTION_FIELDS and value is not None})
 
 
 def offer_tools(

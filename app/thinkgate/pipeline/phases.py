@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -15,7 +16,7 @@ from ..core.prompt import Prompt
 from ..core.request import Tool
 
 
-class Goal(Struct, frozen=True):
+class Goal(Struct, frozen=True, dict=True):
     """What one request demands of its reply, and what the model and the engine offer for reaching that."""
 
     format: Format
@@ -40,7 +41,7 @@ class Goal(Struct, frozen=True):
     def can_constrain_calls(self) -> bool:
         return Grammar in self.constraints or (JsonSchema in self.constraints and self.format.writes_json)
 
-    @property
+    @cached_property
     def call_points(self) -> tuple[Point, ...]:
         """Where to take over a call that the model begins by itself. None, unless a tool is strict."""
         if not (self.can_constrain_calls and any(map(self.is_strict, self.tools))):

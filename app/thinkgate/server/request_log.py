@@ -75,7 +75,9 @@ class RequestLog:
             tokens["answer"] = usage.completion - usage.reasoning
             line |= {"model": model, "stream": self.stream, "tokens": tokens}
             for kind, count in tokens.items():
-                metrics.tokens_of(model, kind, key).inc(max(count, 0))
+                series = metrics.tokens_of(model, kind, key)  # it exists from now on, even at 0
+                if count > 0:
+                    series.inc(count)
             for reason in self.generation.failed_calls if self.generation else ():
                 metrics.failed_calls.labels(model, reason).inc()
                 line[f"{reason}_calls"] = line.get(f"{reason}_calls", 0) + 1

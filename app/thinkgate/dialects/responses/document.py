@@ -49,8 +49,8 @@ def new_response(body: ResponsesBody) -> Json:
 
 def sampling_fields(sampling: Sampling) -> Json:
     """A response must state these four. One that is left to the engine is given as OpenAI's default."""
-    defaults = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
-    return {name: sampling.given().get(name, default) for name, default in defaults.items()}
+    defaults, given = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}, sampling.given()
+    return {name: given.get(name, default) for name, default in defaults.items()}
 
 
 def usage_fields(usage: Usage) -> Json:

@@ -18,7 +18,6 @@ import httpx
 _IDLE_EXPIRY = 2.0  # engines close idle connections after 5 s, and a request should not race that
 _LAST_EXPIRY = 30.0  # but the last one stays for as long as the engine lets it, since it shows that none has restarted
 _HIGH_WATER = 256 * 1024  # beyond this much unread, the engine is made to wait
-_READ_SIZE = 64 * 1024
 _STALE_WITHIN = 1.0  # seconds; an engine that closes later than this has read the request, and may have acted on it
 
 
@@ -26,7 +25,7 @@ class _Stale(Exception):
     """The server closed an idle connection just as it was reused, so the request is safe to send again."""
 
 
-class _Connection(asyncio.BufferedProtocol):
+class _Connection(asyncio.Protocol):
     """One socket, and the response that is arriving on it."""
 
     def __init__(self, pool: "Transport") -> None:
@@ -56,17 +55,14 @@ class _Connection(asyncio.BufferedProtocol):
     def connection_lost(self, error: Exception | None) -> None:
         self.close()
 
-    def get_buffer(self, size_hint: int) -> memoryview:
-        return self._pool.buffer
-
-    def buffer_updated(self, size: int) -> None:
+    def data_received(self, data: bytes) -> None:
         if self.complete:  # nothing was asked
             self.close()
             return
         self.heard = True
-        self._unread += size
+        self._unread += len(data)
         try:
-            self._parser.feed_data(self._pool.buffer[:size])
+            self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
         if self._waiter and (self.body or self.complete or (self._awaits_head and self.status)):
@@ -201,7 +197,6 @@ class Transport(httpx.AsyncBaseTransport):
 
     def __init__(self, origin: httpx.URL, tls: ssl.SSLContext | None, connect_timeout: float) -> None:
         self._origin, self._tls, self._connect_timeout = origin, tls, connect_timeout
-        self.buffer = memoryview(bytearray(_READ_SIZE))  # shared, since each read is parsed before the next begins
         self.live: set[_Connection] = set()
         self.idle: dict[_Connection, None] = {}
 
