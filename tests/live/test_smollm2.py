@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import subprocess
 import sys
 
 import jsonschema
@@ -12,7 +11,7 @@ import pytest
 
 from tests.support.client import WAYS, ask, every_way, followed_by
 from tests.support.samples import CALLS, OSLO, WEATHER, tool
-from tests.support.servers import free_port, gateway, program, run, running, serving
+from tests.support.servers import free_port, gateway, llama_server, program, run, serving
 from thinkgate.engines.llamacpp import LlamaCpp
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
@@ -25,23 +24,8 @@ FORECAST["function"]["parameters"]["additionalProperties"] = False
 
 @pytest.fixture(scope="module")
 def llama():
-    port = free_port()
-    command = [
-        "llama-server",
-        "-m",
-        os.environ["LIVE_GGUF"],
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "-c",
-        "2048",
-        "-np",
-        "1",
-    ]
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    with running(child, url := f"http://127.0.0.1:{port}"):
-        yield url
+    with llama_server(port := free_port()):
+        yield f"http://127.0.0.1:{port}"
 
 
 @pytest.fixture

@@ -5,14 +5,13 @@ import json
 import os
 import re
 import shutil
-import subprocess
 
 import pytest
 
 from tests.support.client import ask
 from tests.support.engine import StandIn
 from tests.support.samples import CHATML, HELLO, WEATHER, hermes
-from tests.support.servers import call, eventually, free_port, gateway, root_of, running, serving
+from tests.support.servers import call, eventually, free_port, gateway, llama_server, root_of, serving
 
 playwright = pytest.importorskip("playwright.async_api", reason="Playwright is not installed")
 expect = playwright.expect
@@ -80,19 +79,7 @@ async def test_a_real_engine_that_starts_after_the_page_has_opened(page):
     async with serving("--upstream", f"http://127.0.0.1:{port}") as (_, client):
         await page.goto(root_of(client))
         await sends(page, "cannot be reached")
-        command = [
-            "llama-server",
-            "-m",
-            os.environ["LIVE_GGUF"],
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "-c",
-            "2048",
-        ]
-        child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        with running(child, f"http://127.0.0.1:{port}"):
+        with llama_server(port):
             await page.fill("#tools", "")
             await page.fill("#limit", "8")
             await sends(page, re.compile("llamacpp engine.*finish"))

@@ -88,6 +88,13 @@ def running(child, url, *, wait=60):
         child.wait()
 
 
+def llama_server(port):
+    """The real llama-server, with the model that LIVE_GGUF names and one slot."""
+    flags = ["-m", os.environ["LIVE_GGUF"], "--host", "127.0.0.1", "--port", str(port), "-c", "2048", "-np", "1"]
+    child = subprocess.Popen(["llama-server", *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return running(child, f"http://127.0.0.1:{port}")
+
+
 def _is_up(url):
     with suppress(httpx.HTTPError):
         return httpx.get(f"{url}/health", trust_env=False, verify=False).status_code == 200
