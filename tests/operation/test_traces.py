@@ -72,7 +72,8 @@ async def test_each_engine_request_is_there_with_what_was_thrown_away(start, eng
     trace = await newest(client)
     requests, spans = trace["engine_requests"], trace["reply"]["choices"][0]["spans"]
     assert [trace["prompt"] + requests[at]["continues"] for at in (0, -1)] == engine.prompts
-    assert "No" in trace["raw"] and "No" not in "".join(span["text"] for span in spans)
+    # The first request is closed as the answer begins, so only its first letter is sure to have arrived.
+    assert "</think>N" in trace["raw"] and "N" not in "".join(span["text"] for span in spans)
     assert "structured_outputs" in requests[-1]["fields"] and "OPERATORS" not in json.dumps(trace)
     assert [span["kind"] for span in spans if not span["by_model"]] == ["call"]
 
