@@ -68,9 +68,8 @@ async def test_what_the_gateway_wrote_for_the_model_is_marked(shown, engine):
     engine.always_writes(f"<think>Why.</think>{CALL}")
     await shown.select_option("#choice", "required")
     await sends(shown)
-    assert "get_weather" in "".join(await spans(shown, ".prefill")) and await shown.locator("details").count() == len(
-        engine.prompts
-    )
+    assert "get_weather" in "".join(await spans(shown, ".prefill"))
+    assert await shown.locator("details").count() == engine.paths.count("/v1/completions") > 1
 
 
 @pytest.mark.live
