@@ -118,6 +118,7 @@ def value_grammar(schema):
         ({"type": "string", "minLength": 1, "maxLength": 2}, ['"a"', '"\\n潮"'], ['""', '"abc"', '"\\ud800"', '"\n"']),
         ({"type": "string", "pattern": "^https?://"}, ['"http://\\"é"'], ['"ftp://"']),
         ({"type": "string", "pattern": r"^(a|bc)+\.[^x]?$"}, ['"abc."', '"a.é"'], ['"b."', '"a.x"', '"aa"']),
+        ({"type": "string", "pattern": "^\U000f0000$"}, ['"\U000f0000"'], ['"\uf0000"', '"a"']),
         ({"type": "string", "pattern": "^(?!x)"}, ['"x is checked afterwards"'], ["1"]),
         ({"type": "string", "format": "date"}, ['"2026-01-31"'], ['"2026-13-01"']),
         ({"type": "number", "minimum": -1.5, "maximum": 2}, ["-1.25", "2.0", "0", "1.99"], ["2.5", "-2", "3"]),

@@ -5,7 +5,8 @@ from functools import cache
 
 _TOKEN = re.compile(r'\s*("[^"]*"|\[[^\]]*\]|[a-z][a-z0-9]*|[()|*?]|\{\d+,\d*\})')
 _ESCAPE = re.compile(r"\\(?:u([0-9a-f]{4})|U([0-9a-f]{8})|([nt]))")
-_CLASS = re.compile(r"\[\^?((\\u[0-9a-f]{4}|\\[nt]|[^\\\]\[^-])(-(\\u[0-9a-f]{4}|[^\\\]]))?)+\]")
+_CODE = r"\\u[0-9a-f]{4}|\\U[0-9a-f]{8}"
+_CLASS = re.compile(rf"\[\^?(({_CODE}|\\[nt]|[^\\\]\[^-])(-({_CODE}|[^\\\]]))?)+\]")
 _ALPHABET = "ab19 \n<>/\"'\\{}[],:=|&-é潮🌊"
 
 
