@@ -1,4 +1,8 @@
-"""SmolLM2-135M on real engines. LIVE_GGUF names its GGUF file, and llama-server must be on the PATH."""
+"""SmolLM2-135M on real engines.
+
+LIVE_GGUF names its GGUF file, beside a folder of the same name with its files from the hub. llama-server must be on
+the PATH.
+"""
 
 import json
 import os
@@ -98,7 +102,8 @@ async def test_context_overflow(client):
 
 @pytest.mark.parametrize("engine_for", ["llama.cpp", "transformers"])
 async def test_serve_local(engine_for):
-    model = os.environ["LIVE_GGUF"] if engine_for == "llama.cpp" else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    gguf = os.environ["LIVE_GGUF"]
+    model = gguf if engine_for == "llama.cpp" else gguf.removesuffix(".gguf")
     question = [{"role": "user", "content": "What is the capital of France?"}]
     async with serving("--local", model, wait=400, launch=program(sys.executable, "-m", "thinkgate")) as (_, client):
         for way in WAYS:
