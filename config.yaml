@@ -10,7 +10,6 @@ models:
     upstream: http://127.0.0.1:8000  # the only required key
     engine: auto                     # vllm, lmdeploy, trtllm, llamacpp, sglang, transformers, generic
     parser: auto                     # a name from docs/formats.md, or a format written out in place
-    tool_calls: incremental          # or whole
     # upstream_model: Qwen/Qwen3-8B  # default: this name if the engine lists it, else its only model
     # template: Qwen/Qwen3-8B        # a .jinja file, a model folder or a Hugging Face id; default: ask the engine
     timeouts:

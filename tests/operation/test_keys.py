@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from tests.support.samples import HELLO
 from tests.support.servers import call, root_of, sdk
 from thinkgate.config.schema import Config
+from thinkgate.server.keys import Keys
 
 PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
@@ -45,6 +46,17 @@ async def test_responses_survive_naming_and_rotating_a_key(start, url):
     ids = [await stored(["old"], "old"), await stored([named("ann", "old"), named("ann", "new")], "new")]
     rotated = await start({"store": url, "api_keys": [named("ann", "newest"), named("bob", "bobs"), "ann"]})
     assert [await readable(rotated, key, ids) for key in ("newest", "bobs", "ann")] == [ids, [], []]
+
+
+def test_each_of_several_owners_has_a_lasting_cache_scope():
+    def scopes(api_keys, *sent):
+        keys = Keys(Config.model_validate({"models": {"m": {"upstream": "http://a"}}, "api_keys": api_keys}).api_keys)
+        return [keys.cache_scope(keys.admit([key])[0]) for key in sent]
+
+    ann, bob = scopes([named("ann", "old"), "bobs"], b"old", b"bobs")
+    assert len({ann, bob, ""}) == 3
+    assert scopes(["bobs", named("ann", "new")], b"new", b"bobs") == [ann, bob]
+    assert scopes([named("ann", "old"), named("ann", "new")], b"old") == scopes([], b"any") == [""]
 
 
 def test_one_key_cannot_have_two_names():

@@ -31,7 +31,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "engine": {"metavar": "KIND", "help": "the engine's kind (default: ask it)"},
     "upstream-model": {"metavar": "NAME", "help": "the engine's name for the model"},
     "upstream-key": {"metavar": "KEY", "help": "the engine's API key"},
-    "tool-calls": {"metavar": "MODE", "help": "incremental (default) or whole"},
+    "tool-calls": {"metavar": "MODE", "help": "incremental or whole (default: whole on Messages, else incremental)"},
     "api-key": {"metavar": "KEY", "help": "the key that clients must send"},
     "store": {"metavar": "URL", "help": "where responses are stored: a file, a redis:// URL or none"},
     "traces": {"metavar": "WHICH", "help": "which requests to record: none (default), failures or all"},

@@ -118,7 +118,7 @@ class ModelConfig(Settings):
     extra_body: Annotated[dict[str, Any], AfterValidator(_extra_body)] = {}
     parser: Annotated[Annotated[FormatName, Tag(WORD)] | Annotated[Format, Tag(MAPPING)], _BY_SHAPE] = "auto"
     reasoning: Annotated[ReasoningWord | Annotated[MarkerPair, Tag(MAPPING)], _BY_SHAPE] = "auto"
-    tool_calls: Literal["incremental", "whole"] = "incremental"
+    tool_calls: Literal["incremental", "whole"] | None = None  # None leaves it to the API of each request
     recover: bool = True
     strict_tools: Literal["requested", "all", "none"] = "requested"
     escape_markers: bool = True

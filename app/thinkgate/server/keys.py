@@ -20,6 +20,13 @@ class Keys:
                 by_name.setdefault(name, []).append(key_id)
         self.named = [named_owner(name, key_ids) for name, key_ids in by_name.items()]
         self._owners |= {key_id: owner for owner in self.named for key_id in owner.former_ids}
+        self._has_several_owners = len(set(self._owners.values())) > 1
+
+    def cache_scope(self, owner: Owner | None) -> str:
+        """What keeps the owner's prompts apart from the others' in an engine's cache, or "" if there are no others."""
+        if owner is None or not self._has_several_owners:
+            return ""
+        return id_of_key(f"cache scope of {owner.id}".encode())
 
     def admit(self, sent: Iterable[bytes]) -> tuple[Owner | None, bytes]:
         """The first of a client's keys that is accepted, after its owner. The owner is None if there is no such key."""

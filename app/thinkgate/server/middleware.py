@@ -40,10 +40,10 @@ class RequestMiddleware:
         headers, dialect = dict(scope["headers"]), self._dialect_of(scope["path"])
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if _CLIENT_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
-        enter_request(request_id, headers.get(b"traceparent", b""))
         gateway, task = self._gateway, asyncio.current_task()
         assert task
         owner, api_key = gateway.keys.admit(dialect.api_keys(headers))
+        enter_request(request_id, headers.get(b"traceparent", b""), gateway.keys.cache_scope(owner))
         entry = scope["log"] = RequestLog(request_id, scope["method"], scope["path"], owner=owner, api_key=api_key)
         claim = scope["claim"] = Claim(gateway.memory)
         counted = scope["method"] == "POST"
