@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from thinkgate_parsers import Format
 from thinkgate_parsers.integration import MARKER, MarkerPair, stripped
 
 from .parts import TextTurn
@@ -19,7 +20,7 @@ _SWITCH = re.compile(r"/\w+")
 class TemplateWords:
     """The words that one template's escaper looks for, by where they do harm."""
 
-    markers: frozenset[str] = frozenset()  # anywhere: they start or end a turn or a result, or are special tokens
+    markers: frozenset[str] = frozenset()  # anywhere: they bound a turn, a result or a string, or are special tokens
     thought: frozenset[str] = frozenset()  # in the assistant's text, which is divided at them, as at </think>
     switches: frozenset[str] = frozenset()  # in tools and their results, since the template obeys them, as /no_think
     removed: tuple[str, ...] = ()  # the template deletes them, and so joins what stood on either side
@@ -30,6 +31,7 @@ def find_words(prober: Prober, special_tokens: Collection[str]) -> TemplateWords
     format, searched = prober.format, sorted(prober.template.searched_words)
     reasoning = set(stripped(*format.reasoning.open, *format.reasoning.close)) if format.reasoning else set()
     found = {*_turn_markers(prober), *_result_markers(prober), *prober.template.tokens.values(), *format.end}
+    found |= _string_delimiters(format)
     # Reasoning markers start no turn, and people do write about them.
     markers = _escapable(found - reasoning | set(special_tokens))
     printed = {word: _printed_around(prober, word) for word in searched}
@@ -69,6 +71,16 @@ def _result_markers(prober: Prober) -> set[str]:
     tags = set(_CANDIDATE.findall(around)) - of_calls - set(prober.format.markers())
     with_attributes = {f"<{tag[2:-1]} " for tag in tags if tag.startswith("</")}
     return tags | {opener for opener in with_attributes if opener in around}
+
+
+def _string_delimiters(format: Format) -> set[str]:
+    """What ends a string in a notation that has no way to write that word inside one, such as <|"|>."""
+    arguments = format.arguments
+    if arguments.tagged and arguments.tagged.verbatim:
+        return set(stripped(*arguments.tagged.verbatim.close))
+    if arguments.literal.escapes == "none":
+        return set(stripped(*arguments.literal.quotes))
+    return set()
 
 
 def _printed_around(prober: Prober, word: str) -> str:
