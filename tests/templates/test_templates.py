@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.prompts import past_call, profile_of, prompt_of, template
 from tests.support.samples import CHATML, HELLO, needs_shared, public_templates, tool
-from thinkgate.core.errors import SetupError
+from thinkgate.core.errors import ApiError, SetupError
 from thinkgate.core.template_source import TemplateSource
 from thinkgate.templates.template import Template, TemplateRefusal
 
@@ -103,3 +103,26 @@ def test_no_public_templates_turn_can_be_typed_by_a_user(path):
 def test_a_template_that_would_lose_all_text_stops_start_up():
     with pytest.raises(SetupError, match="does not print the text"):
         profile_of(template(turn=""))
+
+
+PRINTS_DOCUMENTS = template(before="{% for document in documents or [] %}{{ document.text }}{% endfor %}")
+
+
+def test_documents_reach_a_template_that_prints_their_text():
+    documents = [{"title": "A title that is longer", "text": "Be brief."}, {"text": "Be kind."}]
+    assert prompt_of(profile_of(PRINTS_DOCUMENTS), documents=documents).startswith("Be brief.Be kind.")
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "cure"),
+    [
+        (template(), {"documents": [{"text": "Be brief."}]}, "has no place for them"),
+        (template(), {"chat_template_kwargs": {"documents": ["Be brief."]}}, "has no place for them"),
+        (PRINTS_DOCUMENTS, {"documents": [{"text": "Be kind."}, {"id": "2", "content": "Be brief."}]}, "under 'text'"),
+    ],
+    ids=["no place", "as a kwarg", "another key"],
+)
+def test_documents_that_the_template_would_leave_out_are_refused(text, fields, cure):
+    with pytest.raises(ApiError, match=cure) as refusal:
+        prompt_of(profile_of(text), **fields)
+    assert (refusal.value.status, refusal.value.param) == (400, "documents")

@@ -21,6 +21,7 @@ from .profile import UNKNOWN_FORMAT, TemplateProfile
 from .template import TemplateRefusal
 
 _CONTINUE_HERE = "zqcontinuehere"
+_DOCUMENT_HERE = "zqdocumenthere"
 
 
 class Rendering(NamedTuple):
@@ -49,6 +50,7 @@ def render(profile: TemplateProfile, request: Request) -> Prompt:
             _render(profile, request, turns, bool(images), request.add_generation_prompt),
             "",
         )
+    _check_documents(profile, request, turns, bool(images))
     escaped = profile.escaper.has_escaped(conversation + prefill)
     bos, shown = profile.template.tokens["bos_token"], tuple(images[number] for number in order)
     return Prompt((Rendered(conversation),), bos, profile.lacks_bos, escaped, shown).extended(Prefilled(prefill))
@@ -66,6 +68,32 @@ def _check_arguments(request: Request) -> None:
     if request.size > MAX_VALUES:
         for_each_call = (call.arguments.encode() for turn in request.turns for call in turn.calls)
         check_size(b"\n".join(for_each_call), "The arguments of past calls")
+
+
+def _check_documents(profile: TemplateProfile, request: Request, turns: list[TextTurn], has_images: bool) -> None:
+    """Most templates have no place for documents, and some print only the keys that they know."""
+    documents = request.template_kwargs.get("documents")
+    if not isinstance(documents, list) or not any(documents):
+        return
+    marked = [_with_mark_for_text(document) for document in documents if document]
+    trial = replace(request, template_kwargs=request.template_kwargs | {"documents": marked})
+    printed = _render(profile, trial, turns, has_images, generate=False).text
+    if printed.count(_DOCUMENT_HERE) >= len(marked):
+        return
+    if "documents" not in profile.template.variables:
+        raise unsupported("documents", "this model's chat template has no place for them; put their text in a message")
+    cure = "give each one's text under 'text', or put it in a message"
+    raise unsupported("documents", f"this model's chat template would leave some of them out; {cure}")
+
+
+def _with_mark_for_text(document: object) -> object:
+    """A copy with a mark in place of the document's text, which is its `text` or else its longest member."""
+    if not isinstance(document, dict):
+        return _DOCUMENT_HERE
+    if document.get("text"):
+        return document | {"text": _DOCUMENT_HERE}
+    longest = max(document, key=lambda key: len(str(document[key])))
+    return document | {longest: _DOCUMENT_HERE}
 
 
 def _continue(
