@@ -31,6 +31,10 @@ class Encoder(ABC):
     async def close(self, usage: Usage) -> bytes:
         """The end of the stream, or the whole reply."""
 
+    def reply_despite(self, error: ApiError, usage: Usage) -> bytes | None:
+        """The whole reply, if this API reports the failure in a reply. With None, the failure is an HTTP status."""
+        return None
+
 
 class StreamEncoder(Encoder):
     """An encoder that can also give a stream of server-sent events."""
@@ -99,4 +103,9 @@ class Dialect(ABC):
     def api_keys(self, headers: Mapping[bytes, bytes]) -> tuple[bytes, ...]:
         """What the client sent in each place where a key may stand. The headers' names are in lower case."""
         scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        return (key.strip(),) if scheme.lower() == b"bearer" else ()
+        keys = []
+        if scheme.lower() == b"bearer":
+            keys.append(key.strip())
+        if b"x-api-key" in headers:  # Anthropic's clients send it to every route, /v1/models included
+            keys.append(headers[b"x-api-key"])
+        return tuple(keys)

@@ -1,7 +1,5 @@
 """The routes of the Messages API."""
 
-from collections.abc import Mapping
-
 from ...core.errors import ApiError
 from ...core.json import Json
 from ...core.offload import offload
@@ -27,9 +25,6 @@ class MessagesDialect(Dialect):
 
     def error_body(self, error: ApiError) -> Json:
         return error_document(error)
-
-    def api_keys(self, headers: Mapping[bytes, bytes]) -> tuple[bytes, ...]:
-        return (headers.get(b"x-api-key", b""), *super().api_keys(headers))
 
     async def _create(self, incoming: Incoming) -> Exchange:
         body, request = await _read(incoming)
