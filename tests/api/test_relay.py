@@ -109,16 +109,45 @@ async def test_the_operator_adds_routes_for_one_model(start, engine):
     ("kind", "fields"),
     [
         ("vllm", {"n": 129}),
+        ("vllm", {"n": "100000"}),
+        ("vllm", {"best_of": " 1_000.0 "}),
+        ("llamacpp", {"n_cmpl": [500]}),
+        ("sglang", {"sampling_params": [{"n": 1}, {"n": 500}]}),
         ("vllm", {"model": 5}),
+        ("vllm", {"chat_template": "{{ 7 * 7 }}"}),
+        ("lmdeploy", {"chat_template": "{{ 7 * 7 }}"}),
+        ("sglang", {"chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}}),
+        ("sglang", {"session_params": {"id": "anns"}}),
+        ("transformers", {"generation_config": '{"num_return_sequences": 500}'}),
+        ("llamacpp", {"grammar": 'root ::= "a"', "grammar_lazy": True}),
+        ("generic", {"grammar_triggers": [{"type": 1, "value": "a"}]}),
         ("vllm", {"kv_transfer_params": {"remote_host": "elsewhere"}}),
         ("vllm", {"messages": [{"content": [{"type": "image_url", "image_url": {"url": "file:///picture.png"}}]}]}),
         ("sglang", {"input": [{"image": "picture.png"}]}),
         ("llamacpp", {"grammar": "%llguidance {}"}),
     ],
 )
-async def test_what_may_not_reach_an_engine_on_any_route(client, engine, fields):
-    engine.answers("/v1/embeddings", VECTORS)
-    assert (await call(client, "POST", "/v1/embeddings", json=fields)).status_code == 400 and not engine.relayed
+async def test_what_may_not_reach_an_engine_on_any_route(start, engine, fields):
+    client = await start(passthrough=["/pooling"])
+    for path in ("/v1/embeddings", "/pooling"):
+        engine.answers(path, VECTORS)
+        assert (await call(client, "POST", path, json=fields)).status_code == 400
+    assert not engine.relayed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be"])
+async def test_another_encoding_takes_no_field_past_the_checks(start, engine, encoding):
+    engine.answers("/pooling", VECTORS)
+    content = '{"chat_template": "{{ 7 * 7 }}"}'.encode(encoding)
+    reply = await call(await start(passthrough=["/pooling"]), "POST", "/pooling", content=content)
+    assert reply.status_code == 400 and not engine.relayed
+
+
+async def test_what_only_chat_has_no_place_for_is_relayed(client, engine):
+    engine.answers("/v1/completions", {})
+    fields = {"model": "m", "echo": True, "add_special_tokens": True, "n": "2", "best_of": None, "chat_template": None}
+    await call(client, "POST", "/v1/completions", json=fields)
+    assert json.loads(engine.relayed[0]) == fields
 
 
 async def test_models_have_their_context_size_and_their_aliases(start):

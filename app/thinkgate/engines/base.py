@@ -21,7 +21,7 @@ from ..core.template_source import TemplateSource
 from .completions import CompletionsDecoder
 from .http.client import EngineClient, StreamRequest
 from .listing import ListedModel, list_models
-from .own_fields import OwnFields, for_phase
+from .own_fields import OwnFields, for_phase, refuse_harmful
 from .recording import recorded
 from .retries import Attempts
 
@@ -107,9 +107,8 @@ class Engine:
             raise unsupported(refused[0], f"this model's engine ({self.kind}) cannot honour it")
 
     def check_relayed(self, fields: Json) -> None:
-        """Refuses what no client may send to any route: the operator's fields, and grammars that do harm."""
-        own = self.capabilities.own_fields
-        own.sort({name: fields[name] for name in own.operators_only() if fields.get(name) is not None})
+        """Refuses what no client may send to any route: fields and grammars that do harm."""
+        refuse_harmful(fields, self.capabilities.own_fields)
         if isinstance(grammar := fields.get("grammar"), str):
             self.check_grammar(grammar, "grammar")
 

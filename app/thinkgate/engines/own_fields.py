@@ -2,6 +2,9 @@
 
 Such a field is passed on if it means the same on the engine's raw route, and is refused if it would change the reply in
 a way that the gateway cannot keep. Any other is ignored, as the engine would ignore it, and the log names it.
+
+A relayed route passes on every field but those that do harm. Most of what Chat refuses is only beyond the gateway's own
+prompt or reply, and is the very thing that a raw route is for.
 """
 
 from collections.abc import Mapping
@@ -25,6 +28,11 @@ _PROMPT = "the gateway renders the prompt itself"
 _PARSING = "the gateway reads the reply itself"
 _SEARCH = "the gateway asks the engine for one stream at a time"
 _OPERATORS = "it steers the engine itself, so only the operator can set it, with extra_body"
+_TEMPLATE = "a template is a program, and the engine would run it"
+_SESSION = "it reaches a session in the engine, which may be another client's"
+_LAZY = "a lazy grammar can abort llama-server"
+_UNCHECKED = "give its settings as fields of their own"
+_HARMFUL = (_OPERATORS, _TEMPLATE, _SESSION, _LAZY, _UNCHECKED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +50,22 @@ class OwnFields:
         ignored = [name for name in fields if name not in self.passed and name not in self.refused]
         return {name: value for name, value in fields.items() if name in self.passed}, ignored
 
-    def operators_only(self) -> list[str]:
-        return [name for name, reason in self.refused.items() if reason == _OPERATORS]
+    def harmful(self) -> dict[str, str]:
+        """The refused fields that no route may pass on, each with the reason."""
+        return {name: reason for name, reason in self.refused.items() if reason in _HARMFUL}
+
+
+def refuse_harmful(fields: Json, own: OwnFields) -> None:
+    """Raises for a relayed request's field that does harm. `own` is empty for a server of no known kind."""
+    harmful = _HARMFUL_SOMEWHERE
+    if own.refused:
+        harmful = own.harmful() | {"chat_template": _TEMPLATE}
+    for name, reason in harmful.items():
+        if _has_effect(name, fields.get(name)):
+            raise unsupported(name, reason)
+    kwargs = fields.get("chat_template_kwargs")
+    if isinstance(kwargs, dict) and kwargs.get("chat_template"):
+        raise unsupported("chat_template_kwargs.chat_template", _TEMPLATE)
 
 
 def for_phase(request: EngineRequest) -> Json:
@@ -73,7 +95,8 @@ VLLM = _table(
     {
         _OUTPUT: """echo prompt_logprobs logprob_token_ids return_token_ids return_tokens_as_token_ids
             return_token_offsets return_prompt_text return_weight_versions return_mm_kwargs""",
-        _PROMPT: "chat_template add_special_tokens",
+        _PROMPT: "add_special_tokens",
+        _TEMPLATE: "chat_template",
         _PARSING: "include_stop_str_in_output structural_tag",
         _SEARCH: "use_beam_search best_of",
         _OPERATORS: "kv_transfer_params ec_transfer_params logits_processors",
@@ -85,7 +108,8 @@ SGLANG = _table(
     {
         _OUTPUT: """return_hidden_states return_routed_experts return_token_ids return_prompt_token_ids return_meta_info
             return_sampling_mask return_cached_tokens_details return_spec_tokens_details""",
-        _PROMPT: "input_ids session_params task",
+        _PROMPT: "input_ids task",
+        _SESSION: "session_params",
         _PARSING: "no_stop_trim stop_regex separate_reasoning",
         _OPERATORS: """custom_logit_processor bootstrap_host bootstrap_port bootstrap_room routed_dp_rank
             disagg_prefill_dp_rank""",
@@ -105,7 +129,8 @@ TRTLLM = _table(
     truncate_prompt_tokens priority""",
     {
         _OUTPUT: "echo",
-        _PROMPT: "chat_template add_special_tokens prompt_token_ids",
+        _PROMPT: "add_special_tokens prompt_token_ids",
+        _TEMPLATE: "chat_template",
         _PARSING: "include_stop_str_in_output",
         _SEARCH: "use_beam_search best_of",
         _OPERATORS: "lora_request disaggregated_params",
@@ -121,7 +146,16 @@ LLAMACPP = _table(
         _OUTPUT: "echo n_probs post_sampling_probs return_tokens response_fields",
         _PARSING: "reasoning_format parse_tool_calls reasoning_budget_message reasoning_control",
         _SEARCH: "n_cmpl",
-        "a lazy grammar can abort llama-server": "grammar_lazy grammar_triggers",
+        _LAZY: "grammar_lazy grammar_triggers",
     },
 )
-TRANSFORMERS = _table("", {"give its settings as fields of their own": "generation_config"})
+TRANSFORMERS = _table("", {_UNCHECKED: "generation_config"})
+
+# A server of no known kind may be any of these behind a proxy.
+_KNOWN = (VLLM, SGLANG, LMDEPLOY, TRTLLM, LLAMACPP, TRANSFORMERS)
+_HARMFUL_SOMEWHERE = {
+    name: reason
+    for own in _KNOWN
+    for name, reason in own.harmful().items()
+    if not any(name in other.passed for other in _KNOWN)
+}

@@ -1,10 +1,13 @@
-"""Finds the model's name in a request that is relayed, and puts the engine's name for it there."""
+"""Checks a request that is relayed, finds the model's name in it, and puts the engine's name for it there."""
 
+import codecs
+import json
 import re
 from email.message import Message
 from urllib.parse import parse_qsl, urlencode
 
 import msgspec
+from pydantic import TypeAdapter, ValidationError
 
 from ...core.errors import bad_request
 from ...core.json import Json, check_size
@@ -17,6 +20,8 @@ _MEDIA_KEY = re.compile(r"(image|video|audio)(s|_url|_data)?")
 _MOST_PARTS = 256  # of a form, to search for the name in
 _BULK = ("input", "prompt", "tokens")
 _ONLY_NUMBERS = re.compile(rb"[\d\s,\[\]]*")
+_COUNTS_OF_CHOICES = ("n", "best_of", "n_cmpl")
+_as_count = TypeAdapter(int).validate_python  # as the engines read one, so "8" is 8
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -29,7 +34,7 @@ class RelayedBody:
         self._boundary = b""
         self.content_type, self.fields = content_type, Json()
         self.size, self.values = len(content), 0
-        if must_be_json or content.lstrip().startswith(b"{"):
+        if must_be_json or _may_be_read_as_object(content, content_type):
             self.content_type = "application/json"
             self._read_object()
         else:
@@ -72,7 +77,17 @@ class RelayedBody:
             elif is_media and isinstance(node, str) and not node.startswith("data:"):
                 raise bad_request("On this route, an image, a video or a sound must be given as a data: URL.")
 
+    def refuse_more_choices(self, most: int) -> None:
+        nested = self.fields.get("sampling_params")  # on engines' native routes: one object, or one for each prompt
+        if not isinstance(nested, list):
+            nested = [nested]
+        for fields in (self.fields, *nested):
+            for name in _COUNTS_OF_CHOICES:
+                if isinstance(fields, dict) and fields.get(name) is not None:
+                    _check_count(name, fields[name], most)
+
     def _read_object(self) -> None:
+        self._content = self._content.removeprefix(codecs.BOM_UTF8)
         check_size(self._content, "A body", marks=(b":",))
         try:
             self._members = _decode_members(self._content)
@@ -84,3 +99,20 @@ class RelayedBody:
 
     def _parts(self) -> list[bytes]:
         return self._content.split(self._boundary, _MOST_PARTS) if self._boundary else []
+
+
+def _may_be_read_as_object(content: bytes, content_type: str) -> bool:
+    """Whether an engine could find fields in this body. Python's servers also read JSON in UTF-16 and UTF-32."""
+    if content.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+        return True
+    is_called_json = not content_type or "json" in content_type.lower()
+    return is_called_json and not json.detect_encoding(content).startswith("utf-8")
+
+
+def _check_count(name: str, value: object, most: int) -> None:
+    try:
+        count = _as_count(value)
+    except ValidationError:
+        raise bad_request(f"'{name}' must be a whole number.", name) from None
+    if count > most:
+        raise bad_request(f"'{name}' may be at most {most}.", name)

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from ...core.errors import ApiError, SetupError, bad_request, unavailable_model
+from ...core.errors import ApiError, SetupError, unavailable_model
 from ...core.offload import offload
 from ...dialects.openai import error_fields
 from ...engines.base import Engine
@@ -55,13 +55,10 @@ class Relay:
             await passage.fail(error)
 
     def _read(self, http: Request, path: str, content: bytes) -> RelayedBody:
-        content_type, most = http.headers.get("content-type", ""), self._gateway.config.limits.choices
+        content_type = http.headers.get("content-type", "")
         body = RelayedBody(http.url.query, content, content_type, must_be_json=path in RELAYED)
-        if path in RELAYED:
-            body.refuse_media_urls()
-        for name in ("n", "best_of", "n_cmpl"):
-            if isinstance(count := body.fields.get(name), int | float) and count > most:
-                raise bad_request(f"'{name}' may be at most {most}.", name)
+        body.refuse_media_urls()
+        body.refuse_more_choices(self._gateway.config.limits.choices)
         return body
 
 
