@@ -20,6 +20,7 @@ def as_completion(kind, path, body):
         case "sglang", "/generate":
             sampling = {_SGLANG_NAMES.get(name, name): value for name, value in body["sampling_params"].items()}
             limit = {"max_tokens": sampling["max_tokens"] or 4000}
+            sampling |= {"cache_salt": body["extra_key"]} if "extra_key" in body else {}
             return sampling | limit | {"prompt": body["text"].removeprefix(BOS)}, body["image_data"]
         case "lmdeploy", _ if path in (CHAT, GENERATE):
             return body, body.pop("image_data", [])

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ..core.completion import Delta, EngineRequest
 from ..core.constraints import Constraint, Grammar
+from ..core.context import cache_scope
 from ..core.errors import OVERFLOW, ApiError, PromptTooLong, unsupported
 from ..core.json import Json
 from ..core.offload import offload
@@ -18,6 +19,7 @@ from ..core.prompt import Prompt, Rendered
 from ..core.request import Request
 from ..core.sampling import Sampling
 from ..core.template_source import TemplateSource
+from .cache_salts import hide_cached_tokens, salt_fields
 from .completions import CompletionsDecoder
 from .http.client import EngineClient, StreamRequest
 from .listing import ListedModel, list_models
@@ -55,6 +57,7 @@ class EngineCapabilities:
     hidden_reserve: int = 0  # how many tokens of the context it may keep for itself without saying
     max_breaks: int = 0  # how many breaks it is given, if it names the one that matched and they spare it a close
     awaits_close: bool = False  # a continuation misses its cache unless it has first seen the last stream close
+    cache_salts: tuple[str, ...] = ()  # the fields that divide its prefix cache; /v1/completions needs only the first
     shows_special_tokens: bool = True
     wraps_images: bool = False  # it writes the tokens around an image itself, so the prompt has only IMAGE_MARK
     unreadable_images: tuple[str, ...] = ()  # media types
@@ -112,6 +115,11 @@ class Engine:
         if isinstance(grammar := fields.get("grammar"), str):
             self.check_grammar(grammar, "grammar")
 
+    @property
+    def shares_cache(self) -> bool:
+        """Whether the running request shares the prefix cache with other owners, and so must not learn what it hit."""
+        return not self.capabilities.cache_salts and bool(cache_scope())
+
     def check_grammar(self, text: str, param: str) -> None:
         """Refuses a client's grammar that is known to take the engine down."""
 
@@ -119,6 +127,7 @@ class Engine:
         """Yields the deltas of each read. It ends normally only after a finish reason."""
         first_attempt = partial(Attempts, request, merges_all_of=self.capabilities.merges_all_of)
         attempts, has_begun = await offload(0, first_attempt) if request.constraint else first_attempt(), False
+        shares_cache = self.shares_cache
         while True:
             asked = await self._request_for(attempts.request)
             sent = replace(asked, body=self.extra_body | asked.body) if self.extra_body else asked
@@ -129,6 +138,8 @@ class Engine:
                         if not has_begun and attempts.lowered_limit:
                             self.note_lowered_limit()
                         has_begun = True
+                        if shares_cache:
+                            hide_cached_tokens(deltas)
                         yield deltas
                 return
             except ApiError as error:
@@ -199,7 +210,12 @@ class Engine:
             body["max_tokens"] = request.max_tokens
         if request.logprobs is not None:
             body["logprobs"] = max(request.logprobs, 1)
-        return body | for_phase(request) if request.own_fields else body
+        if request.own_fields:
+            body |= for_phase(request)
+        scope = cache_scope()
+        if scope:
+            body |= salt_fields(scope, self.extra_body | body, can.cache_salts[:1])
+        return body
 
     async def with_one_bos(self, prompt: Prompt) -> str:
         """The prompt's text for an engine that cannot be told to leave its own BOS out."""

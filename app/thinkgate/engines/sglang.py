@@ -33,6 +33,7 @@ class Sglang(Engine):
         logprobs=True,
         hidden_reserve=64,  # for speculative decoding
         max_breaks=4,
+        cache_salts=("cache_salt", "extra_key"),  # earlier releases have only the second on /generate
     )
     _keeps_reserve = _sends_deltas = False
 

@@ -18,6 +18,7 @@ class Vllm(ImagesThroughChat):
         constraints=(JsonSchema, Grammar, Regex),
         logprobs=True,
         max_breaks=4,
+        cache_salts=("cache_salt",),
     )
     template_advice = "vLLM hands out its template when it is started with --enable-tokenizer-info-endpoint"
     image_advice = "For images, vLLM needs --trust-request-chat-template, and no reasoning parser"

@@ -52,12 +52,12 @@ class RelayedBody:
             raise bad_request("'model' must be a string.", "model")
         return name
 
-    def for_engine(self, model: str) -> tuple[str, bytes]:
-        """The query, with its "?", and the body."""
+    def for_engine(self, model: str, salts: Json) -> tuple[str, bytes]:
+        """The query, with its "?", and the body. `salts` are fields that take the place of the client's."""
         query = urlencode([(key, model if key == "model" else value) for key, value in self._query])
         content = self._content
         if self._members is not None:
-            content = msgspec.json.encode(self._members | {"model": model})
+            content = msgspec.json.encode(self._members | {"model": model} | salts)
         elif self._boundary:
             parts = ((_MODEL_PART.fullmatch(part), part) for part in self._parts())
             content = self._boundary.join(

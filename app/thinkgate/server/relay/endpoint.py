@@ -7,10 +7,12 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from ...core.context import cache_scope
 from ...core.errors import ApiError, SetupError, unavailable_model
 from ...core.offload import offload
 from ...dialects.openai import error_fields
 from ...engines.base import Engine
+from ...engines.cache_salts import salt_fields
 from ...models.model import Model
 from ..gateway import Gateway
 from ..intake import receive_body
@@ -21,6 +23,7 @@ from .responses import ResponseFilter
 
 RELAYED = ("/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/score", "/infill", "/tokenize", "/detokenize")
 _WITHOUT_V1 = {"/completions": "/v1/completions", "/embeddings": "/v1/embeddings", "/rerank": "/v1/rerank"}
+_WITHOUT_CACHE = ("/tokenize", "/detokenize")
 _PASSED_HEADERS = (b"content-type", b"content-disposition", b"retry-after")
 
 
@@ -72,9 +75,16 @@ class Passage:
     async def run(self, model: Model, name: str, method: str, path: str, body: RelayedBody) -> None:
         engine, entry = await _engine_of(model), self._entry
         await offload(0, lambda: engine.check_relayed(body.fields))
-        query, content = await offload(body.size, lambda: body.for_engine(engine.model))
+        scope = cache_scope()
+        salted = engine.capabilities.cache_salts
+        if path in _WITHOUT_CACHE:
+            salted = ()
+        query, content = await offload(
+            body.size, lambda: body.for_engine(engine.model, salt_fields(scope, body.fields, salted))
+        )
         async with engine.client.relay(method, path + query, content, body.content_type) as response:
-            passing = ResponseFilter(response.headers.get("content-type", ""), engine.model, name, entry.usage)
+            content_type = response.headers.get("content-type", "")
+            passing = ResponseFilter(content_type, engine.model, name, entry.usage, hides_cache=engine.shares_cache)
             headers = [(key.lower(), value) for key, value in response.headers.raw if key.lower() in _PASSED_HEADERS]
             headers += [(b"x-accel-buffering", b"no")] if passing.is_stream else []
             self._has_begun, entry.stream = True, passing.is_stream
