@@ -8,8 +8,8 @@ from .._format.description import Channels
 from .._format.thinking import Thinking
 from .calls import CallReader
 from .cursor import SPACE, Sink, Step
+from .mentions import drop_the_rest, stream_in_turn
 from .state import Point, ReaderState
-from .turn_end import drop_the_rest, stream_in_turn
 
 _WORDS = re.compile(r"<[^<>\s]*>|[^<\s]+")
 _LONGEST_HEADER = 400

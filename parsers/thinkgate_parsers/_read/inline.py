@@ -6,8 +6,8 @@ from .._format.thinking import Thinking
 from .calls import CallReader
 from .cursor import SPACE, Step
 from .extra_reasoning import ExtraReasoningReader
+from .mentions import stream_in_turn
 from .state import Point, ReaderState
-from .turn_end import stream_in_turn
 
 
 class InlineReader:

@@ -3,7 +3,7 @@
 from .._events import CallAbort, Event, Recovery, Slip
 from .._format.description import Format
 from .call_buffer import CallBuffer
-from .fences import CodeFences
+from .quotes import CodeFences
 from .whitespace import ReasoningTrimmer, TextTrimmer
 
 
