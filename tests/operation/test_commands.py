@@ -96,13 +96,14 @@ async def test_a_wrong_flag_is_explained(flags, words):
 
 
 @pytest.mark.parametrize("signal", ["terminate", "kill"] if sys.platform == "linux" else ["terminate"])
-async def test_a_local_engine_starts_and_stops_with_the_gateway(write, tmp_path, signal):
+async def test_a_local_engine_has_a_key_and_starts_and_stops_with_the_gateway(write, tmp_path, signal):
     program = write(
         "llama-server",
-        f"#!{sys.executable}\nimport asyncio, sys\nsys.path.insert(0, {str(ROOT)!r})\n"
+        f"#!{sys.executable}\nimport asyncio, os, sys\nsys.path.insert(0, {str(ROOT)!r})\n"
         "from tests.support.engine import StandIn\n"
         "async def main():\n"
         f"    engine = StandIn('llamacpp', {CHATML.read_text()!r}, [sys.argv[sys.argv.index('--alias') + 1]])\n"
+        "    engine.key = os.environ['LLAMA_API_KEY']\n"
         "    engine.port = int(sys.argv[-1])\n"
         "    async with engine:\n        await asyncio.sleep(120)\n"
         "asyncio.run(main())\n",
@@ -111,6 +112,8 @@ async def test_a_local_engine_starts_and_stops_with_the_gateway(write, tmp_path,
     async with serving("--local", write("tiny.gguf", ""), env={"PATH": str(tmp_path)}) as (gateway, client):
         assert (await ask(client, "chat", model="tiny")).content == "Hello."
         (child,) = psutil.Process(gateway.pid).children()
+        key = child.environ()["LLAMA_API_KEY"]
+        assert len(key) >= 32 and key not in " ".join(child.cmdline())
         getattr(gateway, signal)()
 
         async def is_gone():

@@ -1,9 +1,14 @@
-"""Starts a real engine as a child process on loopback, and stops it again."""
+"""Starts a real engine as a child process on loopback, and stops it again.
+
+Every user of the machine can reach loopback, and so can every page in a browser. So the engine gets a random key,
+which only the gateway knows. It is passed in the environment, since other users can see a command line.
+"""
 
 import importlib.util
 import logging
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -19,6 +24,7 @@ from typing import IO
 import httpx
 
 from ..core.errors import SetupError
+from . import keyed_transformers
 
 log = logging.getLogger("thinkgate")
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
@@ -33,15 +39,19 @@ _NOT_A_NAME = re.compile(r"[-_.]?(mmproj|(ud-)?(i?q\d\w*|b?f(16|32))\b|\d{5}-of-
 def local_engine(model: str, template: str | None) -> Iterator[dict[str, str | None]]:
     """Runs the model's engine, and gives the settings that point a gateway at it."""
     port = _free_port()
+    key = secrets.token_hex(32)
     if model.endswith(".gguf"):
+        key_variable = "LLAMA_API_KEY"
         command, settings = _llama_server(Path(model).expanduser()), {"engine": "llamacpp", "template": template}
     else:
+        key_variable = keyed_transformers.KEY_VARIABLE
         command, folder = _transformers_serve(model)
         settings = {"engine": "transformers", "template": template or str(folder)}
     log.info("Loading %s ...", model)
     # In a session of its own, Ctrl-C reaches only the gateway, which lets its streams finish first.
     child = subprocess.Popen(
         [*command, "--host", "127.0.0.1", "--port", str(port)],
+        env=os.environ | {key_variable: key},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,  # its access log; progress and errors go to stderr
         stderr=None if sys.stderr.isatty() else subprocess.PIPE,
@@ -52,8 +62,8 @@ def local_engine(model: str, template: str | None) -> Iterator[dict[str, str | N
         threading.Thread(target=_log_lines, args=(child.stderr,), daemon=True).start()
     try:
         url = f"http://127.0.0.1:{port}"
-        _wait_until_ready(child, url)
-        yield settings | {"upstream": url}
+        _wait_until_ready(child, url, key)
+        yield settings | {"upstream": url, "upstream_key": key}
     finally:
         _stop(child)
 
@@ -91,7 +101,7 @@ def _transformers_serve(model: str) -> tuple[list[str], Path]:
     folder = Path(model).expanduser()
     name = str(folder) if folder.is_dir() else model
     folder = folder if folder.is_dir() else _download(model)
-    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", name, "--log-level", "warning"]
+    command = [sys.executable, "-m", keyed_transformers.__name__, "serve", name, "--log-level", "warning"]
     if subprocess.run([sys.executable, "-c", _HAS_ACCELERATOR], check=False).returncode:
         # Most CPUs have no fast 16-bit arithmetic, so float32 reads a prompt several times sooner.
         weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
@@ -129,11 +139,12 @@ def _end_with_parent() -> None:
     ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGTERM)
 
 
-def _wait_until_ready(child: subprocess.Popen[bytes], url: str) -> None:
+def _wait_until_ready(child: subprocess.Popen[bytes], url: str, key: str) -> None:
+    headers = {"authorization": f"Bearer {key}"}
     started = reported = time.monotonic()
     while child.poll() is None:
         with suppress(httpx.HTTPError):
-            if httpx.get(f"{url}/health", trust_env=False).status_code == 200:
+            if httpx.get(f"{url}/health", headers=headers, trust_env=False).status_code == 200:
                 return
         if time.monotonic() - reported > 10:
             reported = time.monotonic()
