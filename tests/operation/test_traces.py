@@ -110,6 +110,14 @@ async def test_a_key_reads_only_its_own_and_none_holds_a_key(start, engine, url)
     assert (await get(gateway, "/traces")).status_code == 401
 
 
+async def test_a_key_that_the_gateway_does_not_have_is_an_ordinary_word(start, engine):
+    client = await start({"traces": "all"})
+    engine.writes(text := f"{client.api_key}_imports")
+    await ask(client, "chat", [{"role": "user", "content": text}])
+    trace = await newest(client)
+    assert trace["raw"] == trace["request"]["messages"][0]["content"] == text
+
+
 async def test_the_listing_is_paged_even_where_ids_repeat(start, url):
     client = await start({"traces": "all", "store": url})
     for _ in range(5):

@@ -31,5 +31,5 @@ class Keys:
     def admit(self, sent: Iterable[bytes]) -> tuple[Owner | None, bytes]:
         """The first of a client's keys that is accepted, after its owner. The owner is None if there is no such key."""
         if not self._owners:
-            return _EVERYONE, next(iter(sent), b"")
+            return _EVERYONE, b""  # what an SDK makes its user send is then no secret, and often a plain word
         return next(((owner, key) for key in sent if (owner := self._owners.get(id_of_key(key)))), (None, b""))
