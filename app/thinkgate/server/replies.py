@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..core.events import Usage
 from ..core.memory import Claim
-from ..dialects.base import Count, Exchange, StreamEncoder
+from ..dialects.base import Count, Encoder, Exchange, StreamEncoder
 from ..models.model import Model
 from ..pipeline.generation import Generation
 from .gateway import Gateway
@@ -87,7 +87,7 @@ class Reply:
         except ClientDisconnect:
             raise
         except Exception as error:
-            ending = await _fail(error, stream, entry)
+            ending = await _fail(error, self._encoder, stream, entry)
         if stream:
             await stream.close(ending)
         else:
@@ -123,9 +123,16 @@ async def counted(gateway: Gateway, count: Count, scope: Scope, receive: Receive
     return encode(count.document(await supervise(gateway, model.name, generation.count_prompt(), receive)))
 
 
-async def _fail(error: Exception, stream: EventStream | None, entry: RequestLog) -> bytes:
-    """The end of a stream that is already open. Until then, the error is raised, and becomes an HTTP status."""
+async def _fail(error: Exception, encoder: Encoder, stream: EventStream | None, entry: RequestLog) -> bytes:
+    """The end of an open stream, or a whole reply that tells of the failure. Else it is raised, for an HTTP status."""
     failure = entry.record_failure(error)
-    if not (stream and stream.is_open):
-        raise failure
-    return await stream.encoder.fail(failure, entry.generation.usage if entry.generation else Usage())
+    usage = Usage()
+    if entry.generation:
+        usage = entry.generation.usage
+    if stream and stream.is_open:
+        return await stream.encoder.fail(failure, usage)
+    if stream is None:
+        reply = encoder.reply_despite(failure, usage)
+        if reply:
+            return reply
+    raise failure

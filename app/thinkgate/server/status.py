@@ -33,7 +33,9 @@ def status_routes(gateway: Gateway) -> APIRouter:
         models |= {
             alias: model for alias, name in gateway.models.aliases.items() if (model := gateway.models.get(name))
         }
-        return {"object": "list", "data": await asyncio.gather(*map(_card, models, models.values()))}
+        cards = await asyncio.gather(*map(_card, models, models.values()))
+        paging = {"has_more": False, "first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
+        return {"object": "list", "data": cards} | paging
 
     @router.get("/models/{name:path}", include_in_schema=False)
     @router.get("/v1/models/{name:path}")
@@ -67,8 +69,11 @@ def status_routes(gateway: Gateway) -> APIRouter:
 
 
 async def _card(name: str, model: Model) -> Json:
+    """The model as both OpenAI's clients and Anthropic's read it."""
     size = await model.context_size()
-    return {"id": name, "object": "model", "created": 0, "owned_by": "thinkgate", "max_model_len": size}
+    openai = {"id": name, "object": "model", "created": 0, "owned_by": "thinkgate", "max_model_len": size}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    return openai | anthropic | {"max_input_tokens": size}
 
 
 async def _probe(model: Model) -> None:
