@@ -82,6 +82,7 @@ def test_yaml_guesses_no_types_except_in_template_kwargs(read, monkeypatch):
         ("\tparser: glm", "line 5: .*spaces, not tabs"),
         ("    parser:\xa0glm\n    engine: vllm", ".*line 5 has a no-break space"),
         ("api_keys: ['']", "line 5: api_keys.0"),
+        ("api_keys: [{name: ann, key: ' '}]", "line 5: api_keys.0.key"),
         ("api_keys:", "line 5: api_keys"),
         ("  n:\n    upstream: localhost:8000", "line 6: .*expected a URL"),
         ("  n: {}", "line 5: models.n.upstream: Field required"),

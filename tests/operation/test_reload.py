@@ -38,7 +38,10 @@ async def test_a_reload_changes_models_and_keys_cuts_no_stream_and_survives_a_ba
             await script.started.wait()
             (tmp_path / "broken.jinja").write_text("{% if %}")
             await reload("modles: {}", "modles")
-            await reload(json.dumps({"models": {"m": model | {"template": "broken.jinja"}}}), "broken.jinja")
+            await reload(json.dumps({"models": {"m": model}, "no_auth": True}), "the last API key")
+            assert (await call(old, "GET", "/v1/models")).status_code == 401
+            broken = {"models": {"m": model | {"template": "broken.jinja"}}, "api_keys": ["unused"]}
+            await reload(json.dumps(broken), "broken.jinja")
             assert (await ask(old, "chat")).content == "Hello."
             await reload(json.dumps({"models": {"new": model}, "api_keys": ["rotated"], "heartbeat": 5}), "heartbeat")
             await eventually(all_serve_the_new)
@@ -49,5 +52,39 @@ async def test_a_reload_changes_models_and_keys_cuts_no_stream_and_survives_a_ba
                 assert (await ask(new, "chat", model="new")).content == "Hello."
             assert (await call(old, "GET", "/v1/models", headers={"authorization": "Bearer unused"})).status_code == 401
     lines = [json.loads(line) for line in log.read_text().splitlines()]
-    assert [line["level"] for line in lines if "failed" in line.get("message", "")] == ["error", "error"]
+    assert [line["level"] for line in lines if "failed" in line.get("message", "")] == ["error"] * 3
     assert server.poll() == 0
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_removed_key_stops_working_whatever_becomes_of_the_models(engine, tmp_path, workers):
+    path, log = tmp_path / "config.yaml", tmp_path / "log"
+    held = []  # the connections of an engine that never answers
+
+    def write(keys, **model):
+        path.write_text(json.dumps({"models": {"m": {"upstream": engine.url} | model}, "api_keys": keys}))
+
+    async def revoke(key, left, **model):
+        async def is_refused():
+            asking = (call(client, "GET", "/traces", headers={"authorization": f"Bearer {key}"}) for _ in range(8))
+            return {reply.status_code for reply in await asyncio.gather(*asking)} == {401}
+
+        write(left, **model)
+        os.kill(server.pid, signal.SIGHUP)
+        await eventually(is_refused)
+
+    async def has_failed():
+        return "failed on the models" in log.read_text()
+
+    write(["unused", "bob", "cy"], template=str(CHATML))
+    (tmp_path / "broken.jinja").write_text("{% if %}")
+    async with (
+        await asyncio.start_server(lambda _, writer: held.append(writer), "127.0.0.1", 0) as silent,
+        serving("--config", path, "--workers", workers, stderr=log) as (server, client),
+    ):
+        await revoke("bob", ["unused", "cy"], upstream=f"http://127.0.0.1:{silent.sockets[0].getsockname()[1]}")
+        await revoke("cy", ["unused"], template="broken.jinja")
+        await eventually(has_failed)
+        assert "Reloaded" not in log.read_text() and (await ask(client, "chat")).content == "Hello."
+        for writer in held:
+            writer.close()

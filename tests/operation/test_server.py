@@ -13,8 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.client import ask
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER, tool
 from tests.support.servers import call, eventually, free_port, gateway, program, root_of, sdk, serving
-from thinkgate.cli.serve import greet
-from thinkgate.config.schema import Config
 from thinkgate.templates.template import Template
 
 
@@ -122,20 +120,6 @@ async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grac
         with pytest.raises(openai.APIError, match="shutting down"):
             await asking[1]
         assert await asyncio.to_thread(server.wait, 20) == 0
-
-
-@pytest.mark.parametrize(
-    ("host", "keys", "warns"), [("0.0.0.0", [], True), ("0.0.0.0", ["k"], False), ("127.0.0.1", [], False)]
-)
-def test_it_warns_when_it_is_open_to_the_network(caplog, host, keys, warns):
-    caplog.set_level(logging.INFO, "thinkgate")
-    greet(
-        host,
-        8080,
-        Config.model_validate({"models": {"m": {"upstream": "http://127.0.0.1:1"}}, "api_keys": keys}),
-        ["m"],
-    )
-    assert ("no API key" in caplog.text) == warns and "http://127.0.0.1:8080/v1" in caplog.text
 
 
 async def test_an_offer_of_http2_is_ignored_and_the_body_is_kept(engine):

@@ -33,6 +33,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "upstream-key": {"metavar": "KEY", "help": "the engine's API key"},
     "tool-calls": {"metavar": "MODE", "help": "incremental or whole (default: whole on Messages, else incremental)"},
     "api-key": {"metavar": "KEY", "help": "the key that clients must send"},
+    "no-auth": {"action": "store_const", "const": True, "help": "serve anyone, at any address and under any name"},
     "store": {"metavar": "URL", "help": "where responses are stored: a file, a redis:// URL or none"},
     "traces": {"metavar": "WHICH", "help": "which requests to record: none (default), failures or all"},
     "host": {"default": "127.0.0.1", "help": "default: 127.0.0.1"},
@@ -47,7 +48,9 @@ _MODEL_FLAGS = ("config", "upstream", "template", "parser", "engine", "upstream-
 def _add_flags(command: argparse.ArgumentParser, *names: str) -> None:
     for name in names:
         action = command.add_argument(f"--{name}", **_FLAGS[name])
-        if name not in _SOURCES:
+        if name == "api-key":  # an empty one is a mistake to report, where other empty variables count as unset
+            action.default = os.environ.get("THINKGATE_API_KEY")
+        elif name not in _SOURCES:
             action.default = _from_environment(name) or action.default
 
 
@@ -66,7 +69,7 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     commands = cli.add_subparsers(dest="command", required=True)
 
     serve = commands.add_parser("serve", help="run the gateway", epilog=__doc__)
-    _add_flags(serve, *_MODEL_FLAGS, "local", "tool-calls", "api-key", "store", "traces")
+    _add_flags(serve, *_MODEL_FLAGS, "local", "tool-calls", "api-key", "no-auth", "store", "traces")
     _add_flags(serve, "host", "port", "workers", "log-level")
 
     check = commands.add_parser("check", help="report what the gateway makes of a template and an engine")

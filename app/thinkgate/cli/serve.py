@@ -12,7 +12,7 @@ import socket
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -25,13 +25,13 @@ from ..server.gateway import Gateway
 from ..server.listener import BACKLOG, HttpServer, run_loop
 from ..server.metrics import SHARED_FOLDER
 from .logs import start_logging
-from .reloading import Reloader
-from .settings import configure
+from .reloading import Reloadable, Reloader
+from .settings import NO_ENGINE, configure
 from .workers import Workers, follow
 
 log = logging.getLogger("thinkgate")
 _LEVELS = ("debug", "info", "warning", "error")
-_Reloading = Callable[[Callable[[Config], Awaitable[None]]], Coroutine[Any, Any, None]]  # given how to apply one
+_Reloading = Callable[[Reloadable], Coroutine[Any, Any, None]]
 
 
 def run(arguments: Namespace) -> int:
@@ -45,8 +45,12 @@ def run(arguments: Namespace) -> int:
     reloader = Reloader()
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(arguments.host, arguments.port))
-        local = stack.enter_context(local_engine(arguments.local, arguments.template)) if arguments.local else None
-        read = partial(configure, arguments, local)
+        host = listener.getsockname()[0]
+        local = None
+        if arguments.local:
+            _read(arguments, host, {"upstream": NO_ENGINE})  # a mistake is reported before the model is fetched
+            local = stack.enter_context(local_engine(arguments.local, arguments.template))
+        read = partial(_read, arguments, host, local)
         config = read()
         reload_with = partial(reloader.run, config, read)
         if arguments.workers == 1:
@@ -60,26 +64,51 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
+def _read(arguments: Namespace, host: str, local: Mapping[str, str | None] | None) -> Config:
+    """The configuration, unless it would let in clients whom the operator may not have meant."""
+    config = configure(arguments, local)
+    if config.api_keys and config.no_auth:
+        raise SetupError("--no-auth (no_auth) lets in anyone, so it does not go with an API key; remove one of them")
+    if not (config.api_keys or config.no_auth or ipaddress.ip_address(host).is_loopback):
+        raise SetupError(
+            f"listening on {host} needs an API key: set THINKGATE_API_KEY or --api-key, or pass --no-auth to let in "
+            "anyone who can reach it"
+        )
+    return config
+
+
 async def _serve_here(gateway: Gateway, listener: socket.socket, reload_with: _Reloading) -> None:
     """Serves with the gateway that was verified, so that its first request finds the engines already known."""
     await _open(gateway, listener)
-    await _serve(gateway, listener, reload_with(partial(gateway.reload, verify=True)))
+    await _serve(gateway, listener, reload_with(gateway))
+
+
+class _Parent:
+    """Passes each reload on to the workers. Its own gateway serves nothing, and only verifies the models for them."""
+
+    def __init__(self, gateway: Gateway, workers: Workers) -> None:
+        self._gateway = gateway
+        self._workers = workers
+
+    def take_keys(self, config: Config) -> None:
+        self._gateway.take_keys(config)
+        self._workers.hand_out(self._gateway.config, with_models=False)
+
+    async def take_models(self, config: Config) -> None:
+        await self._gateway.take_models(config)
+        self._workers.hand_out(self._gateway.config, with_models=True)
 
 
 async def _lead(workers: Workers, gateway: Gateway, listener: socket.socket, reload_with: _Reloading) -> None:
-    """The parent of workers. Its own gateway serves nothing, and only verifies each configuration for them."""
-
-    async def apply(config: Config) -> None:
-        await gateway.reload(config, verify=True)
-        workers.hand_out(gateway.config)
-
+    """The life of the workers' parent."""
     await _open(gateway, listener)
     stopping = asyncio.Event()
     loop = asyncio.get_running_loop()
     signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stopping.set))
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = group.create_task(workers.keep_running()), group.create_task(reload_with(apply))
+            reloading = reload_with(_Parent(gateway, workers))
+            tasks = group.create_task(workers.keep_running()), group.create_task(reloading)
             await stopping.wait()
             for task in tasks:
                 task.cancel()
@@ -146,10 +175,8 @@ def _bind(host: str, port: int) -> socket.socket:
 
 def greet(host: str, port: int, config: Config, names: list[str]) -> None:
     address = ipaddress.ip_address(host)
-    if not (address.is_loopback or config.api_keys):
-        log.warning(
-            "warning: listening on %s with no API key, so anyone who can reach it can use it; set --api-key", host
-        )
+    if config.no_auth:
+        log.warning("warning: listening on %s with no API key, so anyone who can reach it can use it", host)
     shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
     url = f"http://{shown}:{port}"
     body = json.dumps(

@@ -22,8 +22,10 @@ def configure(
     """`local` holds the model's keys for an engine that `--local` has started."""
     given = {**vars(arguments), **(local or {})}
     model = {key: given[key] for key in _MODEL_KEYS if given.get(key)}
-    settings: Json = {key: given[key] for key in ("store", "traces") if given.get(key)}
-    if getattr(arguments, "api_key", None):
+    settings: Json = {key: given[key] for key in ("store", "traces", "no_auth") if given.get(key)}
+    if given.get("api_key") is not None:
+        if not arguments.api_key.strip():
+            raise SetupError("--api-key or THINKGATE_API_KEY is empty; give it a key, or leave it out")
         settings["api_keys"] = [arguments.api_key]
     if arguments.config or (not model and _DEFAULT_FILE.is_file()):
         if model:
@@ -36,6 +38,8 @@ def configure(
             config = config.model_copy(
                 update={"traces": config.traces.model_copy(update={"keep": overrides.traces.keep})}
             )
+        if "no_auth" in settings:
+            config = config.model_copy(update={"no_auth": overrides.no_auth})
         return config.model_copy(update={"api_keys": config.api_keys + overrides.api_keys})
     if "upstream" not in model and needs_engine:
         raise SetupError("name an engine with --upstream URL, --config FILE or --local [MODEL]")

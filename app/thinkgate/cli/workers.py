@@ -39,11 +39,12 @@ class Workers:
                 self._start_one()
             await asyncio.sleep(_LOOK_EVERY)
 
-    def hand_out(self, config: Config) -> None:
+    def hand_out(self, config: Config, *, with_models: bool) -> None:
+        """Has each worker take the keys of this configuration, and perhaps its models too."""
         self._config = config
         for pipe in self._pipes.values():
             with suppress(OSError):  # it has died, and its successor will start with this one
-                pipe.send(config)
+                pipe.send((config, with_models))
 
     def stop(self) -> None:
         """Lets each finish its replies."""
@@ -63,19 +64,25 @@ class Workers:
 
 async def follow(pipe: Connection, gateway: Gateway) -> None:
     """In a worker: takes each configuration that the parent sends, and stops if the parent is gone."""
-    loop, received = asyncio.get_running_loop(), asyncio.Queue[Config | None]()
+    loop = asyncio.get_running_loop()
+    to_load = asyncio.Queue[Config | None]()
+
+    def take(config: Config, with_models: bool) -> None:
+        gateway.take_keys(config)  # even while earlier models are still loading
+        if with_models:
+            to_load.put_nowait(config)
 
     def receive() -> None:
         with suppress(RuntimeError):  # the loop has closed
             with suppress(EOFError, OSError):
                 while True:
-                    loop.call_soon_threadsafe(received.put_nowait, pipe.recv())
-            loop.call_soon_threadsafe(received.put_nowait, None)
+                    loop.call_soon_threadsafe(take, *pipe.recv())
+            loop.call_soon_threadsafe(to_load.put_nowait, None)
 
     threading.Thread(target=receive, daemon=True).start()
-    while config := await received.get():
+    while config := await to_load.get():
         try:
-            await gateway.reload(config, verify=False)
+            await gateway.take_models(config, verify=False)
         except SetupError as error:
-            log.error("A worker's reload failed, and it keeps its models and keys: %s", error)
+            log.error("A worker's reload failed, and it keeps its models: %s", error)
     signal.raise_signal(signal.SIGTERM)

@@ -197,6 +197,7 @@ class Config(Settings):
 
     models: Annotated[dict[str, ModelConfig], AfterValidator(_distinct_names)] = Field(min_length=1)
     api_keys: Annotated[list[Annotated[ApiKey, _short_for("key")]], AfterValidator(_one_name_each)] = []
+    no_auth: bool = False
     cors_origins: list[str] = []
     reasoning_field: Literal["reasoning_content", "reasoning", "both"] = "reasoning_content"
     responses_reasoning: Literal["both", "summary"] = "both"
@@ -207,9 +208,11 @@ class Config(Settings):
     shutdown_grace: Seconds = 30
     inspector: bool = True
 
-    def with_reloaded(self, other: "Config") -> "Config":
-        """This configuration, with the parts of another that can change while the gateway runs."""
-        return self.model_copy(update={"models": other.models, "api_keys": other.api_keys})
+    def with_keys_of(self, other: "Config") -> "Config":
+        return self.model_copy(update={"api_keys": other.api_keys, "no_auth": other.no_auth})
+
+    def with_models_of(self, other: "Config") -> "Config":
+        return self.model_copy(update={"models": other.models})
 
 
 EVERY_MODEL = "*"  # as a model's name: each model that the engine lists

@@ -13,6 +13,7 @@ from .model import Model
 
 log = logging.getLogger("thinkgate")
 _STARTUP_WAIT = 5.0
+_DISCOVERY_WAIT = 15.0  # it takes several requests
 _SILENT = "The engine does not answer."
 
 
@@ -116,7 +117,9 @@ async def _announce(model: Model) -> str:
         if not is_loaded:
             log.info("%sthe engine will load it on its first request", label)
             return ""
-        chat = await model.for_chat()
+        async with asyncio.timeout(_DISCOVERY_WAIT):
+            await model.upstream.engine()
+        chat = await model.for_chat()  # with no limit, since it may have to download a template
     except NoTemplateError as error:
         log.warning("warning: %s%s. Until then, a request to chat with it gets a 503.", label, error)
     except SetupError as error:

@@ -63,7 +63,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
         allow_origins=config.cors_origins,
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["x-request-id", "retry-after", "x-should-retry"],
+        expose_headers=["x-request-id", "request-id", "retry-after", "x-should-retry"],
     )
 
 

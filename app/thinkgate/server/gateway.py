@@ -29,13 +29,18 @@ class Gateway:
         await self.store.adopt(self.keys.named)
         await self.models.verify()
 
-    async def reload(self, config: Config, *, verify: bool) -> None:
-        """Takes the models and keys of another configuration, or raises and changes nothing.
+    def take_keys(self, config: Config) -> None:
+        """Takes the keys of another configuration. A request that has begun goes on."""
+        self.config = self.config.with_keys_of(config)
+        self.keys = Keys(config.api_keys)
+
+    async def take_models(self, config: Config, *, verify: bool = True) -> None:
+        """Takes the models of another configuration, or raises and keeps its own.
 
         A request that has begun keeps its model, whose connections are closed only after the last such request.
         """
-        config = self.config.with_reloaded(config)
-        models = await asyncio.to_thread(ModelRegistry, config)
+        await self.store.adopt(self.keys.named)
+        models = await asyncio.to_thread(ModelRegistry, self.config.with_models_of(config))
         try:
             if verify:
                 await models.verify()
@@ -45,8 +50,8 @@ class Gateway:
         retiring = asyncio.create_task(_close_after({*self.requests}, self.models))
         self._retiring.add(retiring)
         retiring.add_done_callback(self._retiring.discard)
-        self.config, self.models, self.keys = config, models, Keys(config.api_keys)
-        await self.store.adopt(self.keys.named)
+        self.config = self.config.with_models_of(config)
+        self.models = models
 
     async def close(self) -> None:
         if self.requests:  # these outlasted the grace period, and are now sending their error

@@ -1,4 +1,4 @@
-"""What every request goes through: its id, its key, the cap on requests, its error, its log line and trace."""
+"""What every request goes through: its id, its key and site, the cap on requests, its error, its log line and trace."""
 
 import asyncio
 import re
@@ -16,8 +16,10 @@ from ..core.memory import Claim
 from ..dialects.base import Dialect
 from .gateway import Gateway
 from .request_log import CLIENT_LEFT, RequestLog
+from .sites import site_refusal
 
 _CLIENT_ID = re.compile(rb"[\w.:-]{1,128}")
+_ID_HEADERS = (b"x-request-id", b"request-id")  # where the SDKs of OpenAI and of Anthropic look
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}
 
 
@@ -34,15 +36,20 @@ class RequestMiddleware:
         self._running = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":  # the server's own start and end, which no client can send
             await self._app(scope, receive, send)
             return
+        if scope["type"] != "http":
+            raise NotImplementedError(f"only HTTP is served, and not {scope['type']}")
         headers, dialect = dict(scope["headers"]), self._dialect_of(scope["path"])
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if _CLIENT_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
         gateway, task = self._gateway, asyncio.current_task()
         assert task
         owner, api_key = gateway.keys.admit(dialect.api_keys(headers))
+        refusal = site_refusal(headers, gateway.config)
+        if refusal:
+            owner = None
         enter_request(request_id, headers.get(b"traceparent", b""), gateway.keys.cache_scope(owner))
         entry = scope["log"] = RequestLog(request_id, scope["method"], scope["path"], owner=owner, api_key=api_key)
         claim = scope["claim"] = Claim(gateway.memory)
@@ -52,7 +59,8 @@ class RequestMiddleware:
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if "status" in message:
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+                ids = [(name, request_id.encode()) for name in _ID_HEADERS]
+                message["headers"] = [*message.get("headers", ()), *ids]
                 entry.status = message["status"]
             return send(message)
 
@@ -60,7 +68,7 @@ class RequestMiddleware:
         gateway.requests.add(task)
         try:
             if owner is None and entry.path not in self._open_paths:
-                raise ApiError(401, f"Send a valid API key as {dialect.key_hint}.", code="invalid_api_key")
+                raise refusal or ApiError(401, f"Send a valid API key as {dialect.key_hint}.", code="invalid_api_key")
             self._admit(headers, counted)
             await self._app(scope, receive, send_with_id)
         except ClientDisconnect:

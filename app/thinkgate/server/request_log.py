@@ -26,7 +26,7 @@ class RequestLog:
     method: str
     path: str
     started: float = field(default_factory=time.monotonic)
-    owner: Owner | None = None  # None until an API key is accepted
+    owner: Owner | None = None  # None unless the client is let in
     api_key: bytes = field(default=b"", repr=False)
     body: bytes | None = field(default=None, repr=False)  # kept only for a trace
     route: str = ""
