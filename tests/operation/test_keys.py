@@ -9,7 +9,7 @@ import pytest
 from pydantic import ValidationError
 
 from tests.support.samples import HELLO
-from tests.support.servers import call, root_of, sdk
+from tests.support.servers import call, eventually, root_of, sdk
 from thinkgate.config.schema import Config
 from thinkgate.server.keys import Keys
 
@@ -46,6 +46,34 @@ async def test_responses_survive_naming_and_rotating_a_key(start, url):
     ids = [await stored(["old"], "old"), await stored([named("ann", "old"), named("ann", "new")], "new")]
     rotated = await start({"store": url, "api_keys": [named("ann", "newest"), named("bob", "bobs"), "ann"]})
     assert [await readable(rotated, key, ids) for key in ("newest", "bobs", "ann")] == [ids, [], []]
+
+
+async def test_a_keys_past_never_passes_to_another_name(start, url):
+    async def gateway_with(*keys):
+        return await start({"store": url, "traces": "all", "api_keys": [*keys]})
+
+    async def seen(gateway, key):
+        headers = {"authorization": f"Bearer {key}"}
+        traces = (await call(gateway, "GET", "/traces", headers=headers)).json()["data"]
+        replies = {id: await call(gateway, "GET", f"/v1/responses/{id}", headers=headers) for id in ids}
+        return {id for id in ids if replies[id].is_success}, {trace["reply_id"] for trace in traces}
+
+    async def stored(gateway):
+        async def is_traced():
+            return ids[-1] in (await seen(gateway, "unused"))[1]
+
+        ids.append((await gateway.responses.create(model="m", input="Hi")).id)
+        await eventually(is_traced)
+        return ({ids[-1]},) * 2
+
+    ids, ann = [], named("ann", "anns")
+    anns = await stored(await gateway_with("unused"))
+    await gateway_with(named("ann", "unused"))
+    handed_on = await gateway_with(ann, "unused")
+    bobs = await stored(handed_on)
+    for gateway in (handed_on, await gateway_with(ann, named("bob", "unused"))):
+        assert [await seen(gateway, key) for key in ("anns", "unused")] == [anns, bobs]
+    assert await seen(await gateway_with(named("cy", "unused")), "unused") == (set(), set())
 
 
 def test_each_of_several_owners_has_a_lasting_cache_scope():

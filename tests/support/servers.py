@@ -55,7 +55,7 @@ async def gateway(settings):
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server = HttpServer(own := Gateway(Config.model_validate(settings)), listener)
-    await own.store.adopt(own.keys.named)  # all that start-up does besides is to ask the engines
+    await own.store.owners.adopt()  # all that start-up does besides is to ask the engines
     server.config.load()
     server.lifespan = server.config.lifespan_class(server.config)
     await server.startup()

@@ -11,7 +11,7 @@ class Owner(Struct, frozen=True):
 
     id: str = ""
     name: str = ""
-    former_ids: tuple[str, ...] = ()  # those that its keys had before they were named
+    former_ids: tuple[str, ...] = ()  # those that its keys would have with no name
 
 
 def id_of_key(key: bytes) -> str:

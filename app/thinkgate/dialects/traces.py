@@ -34,12 +34,14 @@ class TracesDialect(OpenAIDialect):
 
     async def _list(self, incoming: Incoming) -> bytes:
         page, traces = validated(TracePage, dict(incoming.query)), self._store.traces
-        found = await traces.summaries(await self._store.ids_of(incoming.owner), page.after, page.limit + 1)
+        found = await traces.summaries(await self._store.owners.ids_of(incoming.owner), page.after, page.limit + 1)
         data = [*map(msgspec.json.decode, found[: page.limit])]
         paging = {"last_id": data[-1]["trace_id"] if data else None, "has_more": len(found) > page.limit}
         return msgspec.json.encode({"object": "list", "data": data, **paging, "keep": traces.config.keep})
 
     async def _retrieve(self, incoming: Incoming) -> bytes:
-        document = await self._store.traces.document(incoming.path["id"], await self._store.ids_of(incoming.owner))
+        document = await self._store.traces.document(
+            incoming.path["id"], await self._store.owners.ids_of(incoming.owner)
+        )
         incoming.claim.add(len(document))
         return await offload(len(document), lambda: with_request(document))

@@ -18,7 +18,8 @@ class Gateway:
         self.config = config
         self.models, self.keys = ModelRegistry(config), Keys(config.api_keys)
         self.store = Store(config.store, config.traces)
-        self.tracer = Tracer(self.store.traces)
+        self.store.owners.set_named(self.keys.named)
+        self.tracer = Tracer(self.store)
         self.metrics = Metrics()
         self.memory = MemoryBudget(config.limits.in_flight_bytes)
         self.requests: set[asyncio.Task[None]] = set()  # those that are being served
@@ -26,20 +27,21 @@ class Gateway:
 
     async def verify(self) -> None:
         await self.store.verify()
-        await self.store.adopt(self.keys.named)
+        await self.store.owners.adopt()
         await self.models.verify()
 
     def take_keys(self, config: Config) -> None:
         """Takes the keys of another configuration. A request that has begun goes on."""
         self.config = self.config.with_keys_of(config)
         self.keys = Keys(config.api_keys)
+        self.store.owners.set_named(self.keys.named)
 
     async def take_models(self, config: Config, *, verify: bool = True) -> None:
         """Takes the models of another configuration, or raises and keeps its own.
 
         A request that has begun keeps its model, whose connections are closed only after the last such request.
         """
-        await self.store.adopt(self.keys.named)
+        await self.store.owners.adopt()
         models = await asyncio.to_thread(ModelRegistry, self.config.with_models_of(config))
         try:
             if verify:

@@ -12,9 +12,11 @@ from msgspec.json import encode
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..core.offload import offload
+from ..core.owners import Owner
 from ..pipeline.recording import Recording
 from ..store.records import TraceRecord
-from ..store.traces import TraceStore, new_trace_key
+from ..store.responses import Store
+from ..store.traces import new_trace_key
 from .request_log import RequestLog
 
 log = logging.getLogger("thinkgate")
@@ -30,7 +32,7 @@ class _Waiting(Struct):
     """A request that has ended, and may get a trace."""
 
     facts: Json  # its log line, and more
-    owner: str
+    owner: Owner
     api_key: str
     body: bytes
     error: str
@@ -41,8 +43,10 @@ class _Waiting(Struct):
 class Tracer:
     """The queue of one process's traces."""
 
-    def __init__(self, store: TraceStore) -> None:
-        self._store, self.is_on = store, store.config.keep != "none"
+    def __init__(self, store: Store) -> None:
+        self._store = store.traces
+        self._owners = store.owners
+        self.is_on = store.traces.config.keep != "none"
         self._queue = deque[_Waiting]()
         self._size, self._lost, self._warned_at = 0, 0, -_WARN_EVERY
         self._writing: asyncio.Task[None] | None = None
@@ -57,7 +61,7 @@ class Tracer:
             self._lose("The store cannot keep up.")
             return
         api_key = entry.api_key.decode("latin-1")
-        self._queue.append(_Waiting(facts, entry.owner.id, api_key, entry.body, entry.error_message, recording, size))
+        self._queue.append(_Waiting(facts, entry.owner, api_key, entry.body, entry.error_message, recording, size))
         self._size += size
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write_all())
@@ -83,7 +87,8 @@ class Tracer:
         problems += [{"kind": "error", "message": waiting.error}] if waiting.error else []
         if problems or self._store.config.keep == "all":
             report = await recording.report(problems) if recording else _NO_GENERATION | {"problems": problems}
-            await self._store.save(await offload(waiting.size, lambda: _record(waiting, report)))
+            owner_id = await self._owners.id_of(waiting.owner)
+            await self._store.save(await offload(waiting.size, lambda: _record(waiting, owner_id, report)))
 
     def _lose(self, reason: str) -> None:
         self._lost += 1
@@ -92,14 +97,14 @@ class Tracer:
             self._warned_at = time.monotonic()
 
 
-def _record(waiting: _Waiting, report: Json) -> TraceRecord:
+def _record(waiting: _Waiting, owner_id: str, report: Json) -> TraceRecord:
     facts = waiting.facts
     texts = report | {"request_text": waiting.body.decode(errors="replace")}
     if len(waiting.api_key) >= _SHORTEST_HIDDEN_KEY:
         texts = _without(waiting.api_key, texts)
     summary = facts | {"problems": [*dict.fromkeys(problem["kind"] for problem in report["problems"])]}
     names = facts["id"], facts.get("reply_id", "")
-    return TraceRecord(facts["trace_id"], waiting.owner, names, encode(summary), encode(facts | texts))
+    return TraceRecord(facts["trace_id"], owner_id, names, encode(summary), encode(facts | texts))
 
 
 def _without(api_key: str, value: Any) -> Any:

@@ -40,10 +40,13 @@ class StoreBackend(Protocol):
         """Removes some expired or surplus responses, the oldest first. Says whether more may be left to remove."""
         ...
 
-    async def adopt(self, owners: dict[str, str]) -> None:
-        """Notes the owner that each former one has become."""
+    async def adopt(self, former: str, owner: str) -> str:
+        """Gives a former owner's id to this owner, unless another has it already. Says which owner has it."""
+        ...
 
-    async def former_owners(self, owner: str) -> list[str]: ...
+    async def former_owners(self) -> dict[str, str]:
+        """The owner that each former one has become."""
+        ...
 
     async def erase_deleted(self) -> None:
         """Takes what has been deleted off the disk."""

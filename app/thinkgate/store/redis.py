@@ -65,11 +65,12 @@ class RedisBackend:
     async def sweep(self, since: float, max_bytes: int) -> bool:
         return bool(await self._run("sweep", since, max_bytes))
 
-    async def adopt(self, owners: dict[str, str]) -> None:
-        await self._run("adopt", *(owner for pair in owners.items() for owner in pair))
+    async def adopt(self, former: str, owner: str) -> str:
+        return str((await self._run("adopt", former, owner)).decode())
 
-    async def former_owners(self, owner: str) -> list[str]:
-        return [former.decode() for former in await self._run("former_owners", owner)]
+    async def former_owners(self) -> dict[str, str]:
+        found = [each.decode() for each in await self._run("former_owners")]
+        return dict(zip(found[::2], found[1::2], strict=True))
 
     async def erase_deleted(self) -> None:
         """Redis's own settings decide when its files are written anew."""

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TypeVar
 
 from msgspec.json import encode
@@ -15,6 +14,7 @@ from ..core.json import Json
 from ..core.offload import offload
 from ..core.owners import Owner
 from .backends import backends
+from .owners import StoredOwners
 from .records import StoreBackend, chain_of, owned, unavailable
 from .traces import TraceStore
 
@@ -31,8 +31,8 @@ class Store:
     def __init__(self, config: StoreConfig, traces: TraceConfig) -> None:
         self._config = config
         self._backend, trace_backend = backends(config.url)
+        self.owners = StoredOwners(self._backend)
         self.traces = TraceStore(trace_backend, traces)
-        self._unadopted: dict[str, str] = {}
         self._max_bytes = int(config.max_mb * MB)
         self._unswept = 0
 
@@ -60,9 +60,10 @@ class Store:
     async def save(self, owner: Owner, items: list[Json], size: int, response: Json) -> None:
         """`items` is the whole conversation that led to the response, and `size` is that of its JSON."""
         assert self._backend
-        nodes = await offload(size, lambda: chain_of(owner.id, items + response["output"]))
+        owner_id = await self.owners.id_of(owner)
+        nodes = await offload(size, lambda: chain_of(owner_id, items + response["output"]))
         document = encode(response)
-        await self._backend.save(owned(owner.id, response["id"]), document, nodes, time.time())
+        await self._backend.save(owned(owner_id, response["id"]), document, nodes, time.time())
         self._unswept += len(document) + sum(len(node.body) for node in nodes)
         if self._unswept > self._max_bytes // 100:
             self._unswept = 0
@@ -88,30 +89,17 @@ class Store:
 
     async def delete(self, owner: Owner, response_id: str) -> None:
         """Deletes the response, and its trace."""
-        backend, owners = await self.ready("store"), await self.ids_of(owner)
+        backend, owners = await self.ready("store"), await self.owners.ids_of(owner)
         if not any([await backend.delete(owned(each, response_id), self._since()) for each in owners]):
             raise _missing(response_id)
         await backend.erase_deleted()
         await self.traces.delete(response_id, owners)
 
-    async def ids_of(self, owner: Owner) -> list[str]:
-        """The owner's id, and that of every key that it has had."""
-        remembered = await self._backend.former_owners(owner.id) if self._backend and owner.name else ()
-        return [*dict.fromkeys((owner.id, *owner.former_ids, *remembered))]
-
-    async def adopt(self, owners: list[Owner]) -> None:
-        """Gives each name, for good, what its keys stored before they had it. If the store is down, that waits."""
-        self._unadopted |= {former: owner.id for owner in owners for former in owner.former_ids}
-        if self._backend and (adopting := self._unadopted.copy()):
-            with suppress(ApiError, SetupError):
-                await self._backend.adopt(adopting)
-                self._unadopted = dict(self._unadopted.items() - adopting.items())
-
     async def keep_tidy(self) -> None:
         while self._backend:
             try:
                 backend = await self.ready("store")
-                await self.adopt([])
+                await self.owners.adopt()
                 while await backend.sweep(self._since(), self._max_bytes):
                     pass
                 await backend.erase_deleted()
@@ -126,11 +114,11 @@ class Store:
         await self.traces.close()
 
     async def _find(self, owner: Owner, name: str, look_up: Callable[[str], Awaitable[T | None]]) -> T | None:
-        if (found := await look_up(owned(owner.id, name))) is None:
-            for former in (await self.ids_of(owner))[1:]:
-                if (found := await look_up(owned(former, name))) is not None:
-                    break
-        return found
+        for owner_id in await self.owners.ids_of(owner):
+            found = await look_up(owned(owner_id, name))
+            if found is not None:
+                return found
+        return None
 
     def _since(self) -> float:
         return time.time() - self._config.retention_days * _DAY

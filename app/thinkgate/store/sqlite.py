@@ -79,13 +79,15 @@ class SqliteBackend:
 
         return await self._database.write(sweep)
 
-    async def adopt(self, owners: dict[str, str]) -> None:
-        statement = "INSERT OR REPLACE INTO former_owners VALUES (?, ?)"
-        await self._database.write(lambda db: db.executemany(statement, owners.items()).rowcount)
+    async def adopt(self, former: str, owner: str) -> str:
+        def adopt(db: sqlite3.Connection) -> str:
+            db.execute("INSERT OR IGNORE INTO former_owners VALUES (?, ?)", (former, owner))
+            return str(db.execute("SELECT owner FROM former_owners WHERE former = ?", (former,)).fetchone()[0])
 
-    async def former_owners(self, owner: str) -> list[str]:
-        query = "SELECT former FROM former_owners WHERE owner = ?"
-        return await self._database.read(lambda db: [former for (former,) in db.execute(query, (owner,))])
+        return await self._database.write(adopt)
+
+    async def former_owners(self) -> dict[str, str]:
+        return await self._database.read(lambda db: dict(db.execute("SELECT former, owner FROM former_owners")))
 
     async def erase_deleted(self) -> None:
         await self._database.erase_deleted()

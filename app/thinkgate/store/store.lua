@@ -84,17 +84,13 @@ function operations.delete(id, since)
   return existed and 1 or 0
 end
 
--- Former owners follow in ARGV, each before the owner that it has become.
-function operations.adopt()
-  for at = 2, #ARGV, 2 do call('HSET', former_owners, ARGV[at], ARGV[at + 1]) end
+function operations.adopt(former, owner)
+  call('HSETNX', former_owners, former, owner)
+  return call('HGET', former_owners, former)
 end
 
-function operations.former_owners(owner)
-  local found, all = {}, call('HGETALL', former_owners)
-  for at = 1, #all, 2 do
-    if all[at + 1] == owner then found[#found + 1] = all[at] end
-  end
-  return found
+function operations.former_owners()
+  return call('HGETALL', former_owners)
 end
 
 function operations.sweep(since, max_bytes)

@@ -1,0 +1,65 @@
+"""Says under which ids an owner's responses and traces are stored.
+
+A key with no name stores under its own hash. When it is given a name, that name adopts the hash, for good.
+So the key's past stays with its first name, even if the key itself is later handed to someone else.
+Whoever has the key then goes on under a new id, which is derived from the last, and may be adopted in its turn.
+"""
+
+from contextlib import suppress
+
+from ..core.errors import ApiError, SetupError
+from ..core.owners import Owner, id_of_key
+from .records import StoreBackend
+
+
+class StoredOwners:
+    """The owners of one store. The store's own record says what a name has adopted, and not the configuration."""
+
+    def __init__(self, backend: StoreBackend | None) -> None:
+        self._backend = backend
+        self._names: dict[str, str] = {}  # those that have keys now, by their ids
+        self._waiting: list[Owner] = []  # those whose adoptions may still have to be recorded, the earliest first
+
+    def set_named(self, owners: list[Owner]) -> None:
+        self._names = {owner.id: owner.name for owner in owners}
+        self._waiting += [owner for owner in owners if owner not in self._waiting]
+
+    async def adopt(self) -> None:
+        """Gives each name what its keys stored before they had one. If the store is down, that waits."""
+        if not (self._backend and self._waiting):
+            return
+        owners = [*self._waiting]
+        with suppress(ApiError, SetupError):
+            adopters = await self._backend.former_owners()
+            for owner in owners:
+                for former in owner.former_ids:
+                    while (adopters.get(former) or await self._backend.adopt(former, owner.id)) != owner.id:
+                        former = _next_id(former)
+            self._waiting = [owner for owner in self._waiting if owner not in owners]
+
+    async def id_of(self, owner: Owner) -> str:
+        """The id under which the owner stores now."""
+        if owner.name or not (self._backend and self._names):
+            return owner.id
+        await self.adopt()
+        adopters = await self._backend.former_owners()
+        own_id = owner.id
+        while adopters.get(own_id) in self._names:
+            own_id = _next_id(own_id)
+        return own_id
+
+    async def ids_of(self, owner: Owner) -> list[str]:
+        """Every id under which the owner may read."""
+        if not (self._backend and owner.name):
+            return [await self.id_of(owner)]
+        await self.adopt()
+        adopters = await self._backend.former_owners()
+        return [owner.id, *(former for former, adopter in adopters.items() if adopter == owner.id)]
+
+    def describe(self, owner_id: str) -> str:
+        """The owner, for the log."""
+        return self._names.get(owner_id, "a client with no named key")
+
+
+def _next_id(former: str) -> str:
+    return id_of_key(f"the key after {former}".encode())  # no key has a space
