@@ -7,10 +7,12 @@ from contextlib import closing, suppress
 
 import openai
 import pytest
+import redis
 
 from tests.support.client import ask
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER
 from tests.support.servers import call, eventually, root_of, run, sdk, serving
+from thinkgate.store.traces import TraceStore
 
 CALL = CALLS["hermes"]
 KEYS = [{"name": "ann", "key": "key-ann"}, "key-bob"]
@@ -152,6 +154,45 @@ async def test_deleting_a_response_deletes_its_trace(start, url, tmp_path):
     await listed(client, 1)
     await client.responses.delete(response.id)
     assert await listed(client, 0) == [] and not any(b"PRIVATE" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+async def test_a_trace_that_another_process_has_yet_to_write_is_deleted_too(start, url, tmp_path, monkeypatch):
+    settings = {"traces": "all", "store": url, "api_keys": ["unused", "bob"]}
+    writing, other = await start(settings), await start(settings)
+    may_write, save = asyncio.Event(), TraceStore.save
+
+    async def save_later(*given):
+        await may_write.wait()
+        await save(*given)
+
+    monkeypatch.setattr(TraceStore, "save", save_later)
+    deleted, kept = [await writing.responses.create(model="m", input=text) for text in ("PRIVATE", "Hi")]
+    await other.responses.delete(deleted.id)
+    with pytest.raises(openai.NotFoundError):
+        await other.with_options(api_key="bob").responses.delete(kept.id)
+    may_write.set()
+    assert [trace["reply_id"] for trace in await listed(other, 1)] == [kept.id]
+    assert not any(b"PRIVATE" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+async def test_a_trace_that_may_have_outlasted_the_mark_of_its_deletion_is_dropped(start, monkeypatch, caplog):
+    async def has_warned():
+        return "waited too long" in caplog.text
+
+    monkeypatch.setattr("thinkgate.store.traces._LONGEST_WAIT", -60)
+    await ask(client := await start({"traces": "all"}), "responses")
+    await eventually(has_warned)
+    assert await listed(client, 0) == []
+
+
+async def test_a_full_redis_still_deletes_a_response_and_its_trace(start, redis_server):
+    client = await start({"traces": "all", "store": redis_server.url})
+    response = await client.responses.create(model="m", input="Hi")
+    await listed(client, 1)
+    with redis.Redis.from_url(redis_server.url) as server:
+        server.config_set("maxmemory", 1)
+        await client.responses.delete(response.id)
+        assert server.hlen("thinkgate:documents") == server.hlen("thinkgate:traces:documents") == 0
 
 
 async def test_a_store_that_is_blocked_delays_no_reply(start, tmp_path):

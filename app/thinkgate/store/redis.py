@@ -11,7 +11,7 @@ from redis.exceptions import RedisError
 from .records import VERSION, Node, TraceRecord, check_version, unavailable
 
 _NAMES = "version size bodies parents uses item_ids items documents heads ages former_owners"
-_TRACE_NAMES = "size documents summaries labels ages by_owner by_name"
+_TRACE_NAMES = "size documents summaries labels ages by_owner by_name deleted_replies"
 _SECONDS = 5
 
 
@@ -59,8 +59,8 @@ class RedisBackend:
     async def item(self, item_id: str) -> bytes | None:
         return await self._run("item", item_id) or None
 
-    async def delete(self, response_id: str, since: float) -> bool:
-        return bool(await self._run("delete", response_id, since))
+    async def delete(self, response_id: str) -> None:
+        await self._run("delete", response_id)
 
     async def sweep(self, since: float, max_bytes: int) -> bool:
         return bool(await self._run("sweep", since, max_bytes))
@@ -97,8 +97,11 @@ class RedisTraces:
     async def summaries(self, owner: str, since: str, before: str, limit: int) -> list[tuple[str, bytes]]:
         return [(key.decode(), summary) for key, summary in await self._run("summaries", owner, since, before, limit)]
 
-    async def delete(self, keys: list[str]) -> None:
-        await self._run("delete", *keys)
+    async def delete(self, reply_id: str, now: float, marks_since: float) -> None:
+        await self._run("delete", reply_id, now, marks_since)
+
+    def exists(self) -> bool:
+        return True
 
     async def sweep(self, since: str, max_bytes: int) -> bool:
         return bool(await self._run("sweep", since, max_bytes))

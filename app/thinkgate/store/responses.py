@@ -88,12 +88,13 @@ class Store:
         return found
 
     async def delete(self, owner: Owner, response_id: str) -> None:
-        """Deletes the response, and its trace."""
-        backend, owners = await self.ready("store"), await self.owners.ids_of(owner)
-        if not any([await backend.delete(owned(each, response_id), self._since()) for each in owners]):
-            raise _missing(response_id)
+        """Deletes the response and its trace. The trace goes first, so that a failure can be tried again."""
+        backend = await self.ready("store")
+        await self.document(owner, response_id)  # only its owner gets any further
+        await self.traces.delete(response_id)
+        for owner_id in await self.owners.ids_of(owner):
+            await backend.delete(owned(owner_id, response_id))
         await backend.erase_deleted()
-        await self.traces.delete(response_id, owners)
 
     async def keep_tidy(self) -> None:
         while self._backend:

@@ -62,8 +62,8 @@ class SqliteBackend:
         # The first is the gateway's own. A client may have sent the item back with parts left out.
         return await self._first("SELECT body FROM nodes WHERE item_id = ? ORDER BY rowid LIMIT 1", item_id)
 
-    async def delete(self, response_id: str, since: float) -> bool:
-        return await self._database.write(lambda db: self._remove(db, response_id) >= since)
+    async def delete(self, response_id: str) -> None:
+        await self._database.write(lambda db: self._remove(db, response_id))
 
     async def sweep(self, since: float, max_bytes: int) -> bool:
         def sweep(db: sqlite3.Connection) -> bool:
@@ -99,14 +99,15 @@ class SqliteBackend:
         row = await self._database.read(lambda db: db.execute(query, values).fetchone())
         return row[0] if row else None
 
-    def _remove(self, db: sqlite3.Connection, response_id: str) -> float:
-        """Also removes the nodes that nothing else needs. Gives the response's time, or -inf if there was none."""
-        row = db.execute("SELECT head, created FROM responses WHERE id = ?", (response_id,)).fetchone()
-        key, created = row or ("", float("-inf"))
+    def _remove(self, db: sqlite3.Connection, response_id: str) -> None:
+        """Also removes the nodes that nothing else needs."""
+        row = db.execute("SELECT head FROM responses WHERE id = ?", (response_id,)).fetchone()
+        if row is None:
+            return
+        (key,) = row
         db.execute("DELETE FROM responses WHERE id = ?", (response_id,))
         while key and not db.execute(_IN_USE, {"key": key}).fetchone():
             parent = db.execute("SELECT parent FROM nodes WHERE key = ?", (key,)).fetchone()[0]
             db.execute("DELETE FROM nodes WHERE key = ?", (key,))
             key = parent
         self._database.note_deletion()
-        return float(created)

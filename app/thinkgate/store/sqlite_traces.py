@@ -15,6 +15,8 @@ _SCHEMA = (
     "CREATE INDEX traces_by_owner ON traces (owner, key)",
     "CREATE INDEX traces_by_request ON traces (request_id)",
     "CREATE INDEX traces_by_reply ON traces (reply_id)",
+    "CREATE TABLE deleted_replies (reply_id TEXT PRIMARY KEY, deleted REAL NOT NULL)",
+    "CREATE INDEX deleted_replies_by_age ON deleted_replies (deleted)",
 )
 _KEYS = """
     SELECT key FROM traces WHERE (key = :name OR request_id = :name OR reply_id = :name)
@@ -24,14 +26,20 @@ _SUMMARIES = "SELECT key, summary FROM traces WHERE owner = ? AND key >= ? AND k
 
 
 class SqliteTraces:
-    """The traces in one file, which is made only when the first is saved."""
+    """The traces in one file, which is made only when it is first written to."""
 
     def __init__(self, path: Path) -> None:
         self._database = Database(path, _SCHEMA)
 
     async def save(self, record: TraceRecord) -> None:
-        row = (record.key, record.owner, *record.names, record.summary, record.document)
-        await self._database.write(lambda db: db.execute("INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?)", row).rowcount)
+        def save(db: sqlite3.Connection) -> None:
+            request_id, reply_id = record.names
+            if db.execute("SELECT 1 FROM deleted_replies WHERE reply_id = ?", (reply_id,)).fetchone():
+                return
+            row = (record.key, record.owner, request_id, reply_id, record.summary, record.document)
+            db.execute("INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?)", row)
+
+        await self._database.write(save)
 
     async def keys(self, name: str, owner: str | None) -> list[str]:
         return [key for (key,) in await self._rows(_KEYS, {"name": name, "owner": owner})]
@@ -43,8 +51,14 @@ class SqliteTraces:
     async def summaries(self, owner: str, since: str, before: str, limit: int) -> list[tuple[str, bytes]]:
         return await self._rows(_SUMMARIES, (owner, since, before, limit))
 
-    async def delete(self, keys: list[str]) -> None:
-        await self._database.write(lambda db: [self._remove(db, key) for key in keys])
+    async def delete(self, reply_id: str, now: float, marks_since: float) -> None:
+        def delete(db: sqlite3.Connection) -> None:
+            db.execute("DELETE FROM deleted_replies WHERE deleted < ?", (marks_since,))
+            db.execute("INSERT OR REPLACE INTO deleted_replies VALUES (?, ?)", (reply_id, now))
+            for (key,) in db.execute("SELECT key FROM traces WHERE reply_id = ?", (reply_id,)).fetchall():
+                self._remove(db, key)
+
+        await self._database.write(delete)
 
     async def sweep(self, since: str, max_bytes: int) -> bool:
         def sweep(db: sqlite3.Connection) -> bool:
@@ -55,20 +69,20 @@ class SqliteTraces:
                 self._remove(db, key)
             return len(oldest) > _SWEEP_BATCH
 
-        return self._exists() and await self._database.write(sweep)
+        return self.exists() and await self._database.write(sweep)
 
     async def erase_deleted(self) -> None:
-        if self._exists():
+        if self.exists():
             await self._database.erase_deleted()
 
     async def close(self) -> None:
         await self._database.close()
 
-    def _exists(self) -> bool:
+    def exists(self) -> bool:
         return os.path.exists(self._database.path)  # noqa: PTH110 (Path.exists raises if the folder is closed to us)
 
     async def _rows(self, query: str, values: Any) -> list[Any]:
-        return await self._database.read(lambda db: db.execute(query, values).fetchall()) if self._exists() else []
+        return await self._database.read(lambda db: db.execute(query, values).fetchall()) if self.exists() else []
 
     def _remove(self, db: sqlite3.Connection, key: str) -> int:
         self._database.note_deletion()

@@ -24,10 +24,10 @@ end
 local function remove(id)
   local key = call('HGET', heads, id)
   if not key then return end
+  call('ZREM', ages, id) -- a full Redis refuses a script whose first write is not a removal
   call('DECRBY', size, call('HSTRLEN', documents, id))
   call('HDEL', documents, id)
   call('HDEL', heads, id)
-  call('ZREM', ages, id)
   while key and key ~= '' and call('HINCRBY', uses, key, -1) <= 0 do
     local parent, entry = call('HGET', parents, key), call('HGET', item_ids, key)
     if entry then call('ZREM', items, entry) end
@@ -40,7 +40,7 @@ end
 local operations = {}
 
 function operations.version(own)
-  call('SETNX', version, own)
+  if call('EXISTS', version) == 0 then call('SET', version, own) end
   return tonumber(call('GET', version))
 end
 
@@ -78,11 +78,7 @@ function operations.item(item_id)
   return entry and call('HGET', bodies, string.match(entry, '%x+$')) or false
 end
 
-function operations.delete(id, since)
-  local existed = alive(id, since)
-  remove(id)
-  return existed and 1 or 0
-end
+operations.delete = remove
 
 function operations.adopt(former, owner)
   call('HSETNX', former_owners, former, owner)

@@ -1,6 +1,6 @@
 -- Every operation on traces in Redis. ARGV[1] names the operation, and the rest are its arguments.
 -- `ages`, `by_owner` and `by_name` are sorted by text, and a trace's key sorts by its time.
-local size, documents, summaries, labels, ages, by_owner, by_name = unpack(KEYS)
+local size, documents, summaries, labels, ages, by_owner, by_name, deleted_replies = unpack(KEYS)
 local call = redis.call
 local SWEEP_BATCH = 100
 
@@ -28,6 +28,7 @@ end
 local operations = {}
 
 function operations.save(key, owner, request_id, reply_id, summary, document)
+  if call('ZSCORE', deleted_replies, reply_id) then return end
   if call('HSETNX', documents, key, document) == 0 then return end
   call('HSET', summaries, key, summary)
   call('HSET', labels, key, cjson.encode({owner, request_id, reply_id}))
@@ -53,8 +54,15 @@ function operations.summaries(owner, since, before, limit)
   return found
 end
 
-function operations.delete(...)
-  for _, key in ipairs({...}) do remove(key) end
+-- A full Redis lets a script add something only if its first write was a removal.
+function operations.delete(reply_id, now, marks_since)
+  call('ZREMRANGEBYSCORE', deleted_replies, '-inf', '(' .. marks_since)
+  call('ZADD', deleted_replies, now, reply_id)
+  for _, entry in ipairs(call('ZRANGEBYLEX', by_name, '[' .. reply_id .. '\0', '(' .. reply_id .. '\1')) do
+    local key = key_in(entry)
+    local _, _, own_reply_id = unpack(cjson.decode(call('HGET', labels, key)))
+    if own_reply_id == reply_id then remove(key) end -- and not a request that was given the same id
+  end
 end
 
 function operations.sweep(since, max_bytes)

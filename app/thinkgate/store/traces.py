@@ -1,4 +1,9 @@
-"""Stored traces, with their own retention and size cap."""
+"""Stored traces, with their own retention and size cap.
+
+A trace is written some time after its reply, and perhaps by another process than the one that deletes that reply.
+So a deletion leaves a mark in the store, which refuses the trace if it comes later. No trace may wait longer than a
+mark lasts.
+"""
 
 import re
 import secrets
@@ -12,6 +17,8 @@ from ..core.errors import ApiError, SetupError
 from .records import TraceBackend, TraceRecord
 
 _DAY = 86400
+_MARK_LASTS = 3600  # seconds
+_LONGEST_WAIT = _MARK_LASTS / 2  # the rest is for clocks that differ
 _ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
@@ -42,6 +49,8 @@ class TraceStore:
         assert self._backend
         if len(record.document) > self._max_bytes:
             raise ApiError(413, "It is larger than traces.max_mb.")
+        if record.key < _first_key_at(time.time() - _LONGEST_WAIT):
+            raise ApiError(503, "It waited too long to be written.")
         await self._backend.save(record)
         self._unswept += len(record.document)
         if self._unswept > self._max_bytes // 100:
@@ -72,9 +81,11 @@ class TraceStore:
             found += await self._backend.summaries(owner, self._since(), bounds[-1], limit) if self._backend else ()
         return [summary for _, summary in sorted(found, reverse=True)[:limit]]
 
-    async def delete(self, reply_id: str, owners: Sequence[str]) -> None:
-        if self._backend and (keys := await self.keys(reply_id, owners)):
-            await self._backend.delete(keys)
+    async def delete(self, reply_id: str) -> None:
+        """Deletes the trace of a reply, whether or not it has been written yet."""
+        if self._backend and (self.config.keep != "none" or self._backend.exists()):
+            now = time.time()
+            await self._backend.delete(reply_id, now, now - _MARK_LASTS)
             await self._backend.erase_deleted()
 
     async def tidy(self) -> None:
