@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import redis
 
-from tests.support.servers import call, root_of, run, sdk
+from tests.support.servers import call, eventually, root_of, run, sdk
 
 STORES = Path(__file__).with_name("released_stores")
 
@@ -59,6 +59,35 @@ async def test_a_store_that_a_key_wrote(start, engine, url, key):
     gateway = await start({"store": {"url": url, "retention_days": 1e6}, "api_keys": [key], "traces": "all"})
     async with sdk(root_of(gateway), "released-key") as client:
         await opens_whole(client, engine, documents)
+
+
+async def test_what_a_release_stored_counts_for_its_owner_when_the_store_is_full(start, url):
+    async def gateway(max_mb):
+        limits = {"retention_days": 1e6, "max_mb": max_mb}
+        keys = ["unused", {"name": "ann", "key": "released-key"}]
+        return await start({"store": {"url": url} | limits, "traces": {"keep": "all"} | limits, "api_keys": keys})
+
+    async def found(key, *ids):
+        paths = f"/v1/responses/{ids[0]}", f"/traces/{ids[1]}"
+        return [
+            (await call(client, "GET", path, headers={"authorization": f"Bearer {key}"})).is_success for path in paths
+        ]
+
+    async def is_traced():
+        return all(await found("unused", own.id, own.id))
+
+    async def is_evicted():
+        return not any(await found("released-key", documents[0]["id"], "released"))
+
+    documents = load(url, "keyed_version_1")
+    fill(url, "traces_version_1", ".traces")
+    client = await gateway(max_mb=10)
+    own = await client.responses.create(model="m", input="Hi")
+    await eventually(is_traced)
+    assert not await is_evicted()
+    await gateway(max_mb=0.001)
+    await eventually(is_evicted)
+    assert await is_traced()
 
 
 async def test_a_trace(start, url):

@@ -136,6 +136,33 @@ async def test_the_oldest_responses_go_when_the_store_is_full(start, url):
     assert [await is_stored(client, responses[n]) for n in (0, -2, -1)] == [False, True, True]
 
 
+KEYS = [{"name": "ann", "key": "unused"}, {"name": "bob", "key": "bobs"}]
+
+
+@pytest.mark.parametrize("sizes", [[30_000] * 15, [400_000]], ids=["many", "one that is larger than the store"])
+async def test_a_full_store_evicts_from_the_owner_who_holds_most(start, url, caplog, sizes):
+    ann = await start({"store": {"url": url, "max_mb": 0.25}, "api_keys": KEYS})
+    bob = ann.with_options(api_key="bobs")
+    await ann.responses.delete((await say(ann, "z" * 150_000)).id)
+    anns = [await say(ann, "x" * 10_000)]
+    bobs = [await say(bob, f"{n} " + "x" * size) for n, size in enumerate(sizes)]
+    assert await is_stored(bob, bobs[-1])
+    anns.append(await say(ann, "y" * 10_000))
+    assert all([await is_stored(ann, response) for response in anns]) and not await is_stored(bob, bobs[0])
+    assert stored_bytes(url) <= 0.25 * 2**20
+    assert "oldest responses of bob were removed" in caplog.text and "of ann" not in caplog.text
+
+
+async def test_an_owner_holds_the_items_that_its_deleted_responses_left_to_their_successors(start, url):
+    ann = await start({"store": {"url": url, "max_mb": 0.25}, "api_keys": KEYS})
+    bob, own = ann.with_options(api_key="bobs"), await say(ann, "x" * 20_000)
+    for n in range(10):
+        large = await say(bob, f"{n} " + "x" * 40_000)
+        await say(bob, "Hi", large)
+        await bob.responses.delete(large.id)
+    assert await is_stored(ann, own) and stored_bytes(url) <= 0.25 * 2**20
+
+
 async def test_expired_responses_are_gone_and_then_removed(start, client, url):
     response = await say(client, "Hi")
     strict = await start({"store": {"url": url, "retention_days": 1e-9}})

@@ -148,6 +148,20 @@ async def test_traces_have_their_own_cap_and_retention(start, url):
     assert await client.responses.retrieve(responses[0].id) == responses[0]
 
 
+async def test_one_key_cannot_push_out_anothers_traces(start, url, caplog):
+    ann = (await start({"traces": {"keep": "all", "max_mb": 0.2}, "store": url, "api_keys": KEYS})).with_options(
+        api_key="key-ann"
+    )
+    bob, own = ann.with_options(api_key="key-bob"), await ann.responses.create(model="m", input="Hi")
+    bobs = [await bob.responses.create(model="m", input="x" * 15_000) for _ in range(15)]
+
+    async def has_only_the_newest():
+        return [(await get(bob, f"/traces/{bobs[at].id}")).status_code for at in (0, -1)] == [404, 200]
+
+    await eventually(has_only_the_newest)
+    assert (await get(ann, f"/traces/{own.id}")).status_code == 200 and "traces.max_mb is reached" in caplog.text
+
+
 async def test_deleting_a_response_deletes_its_trace(start, url, tmp_path):
     client = await start({"traces": "all", "store": url})
     response = await client.responses.create(model="m", input="PRIVATE")

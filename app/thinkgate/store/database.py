@@ -122,10 +122,3 @@ def _use_wal(db: sqlite3.Connection) -> None:
                 raise
             time.sleep(0.02)
     db.execute("PRAGMA synchronous = NORMAL")
-
-
-def size_of(db: sqlite3.Connection) -> int:
-    pages, free, page_size = (
-        db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
-    )
-    return int((pages - free) * page_size)

@@ -5,11 +5,15 @@ So the key's past stays with its first name, even if the key itself is later han
 Whoever has the key then goes on under a new id, which is derived from the last, and may be adopted in its turn.
 """
 
+import logging
+from collections import Counter
 from contextlib import suppress
 
 from ..core.errors import ApiError, SetupError
 from ..core.owners import Owner, id_of_key
-from .records import StoreBackend
+from .records import StoreBackend, Sweep
+
+log = logging.getLogger("thinkgate")
 
 
 class StoredOwners:
@@ -56,9 +60,10 @@ class StoredOwners:
         adopters = await self._backend.former_owners()
         return [owner.id, *(former for former, adopter in adopters.items() if adopter == owner.id)]
 
-    def describe(self, owner_id: str) -> str:
-        """The owner, for the log."""
-        return self._names.get(owner_id, "a client with no named key")
+    def log_evictions(self, sweep: Sweep, records: str, limit: str) -> None:
+        for owner_id, count in Counter(sweep.evicted_from).items():
+            name = self._names.get(owner_id, "an owner with no name")
+            log.warning("warning: %s is reached, so the oldest %s of %s were removed: %d", limit, records, name, count)
 
 
 def _next_id(former: str) -> str:

@@ -27,6 +27,18 @@ class Node:
     body: bytes
 
 
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    """What one round of removals did.
+
+    It removes what has expired. Then, while there is too much, it evicts the oldest record of the owner who holds most.
+    It stops at the newest record of all, which its client has only just been told of.
+    """
+
+    has_more: bool
+    evicted_from: list[str]  # the owner of each record that went before its time
+
+
 class StoreBackend(Protocol):
     """A place to keep responses. Ids arrive with their owner in front, and what is older than `since` has expired."""
 
@@ -36,9 +48,7 @@ class StoreBackend(Protocol):
     async def chain(self, response_id: str, since: float) -> list[tuple[str, bytes]] | None: ...
     async def item(self, item_id: str) -> bytes | None: ...
     async def delete(self, response_id: str) -> None: ...
-    async def sweep(self, since: float, max_bytes: int) -> bool:
-        """Removes some expired or surplus responses, the oldest first. Says whether more may be left to remove."""
-        ...
+    async def sweep(self, since: float, max_bytes: int) -> Sweep: ...
 
     async def adopt(self, former: str, owner: str) -> str:
         """Gives a former owner's id to this owner, unless another has it already. Says which owner has it."""
@@ -87,13 +97,17 @@ class TraceBackend(Protocol):
         """False if no trace was ever kept here."""
         ...
 
-    async def sweep(self, since: str, max_bytes: int) -> bool: ...
+    async def sweep(self, since: str, max_bytes: int) -> Sweep: ...
     async def erase_deleted(self) -> None: ...
     async def close(self) -> None: ...
 
 
 def owned(owner: str, name: str) -> str:
     return f"{owner}:{name}"
+
+
+def owner_of(owned_name: str) -> str:
+    return owned_name.partition(":")[0]
 
 
 def chain_of(owner: str, items: list[Json]) -> list[Node]:

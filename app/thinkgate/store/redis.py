@@ -1,4 +1,4 @@
-"""The store for several replicas. The operations themselves are in store.lua and traces.lua."""
+"""The store for several replicas. Its operations are in store.lua and traces.lua, which share sweeping.lua."""
 
 from importlib.resources import files
 from typing import Any
@@ -8,10 +8,11 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from .records import VERSION, Node, TraceRecord, check_version, unavailable
+from .records import VERSION, Node, Sweep, TraceRecord, check_version, unavailable
 
-_NAMES = "version size bodies parents uses item_ids items documents heads ages former_owners"
-_TRACE_NAMES = "size documents summaries labels ages by_owner by_name deleted_replies"
+_SWEEP_NAMES = "size ages holdings counted scan"
+_NAMES = f"{_SWEEP_NAMES} version bodies parents uses item_ids items documents heads by_owner former_owners"
+_TRACE_NAMES = f"{_SWEEP_NAMES} documents summaries labels by_owner by_name deleted_replies"
 _SECONDS = 5
 
 
@@ -24,13 +25,18 @@ class _LuaFile:
             url, timeout=_SECONDS, socket_timeout=_SECONDS, socket_connect_timeout=_SECONDS, retry=Retry(NoBackoff(), 1)
         )
         self._redis, self._keys = Redis.from_pool(pool), keys
-        self._script = self._redis.register_script(files(__package__).joinpath(file).read_text())
+        sources = [files(__package__).joinpath(name).read_text() for name in ("sweeping.lua", file)]
+        self._script = self._redis.register_script("".join(sources))
 
     async def __call__(self, *arguments: str | bytes | float) -> Any:
         try:
             return await self._script(keys=self._keys, args=arguments)
         except (RedisError, OSError) as error:
             raise unavailable(type(error).__name__) from None  # its message would show clients the address
+
+    async def sweep(self, since: float | str, max_bytes: int) -> Sweep:
+        has_more, evicted_from = await self("sweep", since, max_bytes)
+        return Sweep(bool(has_more), [owner.decode() for owner in evicted_from])
 
     async def close(self) -> None:
         await self._redis.aclose()
@@ -62,8 +68,8 @@ class RedisBackend:
     async def delete(self, response_id: str) -> None:
         await self._run("delete", response_id)
 
-    async def sweep(self, since: float, max_bytes: int) -> bool:
-        return bool(await self._run("sweep", since, max_bytes))
+    async def sweep(self, since: float, max_bytes: int) -> Sweep:
+        return await self._run.sweep(since, max_bytes)
 
     async def adopt(self, former: str, owner: str) -> str:
         return str((await self._run("adopt", former, owner)).decode())
@@ -103,8 +109,8 @@ class RedisTraces:
     def exists(self) -> bool:
         return True
 
-    async def sweep(self, since: str, max_bytes: int) -> bool:
-        return bool(await self._run("sweep", since, max_bytes))
+    async def sweep(self, since: str, max_bytes: int) -> Sweep:
+        return await self._run.sweep(since, max_bytes)
 
     async def erase_deleted(self) -> None:
         """As for responses."""

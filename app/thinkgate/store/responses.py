@@ -32,7 +32,7 @@ class Store:
         self._config = config
         self._backend, trace_backend = backends(config.url)
         self.owners = StoredOwners(self._backend)
-        self.traces = TraceStore(trace_backend, traces)
+        self.traces = TraceStore(trace_backend, traces, self.owners)
         self._max_bytes = int(config.max_mb * MB)
         self._unswept = 0
 
@@ -67,7 +67,7 @@ class Store:
         self._unswept += len(document) + sum(len(node.body) for node in nodes)
         if self._unswept > self._max_bytes // 100:
             self._unswept = 0
-            await self._backend.sweep(self._since(), self._max_bytes)
+            await self._sweep(self._backend)
 
     async def document(self, owner: Owner, response_id: str) -> bytes:
         backend = await self.ready("store")
@@ -101,7 +101,7 @@ class Store:
             try:
                 backend = await self.ready("store")
                 await self.owners.adopt()
-                while await backend.sweep(self._since(), self._max_bytes):
+                while await self._sweep(backend):
                     pass
                 await backend.erase_deleted()
                 await self.traces.tidy()
@@ -120,6 +120,12 @@ class Store:
             if found is not None:
                 return found
         return None
+
+    async def _sweep(self, backend: StoreBackend) -> bool:
+        """One round of removals. Says whether more may be left to remove."""
+        sweep = await backend.sweep(self._since(), self._max_bytes)
+        self.owners.log_evictions(sweep, "responses", "store.max_mb")
+        return sweep.has_more
 
     def _since(self) -> float:
         return time.time() - self._config.retention_days * _DAY

@@ -3,10 +3,12 @@
 import sqlite3
 from pathlib import Path
 
-from .database import Database, size_of
-from .records import Node
+from .database import Database
+from .records import Node, Sweep, owner_of
+from .sqlite_sweeping import HOLDINGS, SweepQueries, charge, sweep
 
-_SWEEP_BATCH = 100
+_OWNER = "substr(id, 1, instr(id, ':') - 1)"
+_ROW_SIZE = 250  # about what a node's keys and its entries in the indexes take, in bytes
 _SCHEMA = (
     "CREATE TABLE nodes (key TEXT PRIMARY KEY, parent TEXT NOT NULL, item_id TEXT NOT NULL, body BLOB NOT NULL)",
     "CREATE INDEX nodes_by_parent ON nodes (parent)",
@@ -14,7 +16,23 @@ _SCHEMA = (
     "CREATE TABLE responses (id TEXT PRIMARY KEY, head TEXT NOT NULL, created REAL NOT NULL, document BLOB NOT NULL)",
     "CREATE INDEX responses_by_head ON responses (head)",
     "CREATE INDEX responses_by_age ON responses (created)",
+    f"CREATE INDEX responses_by_owner ON responses ({_OWNER}, created)",
     "CREATE TABLE former_owners (former TEXT PRIMARY KEY, owner TEXT NOT NULL)",
+    HOLDINGS,
+)
+_SWEEP = SweepQueries(
+    expired="SELECT id FROM responses WHERE created < ? ORDER BY created",
+    newest="SELECT id FROM responses ORDER BY created DESC LIMIT 1",
+    oldest_of_owner=f"SELECT id FROM responses WHERE {_OWNER} = ? ORDER BY created LIMIT 1",
+    count="SELECT count(*) FROM responses",
+    holdings=f"""
+        WITH RECURSIVE held (owner, key) AS (
+            SELECT {_OWNER}, head FROM responses UNION SELECT owner, parent FROM held JOIN nodes USING (key)
+        ) SELECT owner, sum(size), sum(records) FROM (
+            SELECT {_OWNER} AS owner, length(document) AS size, 1 AS records FROM responses
+            UNION ALL SELECT owner, length(body) + {_ROW_SIZE}, 0 FROM held JOIN nodes USING (key)
+        ) GROUP BY owner
+    """,
 )
 _CHAIN = """
     WITH RECURSIVE chain (key, parent, depth) AS (
@@ -36,12 +54,16 @@ class SqliteBackend:
 
     async def save(self, response_id: str, document: bytes, nodes: list[Node], now: float) -> None:
         def save(db: sqlite3.Connection) -> None:
+            size = len(document)
             for node in reversed(nodes):  # a node that is already there has all its ancestors too
                 row = (node.key, node.parent, node.item_id, node.body)
                 if not db.execute("INSERT OR IGNORE INTO nodes VALUES (?, ?, ?, ?)", row).rowcount:
                     break
+                size += len(node.body) + _ROW_SIZE
             head = nodes[-1].key if nodes else ""
-            db.execute("INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?)", (response_id, head, now, document))
+            response = (response_id, head, now, document)
+            if db.execute("INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?)", response).rowcount:
+                charge(db, owner_of(response_id), size, 1)
 
         await self._database.write(save)
 
@@ -65,19 +87,8 @@ class SqliteBackend:
     async def delete(self, response_id: str) -> None:
         await self._database.write(lambda db: self._remove(db, response_id))
 
-    async def sweep(self, since: float, max_bytes: int) -> bool:
-        def sweep(db: sqlite3.Connection) -> bool:
-            oldest = db.execute(
-                "SELECT id, created FROM responses ORDER BY created LIMIT ?", (_SWEEP_BATCH + 1,)
-            ).fetchall()
-            for position, (response_id, created) in enumerate(oldest[:_SWEEP_BATCH]):
-                is_newest = position == len(oldest) - 1
-                if created >= since and (is_newest or size_of(db) <= max_bytes):
-                    return False
-                self._remove(db, response_id)
-            return len(oldest) > _SWEEP_BATCH
-
-        return await self._database.write(sweep)
+    async def sweep(self, since: float, max_bytes: int) -> Sweep:
+        return await self._database.write(lambda db: sweep(db, _SWEEP, self._remove, since, max_bytes))
 
     async def adopt(self, former: str, owner: str) -> str:
         def adopt(db: sqlite3.Connection) -> str:
@@ -101,13 +112,15 @@ class SqliteBackend:
 
     def _remove(self, db: sqlite3.Connection, response_id: str) -> None:
         """Also removes the nodes that nothing else needs."""
-        row = db.execute("SELECT head FROM responses WHERE id = ?", (response_id,)).fetchone()
+        row = db.execute("SELECT head, length(document) FROM responses WHERE id = ?", (response_id,)).fetchone()
         if row is None:
             return
-        (key,) = row
+        key, size = row
         db.execute("DELETE FROM responses WHERE id = ?", (response_id,))
         while key and not db.execute(_IN_USE, {"key": key}).fetchone():
-            parent = db.execute("SELECT parent FROM nodes WHERE key = ?", (key,)).fetchone()[0]
+            parent, body_size = db.execute("SELECT parent, length(body) FROM nodes WHERE key = ?", (key,)).fetchone()
             db.execute("DELETE FROM nodes WHERE key = ?", (key,))
+            size += body_size + _ROW_SIZE
             key = parent
+        charge(db, owner_of(response_id), -size, -1)
         self._database.note_deletion()

@@ -5,10 +5,11 @@ import sqlite3
 from pathlib import Path
 from typing import Any
 
-from .database import Database, size_of
-from .records import TraceRecord
+from .database import Database
+from .records import Sweep, TraceRecord
+from .sqlite_sweeping import HOLDINGS, SweepQueries, charge, sweep
 
-_SWEEP_BATCH = 100
+_SIZE = "length(summary) + length(document)"
 _SCHEMA = (
     "CREATE TABLE traces (key TEXT PRIMARY KEY, owner TEXT, request_id TEXT, reply_id TEXT, "
     "summary BLOB, document BLOB)",
@@ -17,6 +18,14 @@ _SCHEMA = (
     "CREATE INDEX traces_by_reply ON traces (reply_id)",
     "CREATE TABLE deleted_replies (reply_id TEXT PRIMARY KEY, deleted REAL NOT NULL)",
     "CREATE INDEX deleted_replies_by_age ON deleted_replies (deleted)",
+    HOLDINGS,
+)
+_SWEEP = SweepQueries(
+    expired="SELECT key FROM traces WHERE key < ? ORDER BY key",
+    newest="SELECT key FROM traces ORDER BY key DESC LIMIT 1",
+    oldest_of_owner="SELECT key FROM traces WHERE owner = ? ORDER BY key LIMIT 1",
+    count="SELECT count(*) FROM traces",
+    holdings=f"SELECT owner, sum({_SIZE}), count(*) FROM traces GROUP BY owner",
 )
 _KEYS = """
     SELECT key FROM traces WHERE (key = :name OR request_id = :name OR reply_id = :name)
@@ -38,6 +47,7 @@ class SqliteTraces:
                 return
             row = (record.key, record.owner, request_id, reply_id, record.summary, record.document)
             db.execute("INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?)", row)
+            charge(db, record.owner, len(record.summary) + len(record.document), 1)
 
         await self._database.write(save)
 
@@ -60,16 +70,10 @@ class SqliteTraces:
 
         await self._database.write(delete)
 
-    async def sweep(self, since: str, max_bytes: int) -> bool:
-        def sweep(db: sqlite3.Connection) -> bool:
-            oldest = [key for (key,) in db.execute("SELECT key FROM traces ORDER BY key LIMIT ?", (_SWEEP_BATCH + 1,))]
-            for key in oldest[:_SWEEP_BATCH]:
-                if key >= since and (key == oldest[-1] or size_of(db) <= max_bytes):
-                    return False
-                self._remove(db, key)
-            return len(oldest) > _SWEEP_BATCH
-
-        return self.exists() and await self._database.write(sweep)
+    async def sweep(self, since: str, max_bytes: int) -> Sweep:
+        if not self.exists():
+            return Sweep(has_more=False, evicted_from=[])
+        return await self._database.write(lambda db: sweep(db, _SWEEP, self._remove, since, max_bytes))
 
     async def erase_deleted(self) -> None:
         if self.exists():
@@ -84,6 +88,8 @@ class SqliteTraces:
     async def _rows(self, query: str, values: Any) -> list[Any]:
         return await self._database.read(lambda db: db.execute(query, values).fetchall()) if self.exists() else []
 
-    def _remove(self, db: sqlite3.Connection, key: str) -> int:
+    def _remove(self, db: sqlite3.Connection, key: str) -> None:
+        owner, size = db.execute(f"SELECT owner, {_SIZE} FROM traces WHERE key = ?", (key,)).fetchone()
+        db.execute("DELETE FROM traces WHERE key = ?", (key,))
+        charge(db, owner, -size, -1)
         self._database.note_deletion()
-        return db.execute("DELETE FROM traces WHERE key = ?", (key,)).rowcount

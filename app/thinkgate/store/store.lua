@@ -1,8 +1,6 @@
 -- Every operation of the Redis store. It is one script, so that each operation is atomic across replicas.
 -- ARGV[1] names the operation, and the rest are its arguments.
-local version, size, bodies, parents, uses, item_ids, items, documents, heads, ages, former_owners = unpack(KEYS)
-local call = redis.call
-local SWEEP_BATCH = 100
+local version, bodies, parents, uses, item_ids, items, documents, heads, by_owner, former_owners = unpack(KEYS, OWN_KEYS)
 
 local function alive(id, since)
   local created = call('ZSCORE', ages, id)
@@ -21,17 +19,61 @@ local function add_node(key, parent, item_id, body, now)
   end
 end
 
-local function remove(id)
+local function owner_of(id)
+  return string.match(id, '^[^:]*')
+end
+
+-- `by_owner` is sorted by text: a response's owner, its time, and its id.
+local function entry_by_owner(id)
+  return owner_of(id) .. '\0' .. string.format('%020.6f', call('ZSCORE', ages, id)) .. '\0' .. id
+end
+
+local records = {}
+
+function records.count(id)
+  if call('ZADD', by_owner, 0, entry_by_owner(id)) == 0 then return end
+  local owner = owner_of(id)
+  charge(owner, id, call('HSTRLEN', documents, id))
   local key = call('HGET', heads, id)
-  if not key then return end
-  call('ZREM', ages, id) -- a full Redis refuses a script whose first write is not a removal
-  call('DECRBY', size, call('HSTRLEN', documents, id))
+  while key and key ~= '' and charge(owner, key, call('HSTRLEN', bodies, key)) do
+    key = call('HGET', parents, key)
+  end
+end
+
+function records.has_uncounted()
+  return call('ZCARD', by_owner) < call('ZCARD', ages)
+end
+
+function records.expired(since)
+  return call('ZRANGEBYSCORE', ages, '-inf', '(' .. since, 'LIMIT', 0, SWEEP_BATCH)
+end
+
+function records.oldest_of(owner)
+  while true do
+    local entry = call('ZRANGEBYLEX', by_owner, '[' .. owner .. '\0', '(' .. owner .. '\1', 'LIMIT', 0, 1)[1]
+    if not entry then return nil end
+    local id = string.match(entry, '%Z+$')
+    if call('ZSCORE', ages, id) then return id end
+    call('ZREM', by_owner, entry) -- a replica that keeps no count has removed the response
+  end
+end
+
+function records.remove(id)
+  if not call('ZSCORE', ages, id) then return end
+  call('ZREM', by_owner, entry_by_owner(id)) -- a full Redis refuses a script whose first write is not a removal
+  call('ZREM', ages, id)
+  local function release(name, bytes)
+    call('DECRBY', size, bytes)
+    refund(owner_of(id), name, bytes)
+  end
+  local key = call('HGET', heads, id)
+  release(id, call('HSTRLEN', documents, id))
   call('HDEL', documents, id)
   call('HDEL', heads, id)
   while key and key ~= '' and call('HINCRBY', uses, key, -1) <= 0 do
     local parent, entry = call('HGET', parents, key), call('HGET', item_ids, key)
     if entry then call('ZREM', items, entry) end
-    call('DECRBY', size, call('HSTRLEN', bodies, key))
+    release(key, call('HSTRLEN', bodies, key))
     for _, hash in ipairs({bodies, parents, uses, item_ids}) do call('HDEL', hash, key) end
     key = parent
   end
@@ -54,6 +96,7 @@ function operations.save(id, document, now)
     if call('HINCRBY', uses, ARGV[at], 1) > 1 then break end
     add_node(ARGV[at], ARGV[at + 1], ARGV[at + 2], ARGV[at + 3], now)
   end
+  records.count(id)
   return 1
 end
 
@@ -78,7 +121,7 @@ function operations.item(item_id)
   return entry and call('HGET', bodies, string.match(entry, '%x+$')) or false
 end
 
-operations.delete = remove
+operations.delete = records.remove
 
 function operations.adopt(former, owner)
   call('HSETNX', former_owners, former, owner)
@@ -90,14 +133,7 @@ function operations.former_owners()
 end
 
 function operations.sweep(since, max_bytes)
-  for _ = 1, SWEEP_BATCH do
-    local id = call('ZRANGE', ages, 0, 0)[1]
-    local surplus = call('ZCARD', ages) > 1 and tonumber(call('GET', size) or 0) > tonumber(max_bytes)
-    if not id or (alive(id, since) and not surplus) then return 0 end
-    remove(id)
-    call('ZREM', ages, id)
-  end
-  return 1
+  return sweep(records, since, max_bytes)
 end
 
 return operations[ARGV[1]](ARGV[2], ARGV[3], ARGV[4])

@@ -1,8 +1,6 @@
 -- Every operation on traces in Redis. ARGV[1] names the operation, and the rest are its arguments.
 -- `ages`, `by_owner` and `by_name` are sorted by text, and a trace's key sorts by its time.
-local size, documents, summaries, labels, ages, by_owner, by_name, deleted_replies = unpack(KEYS)
-local call = redis.call
-local SWEEP_BATCH = 100
+local documents, summaries, labels, by_owner, by_name, deleted_replies = unpack(KEYS, OWN_KEYS)
 
 -- Calls `change` with each sorted set that lists the trace, and its entry there.
 local function each_entry(key, change)
@@ -14,15 +12,44 @@ local function each_entry(key, change)
   end
 end
 
-local function remove(key)
-  if call('HEXISTS', labels, key) == 0 then return end
-  each_entry(key, function(set, entry) call('ZREM', set, entry) end)
-  call('DECRBY', size, call('HSTRLEN', documents, key) + call('HSTRLEN', summaries, key))
-  for _, hash in ipairs({documents, summaries, labels}) do call('HDEL', hash, key) end
-end
-
 local function key_in(entry)
   return string.match(entry, '[%w_]+$')
+end
+
+local function owner_of(key)
+  return cjson.decode(call('HGET', labels, key))[1]
+end
+
+local function size_of(key)
+  return call('HSTRLEN', documents, key) + call('HSTRLEN', summaries, key)
+end
+
+local records = {}
+
+function records.count(key)
+  if call('HEXISTS', labels, key) == 1 then charge(owner_of(key), key, size_of(key)) end
+end
+
+function records.has_uncounted()
+  return call('SCARD', counted) < call('ZCARD', ages)
+end
+
+function records.expired(since)
+  return call('ZRANGEBYLEX', ages, '-', '(' .. since, 'LIMIT', 0, SWEEP_BATCH)
+end
+
+function records.oldest_of(owner)
+  local entry = call('ZRANGEBYLEX', by_owner, '[' .. owner .. '\0', '(' .. owner .. '\1', 'LIMIT', 0, 1)[1]
+  return entry and key_in(entry)
+end
+
+function records.remove(key)
+  call('ZREM', ages, key)
+  if call('HEXISTS', labels, key) == 0 then return end
+  each_entry(key, function(set, entry) call('ZREM', set, entry) end)
+  call('DECRBY', size, size_of(key))
+  refund(owner_of(key), key, size_of(key))
+  for _, hash in ipairs({documents, summaries, labels}) do call('HDEL', hash, key) end
 end
 
 local operations = {}
@@ -34,6 +61,7 @@ function operations.save(key, owner, request_id, reply_id, summary, document)
   call('HSET', labels, key, cjson.encode({owner, request_id, reply_id}))
   call('INCRBY', size, #document + #summary)
   each_entry(key, function(set, entry) call('ZADD', set, 0, entry) end)
+  records.count(key)
 end
 
 function operations.keys(name, owner)
@@ -61,19 +89,12 @@ function operations.delete(reply_id, now, marks_since)
   for _, entry in ipairs(call('ZRANGEBYLEX', by_name, '[' .. reply_id .. '\0', '(' .. reply_id .. '\1')) do
     local key = key_in(entry)
     local _, _, own_reply_id = unpack(cjson.decode(call('HGET', labels, key)))
-    if own_reply_id == reply_id then remove(key) end -- and not a request that was given the same id
+    if own_reply_id == reply_id then records.remove(key) end -- and not a request that was given the same id
   end
 end
 
 function operations.sweep(since, max_bytes)
-  for _ = 1, SWEEP_BATCH do
-    local surplus = call('ZCARD', ages) > 1 and tonumber(call('GET', size) or 0) > tonumber(max_bytes)
-    local key = call('ZRANGEBYLEX', ages, '-', surplus and '+' or '(' .. since, 'LIMIT', 0, 1)[1]
-    if not key then return 0 end
-    remove(key)
-    call('ZREM', ages, key)
-  end
-  return 1
+  return sweep(records, since, max_bytes)
 end
 
 return operations[ARGV[1]](unpack(ARGV, 2))

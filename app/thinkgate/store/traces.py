@@ -14,6 +14,7 @@ import msgspec
 
 from ..config.schema import MB, TraceConfig
 from ..core.errors import ApiError, SetupError
+from .owners import StoredOwners
 from .records import TraceBackend, TraceRecord
 
 _DAY = 86400
@@ -39,10 +40,11 @@ def with_request(document: bytes) -> bytes:
 class TraceStore:
     """The traces in a backend. `owners` are the ids of those whose traces the caller may read, or None for all."""
 
-    def __init__(self, backend: TraceBackend | None, config: TraceConfig) -> None:
+    def __init__(self, backend: TraceBackend | None, config: TraceConfig, stored_owners: StoredOwners) -> None:
         if backend is None and config.keep != "none":
             raise SetupError("traces are kept in the store, so they do not go with `store: none`")
         self._backend, self.config = backend, config
+        self._stored_owners = stored_owners
         self._max_bytes, self._unswept = int(config.max_mb * MB), 0
 
     async def save(self, record: TraceRecord) -> None:
@@ -99,8 +101,11 @@ class TraceStore:
             await self._backend.close()
 
     async def _sweep(self, backend: TraceBackend) -> None:
-        while await backend.sweep(self._since(), self._max_bytes):
-            pass
+        has_more = True
+        while has_more:
+            sweep = await backend.sweep(self._since(), self._max_bytes)
+            self._stored_owners.log_evictions(sweep, "traces", "traces.max_mb")
+            has_more = sweep.has_more
 
     def _since(self) -> str:
         return _first_key_at(max(time.time() - self.config.retention_days * _DAY, 0))
