@@ -239,3 +239,89 @@ async def test_a_trace_is_listed_opened_and_run_again(page, start, engine):
     assert engine.prompts[1] == engine.prompts[0] and await page.text_content("#raw") == "Hello."
     await page.click("#edit")
     assert json.loads(await page.input_value("#body"))["tools"][0]["name"] == "weather"
+
+
+EVERYTHING = """() => JSON.stringify([
+    document.body.innerHTML, {...sessionStorage}, {...localStorage},
+    [...document.querySelectorAll("textarea, input")].map((field) => field.value),
+])"""
+
+
+async def enter_key(page, key):
+    await page.fill("#key", key)
+    async with page.expect_response("**/v1/models"):
+        await page.press("#key", "Tab")
+
+
+@pytest.fixture
+async def anns(page, start, engine):
+    """The page under Ann's key. She has one trace, whose id, request and reply all have the word PRIVATE."""
+    client = await start({"traces": "all", "api_keys": ["unused", "bobs"]})
+    engine.writes("PRIVATE reply")
+    await client.responses.create(model="m", input="PRIVATE request", extra_headers={"x-request-id": "PRIVATE"})
+
+    async def is_traced():
+        return (await call(client, "GET", "/traces/PRIVATE", headers={"authorization": "Bearer unused"})).is_success
+
+    await eventually(is_traced)
+    await page.goto(root_of(client))
+    await enter_key(page, "unused")
+    return page
+
+
+@pytest.mark.parametrize("then", ["another key", "no key", "a reload"])
+async def test_nothing_of_a_keys_outlasts_it(anns, engine, then):
+    await anns.fill("#message", "PRIVATE draft")
+    await anns.check("[value=traces]")
+    await anns.click(".trace")
+    await anns.click("#edit")
+    await anns.check("[value=traces]")
+    await expect(anns.locator("#raw")).to_have_text("PRIVATE reply")
+    assert await anns.evaluate("sessionStorage.length + localStorage.length") == 0
+    if then == "a reload":
+        await anns.reload()
+    else:
+        await anns.fill("#key", {"another key": "bobs", "no key": ""}[then])
+    assert "PRIVATE" not in await anns.evaluate(EVERYTHING)
+    await enter_key(anns, " bobs")
+    await anns.check("[value=traces]")
+    await expect(anns.locator("#trace-note")).to_contain_text("no requests yet")
+    await sends(anns, "Open a trace first")
+    assert len(engine.prompts) == 1 and await anns.is_disabled("#edit")
+
+
+async def test_a_running_stream_ends_with_its_key(anns, engine):
+    script = engine.writes(["PRIVATE "] * 5000, gap=0.002)
+    await anns.click("#send")
+    await expect(anns.locator("#raw")).to_contain_text("PRIVATE")
+    await anns.fill("#key", "bobs")
+    await asyncio.wait_for(script.hung_up.wait(), 20)
+    await expect(anns.locator("#send")).to_be_enabled()
+    assert await anns.locator(".pane, #status").all_text_contents() == [""] * 4
+    await sends(anns)
+
+
+@pytest.mark.parametrize("late", ["**/traces?*", "**/traces/*"], ids=["the list", "a trace"])
+async def test_a_late_answer_to_the_old_key_is_dropped(anns, late):
+    held = asyncio.Queue()
+    await anns.route(late, held.put_nowait, times=1)
+    await anns.check("[value=traces]")
+    if late.endswith("/*"):
+        await anns.click(".trace")
+    route = await asyncio.wait_for(held.get(), 20)
+    await enter_key(anns, "bobs")
+    await expect(anns.locator("#trace-note")).to_contain_text("no requests yet")
+    await route.continue_()
+    await route.request.response()
+    await anns.evaluate("fetch('health').then((reply) => reply.text())")  # by now the page has read whatever came
+    assert "PRIVATE" not in await anns.evaluate(EVERYTHING) and not await anns.text_content("#status")
+
+
+async def test_a_draft_outlasts_a_mistyped_key(page, start, engine):
+    await page.goto(root_of(await start({"api_keys": ["sesame"]})))
+    await page.fill("#message", "A draft")
+    await enter_key(page, "sesam")
+    await page.locator("#key").fill("")
+    await page.locator("#key").press_sequentially("sesame")
+    await sends(page)
+    assert "A draft" in engine.prompts[0] and await page.evaluate("sessionStorage.length") == 0

@@ -29,6 +29,12 @@ export function restoreForm() {
   showTab(recall("tab") ?? "compose");
 }
 
+// Puts every field but the key back as the page first had it.
+export function clearForm() {
+  for (const field of document.querySelectorAll(".kept")) field.value = field.defaultValue ?? field.options[0].value;
+  $("model").replaceChildren();
+}
+
 export function chooseModel(name) {
   if ([...$("model").options].some((option) => option.value === name)) setField("model", name);
 }

@@ -3,19 +3,23 @@
 import {KeyProblem, get, inspect} from "./api.js";
 import {$, say} from "./dom.js";
 import * as form from "./form.js";
-import {recall, remember} from "./memory.js";
+import {key, onKeyChange} from "./key.js";
+import {forgetAll, recall, remember} from "./memory.js";
 import * as panes from "./panes.js";
-import {listTraces, markOpen} from "./traces.js";
+import {clearTraces, listTraces, markOpen} from "./traces.js";
 
 let running = null; // the AbortController of the request that is being answered
 let opened = null; // the trace that "Run again" sends
 
 // Wraps a handler, so that its failure is shown: at the key's field if it is about the key.
+// One that began under an earlier key shows nothing.
 const reporting = (work) => async (...given) => {
+  const {signal} = key;
   try {
     await work(...given);
     showKeyProblem("");
   } catch (error) {
+    if (signal.aborted) return;
     showKeyProblem(error instanceof KeyProblem ? error.message : "");
     say(error.message, true);
   }
@@ -45,6 +49,7 @@ function show(result) {
 }
 
 async function run(request, signal) {
+  const sent = key;
   let result = null, failure = null; // until the prompt comes, the panes keep the last result
   const handlers = {
     Prompt(event) {
@@ -69,6 +74,7 @@ async function run(request, signal) {
     }
     if (!result?.problems) throw new Error(failure ?? "The reply broke off. Check the gateway's log, and send again.");
   } catch (error) {
+    if (sent !== key) throw error;
     const message = signal.aborted ? "Stopped." : error.message;
     if (result) panes.keepingScroll(() => panes.breakOff(message));
     if (!signal.aborted) throw error;
@@ -87,7 +93,7 @@ async function send() {
   try {
     say("Waiting for the engine…");
     if (!$("model").value) await form.listModels(); // the engine may have been down, or the key wrong
-    await run({...request, model: $("model").value}, running.signal);
+    await run({...request, model: $("model").value}, AbortSignal.any([running.signal, key.signal]));
   } finally {
     setRunning(null);
   }
@@ -114,6 +120,16 @@ const refresh = reporting(async () => {
   markOpen(opened?.trace_id);
 });
 
+onKeyChange((old) => {
+  forgetAll();
+  panes.begin("");
+  clearTraces();
+  opened = null;
+  $("edit").disabled = true;
+  showKeyProblem("");
+  say("");
+  if (old.text && old.wasAccepted) form.clearForm(); // what was typed before a key, or beside a wrong one, stays
+});
 $("form").addEventListener("submit", (event) => {
   event.preventDefault();
   if (!running) reporting(send)();

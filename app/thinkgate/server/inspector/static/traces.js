@@ -20,6 +20,12 @@ export async function listTraces(open, {older = false} = {}) {
   $("trace-note").textContent = $("trace-list").children.length ? "" : EMPTY[page.keep];
 }
 
+export function clearTraces() {
+  for (const id of ["trace-list", "trace-note"]) $(id).replaceChildren();
+  $("older").disabled = true;
+  lastId = null;
+}
+
 export function markOpen(traceId) {
   for (const row of $("trace-list").children) row.ariaCurrent = row.dataset.id === traceId ? "true" : null;
 }
