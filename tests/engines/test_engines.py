@@ -68,7 +68,8 @@ async def test_sampling_comes_from_the_request_then_the_config_then_the_model(st
     )
     sent = engine.requests[0] | json.loads(engine.requests[0].get("generation_config", "{}"))
     penalty = "repeat_penalty" if kind == "llamacpp" else "repetition_penalty"
-    assert [sent[name] for name in ("temperature", "top_p", "top_k", penalty)] == [0.6, 0.8, 7, 1.5]
+    assert [sent[name] for name in ("top_p", "top_k", penalty)] == [0.8, 7, 1.5]
+    assert sent.get("temperature") == {"vllm": None}.get(kind, 0.6)  # vLLM reads the model's file itself
 
 
 @pytest.mark.parametrize(

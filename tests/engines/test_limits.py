@@ -36,6 +36,8 @@ async def test_an_engine_that_refused_a_limit_once_is_not_sent_such_a_one_again(
 
 async def test_a_prompt_is_not_counted_where_the_limit_fits_for_certain(client, engine):
     await ask(client, "chat")
+    engine.paths.clear()  # of the questions that are asked once, at load
+    await ask(client, "chat")
     engine.is_old = True
     assert "/tokenize" not in engine.paths
     await ask(client, "chat")

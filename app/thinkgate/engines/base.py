@@ -69,6 +69,7 @@ class Engine:
     kind: ClassVar[str] = "generic"
     capabilities = EngineCapabilities()
     template_advice: ClassVar[str] = ""  # how to make it hand out its chat template, if it can
+    tokenizer_advice: ClassVar[str] = "Start it with the model's Hugging Face tokenizer"
     image_advice: ClassVar[str] = ""  # how to make it take images
 
     def __init__(self, client: EngineClient, listed: ListedModel) -> None:
@@ -78,6 +79,8 @@ class Engine:
         self.model_path = listed.root or listed.id  # where its template may be found
         self.source: TemplateSource | None = None  # its template, where it hands that out
         self.tokenizer_config: Json = {}  # the same, where it hands out the whole file
+        self.template_setting = ""  # its operator's template, where it gives only the name or the path of that
+        self.template_kwargs: Json = {}  # its operator's
         self.extra_body: Json = {}  # the operator's fields, under all others
         self.is_suspect = False  # it has failed since it was discovered; behind a proxy, a restart looks like that
         self._adds_bos: bool | None = None
@@ -92,6 +95,18 @@ class Engine:
     async def fingerprint(self) -> object:
         """A value that is cheap to ask for, and changes when the server is replaced by one with another model."""
         return await list_models(self.client)
+
+    def settings(self) -> object:
+        """What its operator has set for prompts and sampling, as a value to compare after a restart."""
+        return self.template_setting, self.template_kwargs, self.sampling_defaults(Sampling(temperature=1))
+
+    def sampling_defaults(self, from_model: Sampling) -> Sampling:
+        """What to send of the defaults in the model's files. Whatever is sent beats the engine's own settings."""
+        return from_model
+
+    async def own_prompt(self, messages: list[Json], kwargs: Json) -> str:
+        """The prompt that its own chat route would render, if it will say and might have a template of its own."""
+        return ""
 
     def refused_settings(self, sampling: Sampling) -> list[str]:
         """The settings that would have an effect, and that this engine would ignore."""

@@ -1,10 +1,11 @@
+import math
 import re
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlencode
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from thinkgate_parsers.integration import json_grammar
 
@@ -15,6 +16,7 @@ from ..core.images import IMAGE_MARK
 from ..core.isolation import isolated
 from ..core.json import Json
 from ..core.prompt import Prompt
+from ..core.sampling import Sampling
 from ..core.template_source import TemplateSource
 from .base import ALL_SAMPLING, Engine, EngineCapabilities
 from .http import failures
@@ -24,6 +26,7 @@ from .logprobs import LogprobReader
 from .own_fields import LLAMACPP
 
 _TOKEN_SHAPES = (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜<>]+｜", r"^[^<].*?\[(?=<)")
+_BUILT_IN_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.0}
 
 
 class LlamaCpp(Engine):
@@ -42,6 +45,7 @@ class LlamaCpp(Engine):
         wraps_images=True,
         unreadable_images=("image/webp",),
     )
+    _own_sampling: tuple[str, ...] = ()  # the settings that its flags or its model's file have changed
 
     async def discover(self) -> None:
         props = await self._props()
@@ -49,12 +53,17 @@ class LlamaCpp(Engine):
         tokens = {key: props[key] for key in ("bos_token", "eos_token") if isinstance(props.get(key), str)}
         text, tool_text = (props.get(key) or "" for key in ("chat_template", "chat_template_tool_use"))
         self.source = TemplateSource("the engine", text, tool_text, tokens)
+        self._own_sampling = self._changed_sampling(props)
 
     async def fingerprint(self) -> object:
-        """The model's file, template and context size. An alias in the listing may stay the same for any model."""
+        """The model's file and settings. An alias in the listing may stay the same for any model."""
         props = await self._props()
         size = (props.get("default_generation_settings") or {}).get("n_ctx")
-        return size, [props.get(key) for key in ("model_alias", "model_path", "chat_template", "bos_token")]
+        model = [props.get(key) for key in ("model_alias", "model_path", "chat_template", "bos_token")]
+        return size, model, self._changed_sampling(props)
+
+    def sampling_defaults(self, from_model: Sampling) -> Sampling:
+        return structs.replace(from_model, **dict.fromkeys(self._own_sampling))
 
     def check_grammar(self, text: str, param: str) -> None:
         if fault := grammar_fault(text):
@@ -95,6 +104,15 @@ class LlamaCpp(Engine):
         for name, native in ("max_tokens", "n_predict"), ("logprobs", "n_probs"):
             body |= {native: body.pop(name)} if name in body else {}
         return StreamRequest("/completion", body, _native_delta, request.may_continue)
+
+    def _changed_sampling(self, props: Json) -> tuple[str, ...]:
+        params = (props.get("default_generation_settings") or {}).get("params") or {}
+        changed = []
+        for name, built_in in _BUILT_IN_SAMPLING.items():
+            value = params.get(self.capabilities.renamed.get(name, name))
+            if isinstance(value, int | float) and not math.isclose(value, built_in, abs_tol=1e-6):
+                changed.append(name)
+        return tuple(changed)
 
     async def _ids(self, text: str) -> list[int]:
         question = {"model": self.model, "content": text, "add_special": True}

@@ -5,6 +5,7 @@
 /v1/completions                   is what is left
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from msgspec import structs
@@ -15,6 +16,7 @@ from ..core.errors import ApiError, unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
 from ..core.request import Request
+from ..core.sampling import Sampling
 from .base import KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities
 from .chat_route import CHAT, ChatDecoder
 from .generate_route import GENERATE, GenerateDecoder
@@ -36,9 +38,11 @@ class Lmdeploy(Engine):
         reduces_limit=True,
     )
     _route = ""  # the best one that this server has
+    _reads_sampling = False  # from the model's file, or from its operator's --generation-config
 
     async def discover(self) -> None:
         """Tries the two better routes with one token each, since nothing else says whether it runs a parser."""
+        self._reads_sampling = await self._leaves_temperature_open()
         if not (ids := await self._ids(Prompt((Rendered("Hello"),)))):
             return
         reply = await self._try(CHAT, _RAW_CHAT | {"model": self.model, "input_ids": ids})
@@ -48,6 +52,11 @@ class Lmdeploy(Engine):
             self._route, self.capabilities = CHAT, replace(self.capabilities, constraints=(JsonSchema, Regex))
         elif not self.listed.parent and "meta_info" in await self._try(GENERATE, {"input_ids": ids}):
             self._route = GENERATE
+
+    def sampling_defaults(self, from_model: Sampling) -> Sampling:
+        if self._reads_sampling:
+            return Sampling()
+        return from_model
 
     def check(self, request: Request) -> None:
         super().check(request)
@@ -96,6 +105,13 @@ class Lmdeploy(Engine):
     async def _ids(self, prompt: Prompt) -> list[int]:
         answer = await self.client.request_json("/v1/encode", {"input": prompt.text, "add_bos": True})
         return answer.get("input_ids") or []
+
+    async def _leaves_temperature_open(self) -> bool:
+        """Releases that read no file of defaults have a fixed temperature in their schema of a request."""
+        with suppress(ApiError, KeyError, TypeError, AttributeError):
+            schemas = (await self.client.request_json("/openapi.json"))["components"]["schemas"]
+            return schemas["CompletionRequest"]["properties"]["temperature"].get("default") is None
+        return False
 
     async def _try(self, path: str, body: Json) -> Json:
         try:

@@ -1,4 +1,7 @@
 import json
+from contextlib import suppress
+
+import msgspec
 
 from ..core.completion import EngineRequest
 from ..core.constraints import Grammar, JsonSchema, Regex
@@ -6,6 +9,7 @@ from ..core.errors import unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Request
+from ..core.sampling import Sampling
 from .base import ALL_SAMPLING, Engine, EngineCapabilities, running_usage
 from .generate_route import GENERATE, GenerateDecoder
 from .http import failures
@@ -36,6 +40,8 @@ class Sglang(Engine):
         cache_salts=("cache_salt", "extra_key"),  # earlier releases have only the second on /generate
     )
     _keeps_reserve = _sends_deltas = False
+    _ignores_models_sampling = False
+    _preferred_sampling = Sampling()
 
     async def discover(self) -> None:
         if self.listed.parent:  # it ignores a name that is not spelt so, and the base model answers
@@ -44,6 +50,7 @@ class Sglang(Engine):
         self.model_path = info.get("tokenizer_path") or info.get("model_path") or self.model_path
         server = await self.client.request_json("/server_info")
         self._sends_deltas = bool(server.get("incremental_streaming_output"))
+        self._read_operators_settings(server)
         # Its cache may hold less than the model's context, and it never fills the context's last token.
         if longest_prompt := server.get("max_req_input_len"):
             self.context_size = longest_prompt + _KEPT_FROM_THE_PROMPT
@@ -53,6 +60,12 @@ class Sglang(Engine):
     async def fingerprint(self) -> object:
         """The listing and the model's path, which the listing lacks."""
         return await super().fingerprint(), await self._model_info()
+
+    def sampling_defaults(self, from_model: Sampling) -> Sampling:
+        """Its raw route reads neither the model's file nor its operator's settings, so both have to be sent."""
+        if self._ignores_models_sampling:
+            return self._preferred_sampling
+        return self._preferred_sampling.over(from_model)
 
     def check(self, request: Request) -> None:
         super().check(request)
@@ -80,7 +93,9 @@ class Sglang(Engine):
     async def image_fault(self, sample: Prompt) -> str:
         """It has to be asked, since a model that cannot see would answer as if there were no image."""
         sees = (await self._model_info()).get("has_image_understanding")
-        return "" if sees else "SGLang says that it does not understand them"
+        if sees:
+            return ""
+        return "SGLang says that it does not understand them. Some models see only with --enable-multimodal"
 
     async def image_request(self, request: EngineRequest) -> StreamRequest:
         fields = self.extra_body | self.common_fields(request) | _constraint_fields(request)
@@ -97,6 +112,15 @@ class Sglang(Engine):
 
     async def tokenized_length(self, prompt: Prompt) -> int | None:
         return len(await self._ids(prompt))
+
+    def _read_operators_settings(self, server: Json) -> None:
+        named = server.get("chat_template") or server.get("hf_chat_template_name")
+        if named and named != "default":
+            self.template_setting = str(named)
+        self.template_kwargs = server.get("default_chat_template_kwargs") or {}
+        self._ignores_models_sampling = server.get("sampling_defaults") == "openai"
+        with suppress(msgspec.ValidationError):  # there are none
+            self._preferred_sampling = msgspec.convert(server.get("preferred_sampling_params"), Sampling)
 
     async def _limit_with_images(self, request: EngineRequest) -> int | None:
         """None stands for the rest of the context here. A number has to fit, and only the engine can count an image."""

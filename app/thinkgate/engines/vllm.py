@@ -2,6 +2,7 @@ from ..core.completion import EngineRequest
 from ..core.constraints import Grammar, JsonSchema, Regex
 from ..core.json import Json
 from ..core.prompt import Prompt
+from ..core.sampling import Sampling
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
 from .chat_route import ImagesThroughChat
 from .own_fields import VLLM
@@ -21,6 +22,7 @@ class Vllm(ImagesThroughChat):
         cache_salts=("cache_salt",),
     )
     template_advice = "vLLM hands out its template when it is started with --enable-tokenizer-info-endpoint"
+    tokenizer_advice = "Start vLLM with --tokenizer-mode hf, on a model that has a tokenizer.json"
     image_advice = "For images, vLLM needs --trust-request-chat-template, and no reasoning parser"
     _limit_must_fit = False  # later releases lower a limit to the room that is left, and earlier ones refuse it
 
@@ -34,6 +36,15 @@ class Vllm(ImagesThroughChat):
         listing = await super().fingerprint()
         info = await self.client.request_json("/tokenizer_info") if self.tokenizer_config else {}
         return listing, info.get("chat_template")
+
+    def sampling_defaults(self, from_model: Sampling) -> Sampling:
+        """Nothing: it reads the model's file itself, and then applies its operator's overrides."""
+        return Sampling()
+
+    async def own_prompt(self, messages: list[Json], kwargs: Json) -> str:
+        question = {"model": self.model, "messages": messages, "chat_template_kwargs": kwargs}
+        answer = await self.client.request_json("/tokenize", question)
+        return await self._detokenized(answer.get("tokens") or [])
 
     def note_lowered_limit(self) -> None:
         self._limit_must_fit = True
@@ -56,6 +67,10 @@ class Vllm(ImagesThroughChat):
     async def _tokenized(self, prompt: Prompt) -> Json:
         question = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
         return await self.client.request_json("/tokenize", question)
+
+    async def _detokenized(self, ids: list[int]) -> str:
+        answer = await self.client.request_json("/detokenize", {"model": self.model, "tokens": ids})
+        return str(answer.get("prompt") or "")
 
     async def _limit(self, request: EngineRequest) -> int:
         """The limit to send. There must be one, since the default is 16 tokens, and none may be beyond the context."""

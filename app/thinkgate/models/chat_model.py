@@ -1,5 +1,6 @@
 """Joins a chat template to an engine."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -47,6 +48,7 @@ class ChatModel:
 def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSource | None) -> ChatModel:
     """Finds and probes the template. It may read files or download, so it belongs in a thread."""
     source = configured or _engines_source(engine)
+    config = config.model_copy(update={"template_kwargs": engine.template_kwargs | config.template_kwargs})
     if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt
         source = replace(source, tokens={**engine.source.tokens, **source.tokens})
     profile = build_profile(source, config)
@@ -57,21 +59,39 @@ def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSou
     if refused := engine.refused_settings(own):
         raise SetupError(f"sampling.{refused[0]}: the engine ({engine.kind}) cannot honour it")
     markers = tuple(profile.format.markers())
-    return ChatModel(config, engine, profile, markers, own.over(source.sampling), Vision(engine, profile))
+    sampling = own.over(engine.sampling_defaults(source.sampling))
+    return ChatModel(config, engine, profile, markers, sampling, Vision(engine, profile))
 
 
 def _engines_source(engine: Engine) -> TemplateSource:
-    """The template of the model that the engine runs. Its own files come first, since they say more about it."""
+    """The template that the engine uses, which may be its operator's. The model's own files say more about the rest."""
     if engine.source and engine.source.text:
         return engine.source
+    own = _own_template(engine)
     try:
-        return load_source(_reference(engine.model_path))
+        from_model = load_source(_reference(engine.model_path))
     except SetupError as error:
-        if (handed_out := source_from_tokenizer_config(engine.tokenizer_config, "the engine")).text:
-            return handed_out
+        if own.text:
+            return own
         reason = str(error).removesuffix(f". {SUPPLY_ONE}").rstrip(".")
         advice = ". ".join(filter(None, (reason, engine.template_advice, SUPPLY_ONE)))
         raise NoTemplateError(f"the engine ({engine.kind}) gives no chat template, and {advice}") from None
+    if not own.text or (own.text, own.tool_text) == (from_model.text, from_model.tool_text):
+        return from_model
+    return replace(from_model, origin=own.origin, text=own.text, tool_text=own.tool_text)
+
+
+def _own_template(engine: Engine) -> TemplateSource:
+    """The template that the engine hands out or names. Its `text` is empty if it does neither."""
+    if not engine.template_setting:
+        return source_from_tokenizer_config(engine.tokenizer_config, "the engine")
+    path = Path(engine.template_setting)
+    if path.suffix == ".jinja" and path.is_absolute() and os.access(path, os.R_OK):  # and no other file of ours
+        return load_source(str(path))
+    raise NoTemplateError(
+        f"the engine ({engine.kind}) was started with the chat template {engine.template_setting}, "
+        f"which is no .jinja file that the gateway can see. {SUPPLY_ONE}"
+    )
 
 
 def _reference(model_path: str) -> str:

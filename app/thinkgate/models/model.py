@@ -3,8 +3,10 @@
 import asyncio
 
 from ..config.schema import ModelConfig
+from ..engines.base import Engine
 from ..templates.profile import build_profile
 from ..templates.sources import load_source
+from .agreement import check_agreement
 from .chat_model import ChatModel, load_chat_model
 from .single_flight import SingleFlight
 from .upstream import Upstream
@@ -26,9 +28,7 @@ class Model:
         """The model with its template, on the engine as it is now."""
         engine = await self.upstream.engine()
         while self._chat is None or self._chat.engine is not engine:
-            self._chat = await self._loading.run(
-                lambda: asyncio.to_thread(load_chat_model, self.config, engine, self._source)
-            )
+            self._chat = await self._loading.run(lambda: self._load(engine))
         return self._chat
 
     async def context_size(self) -> int | None:
@@ -38,3 +38,8 @@ class Model:
     async def close(self) -> None:
         self._loading.cancel()
         await self.upstream.close()
+
+    async def _load(self, engine: Engine) -> ChatModel:
+        chat = await asyncio.to_thread(load_chat_model, self.config, engine, self._source)
+        await check_agreement(chat)
+        return chat

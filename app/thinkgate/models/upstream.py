@@ -75,7 +75,7 @@ class Upstream:
         fingerprint = await found.fingerprint()
         if known and fingerprint != self._fingerprint:
             self._client.retire_connections()  # they may lead to the server that was replaced
-        facts = (fingerprint, found.kind, found.model, found.context_size, found.capabilities)
+        facts = (fingerprint, found.kind, found.model, found.context_size, found.capabilities, found.settings())
         engine = known if known and facts == self._facts else found
         self._engine, self._fingerprint, self._facts, engine.is_suspect = engine, fingerprint, facts, False
         return engine

@@ -34,6 +34,14 @@ class StreamRequest(Struct, frozen=True):
     awaits_close: bool = False  # if it is closed early, wait until the engine has let go of it too
 
 
+class WholeResponse(Struct, frozen=True):
+    """A response that has been read to its end."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    data: bytes
+
+
 class EngineClient:
     """The connections to one engine, with its key and its time-outs."""
 
@@ -73,17 +81,21 @@ class EngineClient:
     async def request_bytes(
         self, path: str, body: Json | None = None, *, optional: bool = True, may_load: bool = False
     ) -> bytes | None:
-        wait = self._timeouts.first_token if may_load else min(self._timeouts.first_token, _QUESTION_WAIT)
-        try:
-            response = await self._send(path, body, wait)
-            data = await self._read(response)
-        except httpx.HTTPError as error:
-            raise failures.from_transport(error) from None
+        response = await self.request(path, body, may_load=may_load)
         if response.status in (404, 405, 501) or (optional and 400 <= response.status < 500):
             return None
         if response.status != 200:
-            raise failures.from_reply(response.status, data)
-        return data
+            raise failures.from_reply(response.status, response.data)
+        return response.data
+
+    async def request(self, path: str, body: Json | None = None, *, may_load: bool = False) -> WholeResponse:
+        """Calls a small route, and gives its response whatever the status."""
+        wait = self._timeouts.first_token if may_load else min(self._timeouts.first_token, _QUESTION_WAIT)
+        try:
+            response = await self._send(path, body, wait)
+            return WholeResponse(response.status, response.headers, await self._read(response))
+        except httpx.HTTPError as error:
+            raise failures.from_transport(error) from None
 
     async def stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas of each read from an event stream. It ends normally only after a finish reason."""
