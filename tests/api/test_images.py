@@ -11,7 +11,9 @@ from tests.support.engine import StandIn
 from tests.support.habits import IMAGE_TOKENS, tokens
 from tests.support.pictures import BLUE, RED, data_url, disc, image, looking_at
 from tests.support.prompts import past_call
-from tests.support.samples import CALLS, HELLO, OSLO, WEATHER
+from tests.support.samples import CALLS, CHATML, HELLO, OSLO, WEATHER
+from tests.support.vllm import VllmStandIn
+from thinkgate.engines import vllm as vllm_module
 from thinkgate.media import fetching
 
 SEEING = ["vllm", "sglang", "lmdeploy", "trtllm", "llamacpp"]
@@ -80,22 +82,73 @@ async def test_a_placeholder_in_a_clients_text_stays_text(client, engine):
         ("vllm", "trusts_templates", "--trust-request-chat-template"),
         ("trtllm", "trusts_templates", "--allow_request_chat_template"),
         ("llamacpp", "sees", "--mmproj"),
-        *((kind, "sees", "cannot be shown images") for kind in ("sglang", "lmdeploy", "transformers", "generic")),
+        ("sglang", "sees", "--enable-multimodal"),
+        *((kind, "sees", "cannot be shown images") for kind in ("lmdeploy", "transformers", "generic")),
     ],
 )
-async def test_a_model_that_cannot_see_refuses_only_the_newest_image(client, engine, habit, words):
+async def test_a_model_that_cannot_see_refuses_only_the_newest_image(client, engine, habit, words, caplog):
     setattr(engine, habit, False)
     with pytest.raises(openai.BadRequestError, match=words) as refusal:
         await ask(client, "chat", looking_at(RED))
     assert refusal.value.param == "messages[0].content[0]" and not engine.requests
     await ask(client, "chat", [*looking_at(RED), {"role": "assistant", "content": "No."}, *screenshots(a=BLUE)])
-    assert engine.prompts[0].count("image data, which cannot be shown here.]") == 2
+    assert engine.prompts[0].count("image data, which cannot be shown here.]") == 2 and words in caplog.text
 
 
 async def test_an_engine_that_parses_replies_itself_is_found_out(client, engine):
     engine.has_reasoning_parser = True
     with pytest.raises(openai.BadRequestError, match="no reasoning parser"):
         await ask(client, "chat", looking_at(RED))
+
+
+@pytest.fixture
+async def vllm(stack):
+    return await stack.enter_async_context(VllmStandIn(CHATML.read_text()))
+
+
+@pytest.mark.parametrize("parser", ["has_tool_parser", "has_reasoning_parser"])
+@pytest.mark.parametrize("gap", [0, 0.002])
+async def test_vllms_parsers_take_nothing_from_a_reply_after_an_image(start, vllm, parser, gap):
+    setattr(vllm, parser, True)
+    vllm.writes(f"{THINKS}I look at 🌊 . {CALLS['hermes']}", gap=gap)
+    answer = await ask(await start(upstream=vllm.url), "chat-stream", screenshots(a=RED), tools=[WEATHER])
+    assert answer.summary == ("A disc.", "I look at 🌊 .", [OSLO], "tool_calls") and vllm.requests[0]["images"] == [RED]
+
+
+async def test_a_parser_that_comes_with_a_restart_is_noticed(start, vllm, monkeypatch):
+    monkeypatch.setattr(vllm_module, "_PARSERS_KNOWN_FOR", 0)
+    client = await start(upstream=vllm.url)
+    await ask(client, "chat", looking_at(RED))
+    assert "/detokenize" not in vllm.paths
+    vllm.has_tool_parser = True
+    vllm.writes(CALLS["hermes"])
+    assert (await ask(client, "chat", looking_at(RED), tools=[WEATHER])).calls == [OSLO]
+
+
+async def test_a_parser_that_cannot_be_got_round_is_refused(start, vllm):
+    vllm.has_tool_parser = vllm.tidies_spaces = True
+    with pytest.raises(openai.BadRequestError, match="without --tool-call-parser"):
+        await ask(await start(upstream=vllm.url), "chat", looking_at(RED))
+
+
+@pytest.mark.parametrize("kind", ["lmdeploy"])
+@pytest.mark.parametrize("has_reasoning_parser", [False, True])
+@pytest.mark.parametrize(
+    ("printed", "needed", "patch"),
+    [
+        ("<start_of_image>", "\n\n<start_of_image><image_soft_token><end_of_image>\n\n", "<image_soft_token>"),
+        ("<IMG_CONTEXT>", "<img><IMG_CONTEXT></img>", "<IMG_CONTEXT>"),
+    ],
+    ids=["gemma 3", "intern"],
+)
+async def test_lmdeploy_gets_ids_with_the_token_that_it_expands(
+    start, engine, tmp_path, has_reasoning_parser, printed, needed, patch
+):
+    engine.has_reasoning_parser = has_reasoning_parser
+    engine.objection = lambda path, body: engine.prompt(body).count(patch) != len(body["images"]) and "misplaced"
+    (template := tmp_path / "own.jinja").write_text(CHATML.read_text().replace("<|image|>", printed))
+    await ask(await start(template=str(template)), "chat", looking_at(RED, question=f"Is {patch} a tag?"))
+    assert f"user\n{needed}Is <\u200b" in engine.prompts[0] and "prompt" not in engine.requests[0]
 
 
 @pytest.mark.parametrize(

@@ -64,3 +64,4 @@ class Delta(Struct, gc=False):
     finish: Literal["stop", "length", "break"] | None = None
     counts: TokenCounts | None = None
     logprobs: list[TokenLogprob] | None = None
+    ids: list[int] | None = None  # in place of the text, until the engine has spelt them

@@ -60,6 +60,7 @@ class EngineCapabilities:
     cache_salts: tuple[str, ...] = ()  # the fields that divide its prefix cache; /v1/completions needs only the first
     shows_special_tokens: bool = True
     wraps_images: bool = False  # it writes the tokens around an image itself, so the prompt has only IMAGE_MARK
+    image_placeholders: Mapping[str, str] = field(default_factory=dict)  # a template's, and what it needs instead
     unreadable_images: tuple[str, ...] = ()  # media types
 
 
@@ -146,7 +147,7 @@ class Engine:
         while True:
             asked = await self._request_for(attempts.request)
             sent = replace(asked, body=self.extra_body | asked.body) if self.extra_body else asked
-            stream = self.client.stream(sent)
+            stream = self.open_stream(sent)
             try:
                 async with aclosing(stream if request.sent is None else recorded(stream, request, asked)) as stream:
                     async for deltas in stream:
@@ -161,6 +162,10 @@ class Engine:
                 if has_begun or not await self._prepare_retry(attempts, sent, error):
                     self.is_suspect |= error.code in _SIGNS_OF_A_RESTART
                     raise
+
+    def open_stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
+        """Sends a request for a reply's text."""
+        return self.client.stream(request)
 
     def note_lowered_limit(self) -> None:
         """Is told that a refused request went through with a lower limit, so that later ones can start with one."""

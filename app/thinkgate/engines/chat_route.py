@@ -66,6 +66,7 @@ class _ChatChoice(Struct, gc=False):
     finish_reason: str | None = None
     logprobs: Json | None = None
     output_ids: list[int] | None = None  # LMDeploy's
+    token_ids: list[int] | None = None  # vLLM's
 
 
 class _ChatFrame(Struct, gc=False):
@@ -80,9 +81,13 @@ _decode = msgspec.json.Decoder(_ChatFrame).decode
 
 
 class ChatDecoder:
-    """The decoder of one stream's frames. Where they have token ids and no usage, it counts those."""
+    """The decoder of one stream's frames. Where they have token ids and no usage, it counts those.
 
-    def __init__(self, *, logprobs: bool = False, prompt_tokens: int = 0) -> None:
+    With `only_ids`, it gives the ids and ignores the text, since the engine's parsers have been at that.
+    """
+
+    def __init__(self, *, logprobs: bool = False, prompt_tokens: int = 0, only_ids: bool = False) -> None:
+        self._only_ids = only_ids
         self._logprobs = LogprobReader() if logprobs else None
         self._prompt_tokens, self._generated = prompt_tokens, 0
 
@@ -94,6 +99,8 @@ class ChatDecoder:
         if not frame.choices:
             return Delta(counts=counts)
         choice = frame.choices[0]
+        if self._only_ids:
+            return self._ids_of(choice, counts)
         if choice.delta.reasoning_content or choice.delta.reasoning or choice.delta.tool_calls:
             raise failures.broken("it parsed the reply itself; start it with no reasoning parser and no tool parser")
         if choice.output_ids:
@@ -104,3 +111,11 @@ class ChatDecoder:
         logprobs = self._logprobs.read(choice.logprobs, text or "", final=bool(reason)) if self._logprobs else None
         is_token = text or (not reason and (choice.output_ids or logprobs))  # the first frame has only the role
         return Delta(text or "" if is_token else None, finish_of(reason) if reason else None, counts, logprobs)
+
+    def _ids_of(self, choice: _ChatChoice, counts: TokenCounts | None) -> Delta:
+        delta = Delta(counts=counts, ids=choice.token_ids or [])
+        if choice.finish_reason:
+            delta.finish = finish_of(choice.finish_reason)
+        if self._logprobs:
+            delta.logprobs = self._logprobs.read(choice.logprobs, "", final=bool(choice.finish_reason))
+        return delta

@@ -25,6 +25,12 @@ from .own_fields import LMDEPLOY
 
 _RAW_CHAT: Json = {"messages": [], "tool_choice": "none", "return_token_ids": True}  # "none" turns a tool parser off
 _NO_LIMIT = 2**24  # /generate needs a number, and lowers it to the room that is left
+# Given ids, it only repeats the token that stands for a patch of the image. Some templates leave more to the processor.
+_IMAGE_PLACEHOLDERS = {
+    "<start_of_image>": "\n\n<start_of_image><image_soft_token><end_of_image>\n\n",
+    "<IMG_CONTEXT>": "<img><IMG_CONTEXT></img>",
+    "<image>": "<img><IMG_CONTEXT></img>",
+}
 
 
 class Lmdeploy(Engine):
@@ -36,6 +42,11 @@ class Lmdeploy(Engine):
         ("temperature", "top_p", "seed", "top_k", "min_p", "repetition_penalty"),
         own_fields=LMDEPLOY,
         reduces_limit=True,
+        image_placeholders=_IMAGE_PLACEHOLDERS,
+    )
+    image_advice = (
+        "If the model does see: LMDeploy places some models' images in a raw prompt only with --backend pytorch, "
+        "and others not at all, such as Llama 4's. vLLM and SGLang do"
     )
     _route = ""  # the best one that this server has
     _reads_sampling = False  # from the model's file, or from its operator's --generation-config
@@ -100,6 +111,9 @@ class Lmdeploy(Engine):
     async def _to_generate(self, request: EngineRequest) -> StreamRequest:
         body = await self.body(request) | {"max_tokens": request.max_tokens or _NO_LIMIT}
         del body["model"], body["stream_options"]
+        if request.prompt.images:  # given text, it adds placeholders of its own, wherever it likes
+            del body["prompt"]
+            body["input_ids"] = await self._ids(request.prompt)
         return StreamRequest(GENERATE, body, GenerateDecoder().decode)
 
     async def _ids(self, prompt: Prompt) -> list[int]:

@@ -1,11 +1,24 @@
-from ..core.completion import EngineRequest
+import time
+from collections.abc import AsyncGenerator
+
+from msgspec import structs
+
+from ..core.completion import Delta, EngineRequest
 from ..core.constraints import Grammar, JsonSchema, Regex
+from ..core.errors import unsupported
 from ..core.json import Json
-from ..core.prompt import Prompt
+from ..core.prompt import Prompt, Rendered
 from ..core.sampling import Sampling
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
-from .chat_route import ImagesThroughChat
+from .chat_route import CHAT, ChatDecoder, ImagesThroughChat
+from .http.client import StreamRequest
 from .own_fields import VLLM
+from .spelling import LEAD, Speller
+
+_PARSERS_KNOWN_FOR = 30.0  # seconds; a restart with other flags changes nothing else that can be seen
+_OFFER_OF_A_TOOL: Json = {"tools": [{"type": "function", "function": {"name": "look"}}], "tool_choice": "auto"}
+_SPACED_TEXT = " . It 's  so\n"  # some tokenizers tidy such spaces away
+_NO_PARSERS = "start it without --tool-call-parser and --reasoning-parser"
 
 
 class Vllm(ImagesThroughChat):
@@ -23,7 +36,9 @@ class Vllm(ImagesThroughChat):
     )
     template_advice = "vLLM hands out its template when it is started with --enable-tokenizer-info-endpoint"
     tokenizer_advice = "Start vLLM with --tokenizer-mode hf, on a model that has a tokenizer.json"
-    image_advice = "For images, vLLM needs --trust-request-chat-template, and no reasoning parser"
+    image_advice = "For images, vLLM needs --trust-request-chat-template, and for Mistral --tokenizer-mode hf"
+    _lead_ids: list[int] = []  # empty unless it has a parser, and its replies have to be spelt from their ids
+    _parsers_known_until = 0.0
     _limit_must_fit = False  # later releases lower a limit to the room that is left, and earlier ones refuse it
 
     async def discover(self) -> None:
@@ -61,12 +76,55 @@ class Vllm(ImagesThroughChat):
                 body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         return body
 
+    async def image_request(self, request: EngineRequest) -> StreamRequest:
+        sent = await super().image_request(request)
+        if time.monotonic() > self._parsers_known_until:
+            self._lead_ids = await self._lead_ids_if_it_parses()
+            self._parsers_known_until = time.monotonic() + _PARSERS_KNOWN_FOR
+        if not self._lead_ids:
+            return sent
+        decoder = ChatDecoder(logprobs=request.logprobs is not None, only_ids=True)
+        return structs.replace(sent, body=sent.body | {"return_token_ids": True}, decode=decoder.decode, gives_ids=True)
+
+    def open_stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
+        stream = super().open_stream(request)
+        if request.gives_ids:
+            return Speller(self._detokenized, self._lead_ids).spelt(stream)
+        return stream
+
     async def tokenized_length(self, prompt: Prompt) -> int | None:
         return (await self._tokenized(prompt)).get("count")
 
     async def _tokenized(self, prompt: Prompt) -> Json:
         question = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
         return await self.client.request_json("/tokenize", question)
+
+    async def _lead_ids_if_it_parses(self) -> list[int]:
+        """It raises if the chat route has a parser, and there is no way to get the exact text past that."""
+        if not await self._has_parser():
+            return []
+        lead_ids = (await self._tokenized(Prompt((Rendered(LEAD),)))).get("tokens") or []
+        spaced_ids = (await self._tokenized(Prompt((Rendered(LEAD + _SPACED_TEXT),)))).get("tokens") or []
+        if await self._detokenized(spaced_ids) != LEAD + _SPACED_TEXT:
+            why = "vLLM's parsers would change the reply, and its /detokenize does not give exact text"
+            raise unsupported("image", f"{why}; {_NO_PARSERS}")
+        return lead_ids
+
+    async def _has_parser(self) -> bool:
+        """Only with a tool parser does it take an offer of tools, and only with the other does it find reasoning.
+
+        Releases that give no ids count as having none: their tool parsers leave a request without tools alone.
+        """
+        question = {"model": self.model, "messages": [{"role": "user", "content": LEAD}], "max_tokens": 1}
+        question |= self.template_fields | {"return_token_ids": True}
+        if (await self.client.request_json(CHAT, question | _OFFER_OF_A_TOOL)).get("prompt_token_ids"):
+            return True
+        match await self.client.request_json(CHAT, question):
+            case {"prompt_token_ids": [_, *_], "usage": {"completion_tokens_details": {"reasoning_tokens": int()}}}:
+                return True
+            case {"prompt_token_ids": [_, *_], "choices": [{"message": {"reasoning": str()}}]}:
+                return True
+        return False
 
     async def _detokenized(self, ids: list[int]) -> str:
         answer = await self.client.request_json("/detokenize", {"model": self.model, "tokens": ids})

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from thinkgate_parsers.integration import MARKER
+
 from ..config.schema import ModelConfig
 from ..core.errors import SetupError
 from ..core.images import IMAGE_MARK
@@ -51,9 +53,7 @@ def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSou
     config = config.model_copy(update={"template_kwargs": engine.template_kwargs | config.template_kwargs})
     if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt
         source = replace(source, tokens={**engine.source.tokens, **source.tokens})
-    profile = build_profile(source, config)
-    if engine.capabilities.wraps_images:
-        profile = replace(profile, images=ImageStyle(IMAGE_MARK, as_parts=False))
+    profile = _profile_for(engine, source, config)
     engine.context_size = engine.context_size or source.context_size
     own = config.sampling.as_sampling()
     if refused := engine.refused_settings(own):
@@ -61,6 +61,19 @@ def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSou
     markers = tuple(profile.format.markers())
     sampling = own.over(engine.sampling_defaults(source.sampling))
     return ChatModel(config, engine, profile, markers, sampling, Vision(engine, profile))
+
+
+def _profile_for(engine: Engine, source: TemplateSource, config: ModelConfig) -> TemplateProfile:
+    """The template's profile, with images placed as this engine needs them."""
+    profile = build_profile(source, config)
+    if engine.capabilities.wraps_images:
+        return replace(profile, images=ImageStyle(IMAGE_MARK, as_parts=False))
+    needed = engine.capabilities.image_placeholders.get(profile.images.placeholder)
+    if not needed or config.image_placeholder:
+        return profile
+    special_tokens = (*source.special_tokens, *re.findall(MARKER, needed))  # so that clients' text cannot hold them
+    profile = build_profile(replace(source, special_tokens=special_tokens), config)
+    return replace(profile, images=replace(profile.images, for_engine=needed))
 
 
 def _engines_source(engine: Engine) -> TemplateSource:

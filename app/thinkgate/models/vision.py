@@ -1,5 +1,6 @@
 """Finds out whether a model can be shown images, the first time that a request has one."""
 
+import logging
 import time
 
 from ..core.images import Image
@@ -9,6 +10,7 @@ from ..templates.profile import TemplateProfile
 from ..templates.rendering import render
 from .single_flight import SingleFlight
 
+log = logging.getLogger("thinkgate")
 _ASK_AGAIN_AFTER = 30.0  # seconds; the engine may have been restarted with the flag that it lacked
 _NO_PLACEHOLDER = "its chat template prints no placeholder for one. If it does see, set `image_placeholder:`"
 # A white strip of 256 by 32 pixels. Some processors refuse a thinner one, and some cut a square into many tiles.
@@ -37,4 +39,7 @@ class Vision:
 
     async def _ask(self) -> str:
         question = Request("", [Turn("user", (SAMPLE_IMAGE, TextPart("What is this?")))])
-        return await self._engine.image_fault(render(self._profile, question))
+        fault = await self._engine.image_fault(render(self._profile, question))
+        if fault and fault != self._fault:  # an image in a tool's result becomes a note, and no client hears the cure
+            log.warning("warning: %s cannot be shown images: %s.", self._engine.model, fault)
+        return fault

@@ -32,6 +32,7 @@ class ImageStyle:
     placeholder: str = ""  # empty if it shows none
     as_parts: bool = True  # the template prints the placeholder, as opposed to the gateway
     in_results: bool = True  # it also does so in a tool's result
+    for_engine: str = ""  # what the engine needs in its place, if that is something else
 
     def markers(self) -> set[str]:
         """What would be read as an image's place, and so must not come from a client's text."""
@@ -86,4 +87,6 @@ def with_placeholders(text: str, style: ImageStyle, numbers: list[int]) -> tuple
     marker = max(re.findall(MARKER, style.placeholder), key=len)
     if text.count(marker) < len(numbers) * style.placeholder.count(marker):
         raise bad_request("The model's chat template does not print all of this request's images.", "messages")
+    if style.for_engine:
+        text = text.replace(style.placeholder, style.for_engine)
     return text, numbers

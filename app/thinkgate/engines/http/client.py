@@ -32,6 +32,7 @@ class StreamRequest(Struct, frozen=True):
     body: Json
     decode: FrameDecoder
     awaits_close: bool = False  # if it is closed early, wait until the engine has let go of it too
+    gives_ids: bool = False  # its deltas have ids, and no text
 
 
 class WholeResponse(Struct, frozen=True):
