@@ -86,11 +86,11 @@ def test_a_models_own_json_file_with_no_template_stands_for_its_folder(folder):
         ("mine.json", "{,}", "is not JSON: .*line 1"),
         ("mine.json", ["x"], "must hold a JSON object"),
         ("mine.jinja", "\n", "is empty"),
-        ("mine.jinja", "x".encode("utf-16"), "is not UTF-8"),
+        ("mine.jinja", "é".encode("cp1252"), "line 1: this is not UTF-8"),
     ],
 )
 def test_a_named_file_is_never_passed_over(folder, name, content, message):
-    with pytest.raises(SetupError, match=f"{name} {message}"):
+    with pytest.raises(SetupError, match=f"{name},? {message}"):
         load_source(f"{folder(MODEL | {name: content})}/{name}")
 
 

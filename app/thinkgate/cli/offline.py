@@ -1,15 +1,19 @@
-"""What `render` and `parse` share: a request from a file, and a template's profile with no server running."""
+"""What `render` and `parse` share: users' files, and a template's profile with no server running."""
 
 import asyncio
+import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..config.schema import EVERY_MODEL, Config, ModelConfig
-from ..core.errors import SetupError
+from ..core.errors import ApiError, SetupError
 from ..core.images import Image
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Request
+from ..core.saved_text import decode_saved
 from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
 from ..dialects.guessing import CHAT, MESSAGES, route_of
@@ -18,23 +22,72 @@ from ..dialects.responses import decode as responses
 from ..engines.listing import DEFAULT_MODEL
 from ..models.registry import ModelRegistry
 from ..models.vision import SAMPLE_IMAGE
+from ..pipeline.cases import Case
 from ..pipeline.media import replace_media
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
 from ..templates.sources import load_source
 from .settings import NO_ENGINE
 
+STANDARD_INPUT = "-"
 
-def read_document(path: str) -> Json:
-    try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}") from None
-    return read_json(data.removeprefix(b"\xef\xbb\xbf"))
+
+def read_completion() -> str:
+    """A model's text, from standard input. If every line ends in CRLF, the CRs came with saving it."""
+    text = _read_text(STANDARD_INPUT)
+    if "\n" in text and text.count("\r\n") == text.count("\n"):
+        return text.replace("\r\n", "\n")
+    if "\r" in text:
+        print("thinkgate: not every line ends in CRLF, so each CR is read as the model's own", file=sys.stderr)
+    return text
+
+
+def read_case(path: str) -> Case:
+    with _naming(path):
+        return validated(Case, _read_document(path))
 
 
 def read_request(path: str) -> Request:
-    fields = {"model": DEFAULT_MODEL} | read_document(path)
+    with _naming(path):
+        return _as_request({"model": DEFAULT_MODEL} | _read_document(path))
+
+
+def _name_of(path: str) -> str:
+    if path == STANDARD_INPUT:
+        return "standard input"
+    return path
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Puts the file's name before a complaint that was written for an HTTP body."""
+    try:
+        yield
+    except ApiError as error:
+        raise SetupError(f"{_name_of(path)}: {error}") from None
+
+
+def _read_text(path: str) -> str:
+    try:
+        data = sys.stdin.buffer.read() if path == STANDARD_INPUT else Path(path).read_bytes()
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    return decode_saved(data, _name_of(path))
+
+
+def _read_document(path: str) -> Json:
+    text = _read_text(path)
+    try:
+        json.loads(text)  # the server's decoder gives only a byte's offset
+    except json.JSONDecodeError as error:
+        place = f"{_name_of(path)}, line {error.lineno}, column {error.colno}"
+        raise SetupError(f"{place}: this is not JSON: {error.msg.removesuffix(' at')}") from None
+    except (RecursionError, ValueError):
+        pass  # read_json names the limit
+    return read_json(text.encode())
+
+
+def _as_request(fields: Json) -> Request:
     if (route := route_of(fields)) == CHAT:
         return chat.decode(validated(chat.ChatBody, fields))
     if route == MESSAGES:

@@ -7,15 +7,12 @@ from argparse import Namespace
 from thinkgate_parsers import CallAbort, Event, Parser, fold
 from thinkgate_parsers.integration import find_format
 
-from ..core.errors import SetupError
+from ..config.schema import ModelConfig
 from ..core.prompt import Prompt
 from ..core.request import Request, TextPart, Turn
-from ..dialects.bodies import validated
 from ..dialects.chat.encode import ReplyStyle, assistant_message
-from ..pipeline.cases import Case
 from ..pipeline.restoring import Unescape
-from ..templates.profile import TemplateProfile
-from .offline import choose_model, load_profile, read_document, read_request, render_offline
+from .offline import choose_model, load_profile, read_case, read_completion, read_request, render_offline
 from .settings import NO_ENGINE, configure
 
 
@@ -31,7 +28,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _replay(path: str) -> list[Event]:
-    case = validated(Case, read_document(path))
+    case = read_case(path)
     parser = case.parser()
     events = parser.feed(case.text) + parser.finish(cut=case.cut)
     for recovery in parser.recoveries:
@@ -43,18 +40,20 @@ def _parse_input(arguments: Namespace) -> list[Event]:
     request = (
         read_request(arguments.request) if arguments.request else Request("", [Turn("user", (TextPart("Hello"),))])
     )
-    profile = _profile(arguments, request)
+    config = configure(arguments, needs_engine=False)
+    name = arguments.model or request.model
+    settings = choose_model(config, name)[1]
+    profile = None
+    if _has_template(settings, arguments.parser):
+        profile = load_profile(config, name)
     format = profile.format if profile else find_format(arguments.parser)
     prompt = render_offline(profile, request) if profile else Prompt(())
     ending = prompt.conversation
     if arguments.thinking and format.reasoning:
         ending = getattr(format.reasoning, "open" if arguments.thinking == "open" else "close")[0]
-    try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise SetupError(f"standard input is not UTF-8: {error}") from None
+    text = read_completion()
     tools = [tool.definition for tool in request.tools] if arguments.request else None
-    parser = Parser(format, prompt=ending, tools=tools, whole_calls=True)
+    parser = Parser(format, prompt=ending, tools=tools, whole_calls=True, recover=settings.recover)
     parser.prefill(prompt.reply)
     events = parser.feed(text) + parser.finish(cut=arguments.cut)
     if profile and prompt.escaped:
@@ -63,10 +62,6 @@ def _parse_input(arguments: Namespace) -> list[Event]:
     return events
 
 
-def _profile(arguments: Namespace, request: Request) -> TemplateProfile | None:
-    """None if a format is named, and there is no template to go with it."""
-    config, name = configure(arguments, needs_engine=False), arguments.model or request.model
-    settings = choose_model(config, name)[1]
-    if settings.upstream == NO_ENGINE and not settings.template and arguments.parser not in (None, "auto"):
-        return None
-    return load_profile(config, name)
+def _has_template(settings: ModelConfig, parser: str | None) -> bool:
+    """A format that is named needs none."""
+    return bool(settings.template) or settings.upstream != NO_ENGINE or parser in (None, "auto")

@@ -1,9 +1,9 @@
 """Reads config.yaml. Every complaint names the file and the line, and none repeats a secret.
 
 Values stay text until the schema gives them a type, so YAML never turns `no` into false or `0123` into 83.
+Where there is no schema, a number is read as JSON and YAML 1.2 write it: `1e-5` is one, and `12:30` is not.
 """
 
-import codecs
 import difflib
 import os
 import re
@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..core.errors import SetupError
+from ..core.saved_text import decode_saved
 from ..core.template_source import is_hub_id
 from .schema import MAPPING, WORD, Config
 
@@ -24,8 +25,16 @@ Location = tuple[str | int, ...]
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _PATH_KEYS = ("template", "upstream_ca", "store", "url")
 _WITHOUT_SCHEMA = ("template_kwargs", "extra_body")  # so YAML's own types count
-_BOMS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_WHOLE_NUMBER = re.compile(r"[-+]?[0-9][0-9_]*")
+_FRACTION = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?\Z")
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML follows YAML 1.1, whose floats need both a point and a sign in the exponent. This one takes any."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _FRACTION, list("-+.0123456789"))
 
 
 def read_config(path: Path) -> Config:
@@ -66,15 +75,26 @@ def _schemas_in(annotation: object) -> Iterator[type[BaseModel]]:
         yield from _schemas_in(argument)
 
 
-def _hint(problem: str, data: bytes) -> str:
+def _hint(problem: str, text: str) -> str:
     if "escape" in problem:
         return "; put a Windows path in 'single quotes'"
     if "'\\t'" in problem:
         return "; indent with spaces, not tabs"
-    if (at := data.find("\xa0".encode())) >= 0:
-        line = data.count(b"\n", 0, at) + 1
+    if (at := text.find("\xa0")) >= 0:
+        line = text.count("\n", 0, at) + 1
         return f"; line {line} has a no-break space, which YAML does not count as a space"
     return ""
+
+
+def _typed(text: str) -> object:
+    """A value that YAML takes for a number or a truth value."""
+    if _WHOLE_NUMBER.fullmatch(text):
+        return int(text.replace("_", ""))
+    if _FRACTION.match(text):
+        return float(text)
+    if ":" in text:  # YAML 1.1 counts in sixties
+        return text
+    return yaml.safe_load(text)
 
 
 class _Reader:
@@ -86,18 +106,16 @@ class _Reader:
 
     def read(self) -> object:
         try:
-            data = self._path.read_bytes()
-            root = yaml.compose(data.decode(_BOMS.get(data[:2], "utf-8-sig")), yaml.SafeLoader)
+            text = decode_saved(self._path.read_bytes(), str(self._path))
+            root = yaml.compose(text, _Loader)
             return self._value(root, ()) if root else {}
         except OSError as error:
             raise SetupError(f"{self._path}: {error.strerror}") from None
-        except UnicodeDecodeError as error:
-            raise self._error(data.count(b"\n", 0, error.start) + 1, "this is not UTF-8; save it as UTF-8") from None
         except yaml.reader.ReaderError as error:
-            raise self._error(data.count(b"\n", 0, error.position) + 1, error.reason) from None
+            raise self._error(text.count("\n", 0, error.position) + 1, error.reason) from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise self._error(line, f"{error.problem}{_hint(str(error.problem), data)}") from None
+            raise self._error(line, f"{error.problem}{_hint(str(error.problem), text)}") from None
 
     def explain(self, problem: ErrorDetails) -> str:
         location = _location(problem)
@@ -122,7 +140,7 @@ class _Reader:
             return None
         has_schema = not any(key in _WITHOUT_SCHEMA for key in location[2:3])
         if not has_schema and re.search("(bool|int|float)$", node.tag):
-            return yaml.safe_load(node.value)
+            return _typed(node.value)
         text = _VARIABLE.sub(lambda match: self._variable(match[1], line), node.value)
         is_path = location and location[-1] in _PATH_KEYS and has_schema
         return self._as_path(text, location, line) if is_path else text

@@ -15,6 +15,7 @@ from msgspec import Struct
 from ..core.errors import SetupError
 from ..core.json import Json
 from ..core.sampling import Sampling
+from ..core.saved_text import decode_saved
 from ..core.template_source import TemplateSource
 from .tokenizer_config import flags_special_tokens, named_templates, tokenizer_source
 
@@ -22,7 +23,7 @@ log = logging.getLogger("thinkgate")
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _TEMPLATE_HOLDERS = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_MAX_TEXT = 64 * 2**20  # characters; it keeps a file of weights out of memory
+_MAX_TEXT = 64 * 2**20  # bytes; it keeps a file of weights out of memory
 
 
 class _AddedTokens(Struct):
@@ -89,15 +90,13 @@ class ModelFiles:
 
 def read_text(path: Path) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_TEXT)
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8 text; if it is a template or JSON, save it as UTF-8") from None
+        with path.open("rb") as file:
+            data = file.read(_MAX_TEXT)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
-    if len(text) == _MAX_TEXT:
+    if len(data) == _MAX_TEXT:
         raise SetupError(f"{path} is too large to be a template or a config")
-    return text
+    return decode_saved(data, str(path)).replace("\r\n", "\n")
 
 
 def read_json(path: Path) -> Json:
