@@ -27,7 +27,8 @@ HIDDEN = {
 
 
 @pytest.fixture
-async def client(start):
+async def client(start, engine):
+    engine.answers("/server_info", {"version": "1.0.1"})
     return await start({"api_keys": [ANN, BOB, ANN_AGAIN]})
 
 
@@ -57,7 +58,7 @@ async def test_continuations_images_and_relayed_routes_have_the_same_salt(client
     await ask(own, "chat", looking_at(RED))
     engine.answers("/v1/completions", {})
     await relay(client, ANN)
-    salts = [body["cache_salt"] for body in (*engine.requests, json.loads(engine.relayed[0]))]
+    salts = [body["cache_salt"] for body in (*engine.requests, json.loads(engine.relayed[-1]))]
     assert len(salts) == 4 and len(set(salts)) == 1
 
 
@@ -65,9 +66,17 @@ async def test_continuations_images_and_relayed_routes_have_the_same_salt(client
 async def test_a_relayed_request_cannot_name_anothers_salt(client, engine):
     engine.answers("/v1/completions", {})
     await relay(client, ANN)
-    anns = json.loads(engine.relayed[0])
+    anns = json.loads(engine.relayed[-1])
     await relay(client, BOB, cache_salt=[anns["cache_salt"]], extra_key=anns["extra_key"])
-    assert anns["cache_salt"].encode() not in engine.relayed[1] and anns["extra_key"].encode() not in engine.relayed[1]
+    bobs = engine.relayed[-1].decode()
+    assert anns["cache_salt"] not in bobs and anns["extra_key"] not in bobs
+
+
+@pytest.mark.parametrize("kind", ["sglang"])
+@pytest.mark.parametrize("info", [{"version": "0.5.10"}, {}])
+async def test_a_release_that_may_ignore_the_salt_does_not_say_what_it_hit(client, engine, info):
+    engine.answers("/server_info", info)
+    assert (await ask(client.with_options(api_key=BOB["key"]), "chat")).usage[3] == 0
 
 
 @pytest.mark.parametrize("kind", ["llamacpp", "lmdeploy", "trtllm", "generic"])

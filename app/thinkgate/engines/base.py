@@ -83,6 +83,7 @@ class Engine:
         self.template_setting = ""  # its operator's template, where it gives only the name or the path of that
         self.template_kwargs: Json = {}  # its operator's
         self.extra_body: Json = {}  # the operator's fields, under all others
+        self.divides_cache = bool(self.capabilities.cache_salts)  # the salts have an effect
         self.is_suspect = False  # it has failed since it was discovered; behind a proxy, a restart looks like that
         self._adds_bos: bool | None = None
 
@@ -98,8 +99,9 @@ class Engine:
         return await list_models(self.client)
 
     def settings(self) -> object:
-        """What its operator has set for prompts and sampling, as a value to compare after a restart."""
-        return self.template_setting, self.template_kwargs, self.sampling_defaults(Sampling(temperature=1))
+        """What discovery has found out about prompts, sampling and the cache, to compare after a restart."""
+        sampling = self.sampling_defaults(Sampling(temperature=1))
+        return self.template_setting, self.template_kwargs, sampling, self.divides_cache
 
     def sampling_defaults(self, from_model: Sampling) -> Sampling:
         """What to send of the defaults in the model's files. Whatever is sent beats the engine's own settings."""
@@ -134,7 +136,7 @@ class Engine:
     @property
     def shares_cache(self) -> bool:
         """Whether the running request shares the prefix cache with other owners, and so must not learn what it hit."""
-        return not self.capabilities.cache_salts and bool(cache_scope())
+        return not self.divides_cache and bool(cache_scope())
 
     def check_grammar(self, text: str, param: str) -> None:
         """Refuses a client's grammar that is known to take the engine down."""

@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import suppress
 
 import msgspec
@@ -51,6 +52,8 @@ class Sglang(Engine):
         server = await self.client.request_json("/server_info")
         self._sends_deltas = bool(server.get("incremental_streaming_output"))
         self._read_operators_settings(server)
+        # 0.5.10 takes a salt, and loses it on the way to its scheduler.
+        self.divides_cache = bool(re.match(r"[1-9]", str(server.get("version"))))
         # Its cache may hold less than the model's context, and it never fills the context's last token.
         if longest_prompt := server.get("max_req_input_len"):
             self.context_size = longest_prompt + _KEPT_FROM_THE_PROMPT
