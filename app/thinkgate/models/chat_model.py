@@ -5,11 +5,12 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from thinkgate_parsers.integration import MARKER
+from thinkgate_parsers.integration import MARKER, Thinking, starting_mode
 
 from ..config.schema import ModelConfig
-from ..core.errors import SetupError
+from ..core.errors import SetupError, unsupported
 from ..core.images import IMAGE_MARK
+from ..core.prompt import Prompt
 from ..core.sampling import Sampling
 from ..core.template_source import TemplateSource
 from ..engines.base import Engine
@@ -40,6 +41,24 @@ class ChatModel:
         """The format's markers that this engine would drop from its output."""
         special = () if self.engine.capabilities.shows_special_tokens else self.profile.source.special_tokens
         return [token for token in special if any(token in marker for marker in self.markers)]
+
+    def check_readable(self, prompt: Prompt) -> None:
+        """Refuses a prompt if the engine would drop what divides the reply's reasoning from its answer."""
+        hidden = self.hidden_markers()
+        format = self.profile.format
+        if not hidden or not self.profile.expects_thought:
+            return
+        if starting_mode(prompt.conversation, format) is Thinking.CLOSED:
+            return
+        dividers: tuple[str, ...] = ()
+        if format.channels:
+            dividers = format.channels.body
+        elif format.reasoning:
+            dividers = (*format.reasoning.open, *format.reasoning.close)
+        for token in hidden:
+            if any(token in divider for divider in dividers):
+                why = f"its engine ({self.engine.kind}) drops {token}, so reasoning would pass for the answer"
+                raise unsupported("model", f"{why}. Use another engine, or turn thinking off if the model can")
 
     def problems(self) -> list[str]:
         hidden, kind = ", ".join(self.hidden_markers()), self.engine.kind
