@@ -1,4 +1,6 @@
-"""Real agent libraries each finish a tool loop. They take seconds to import, so only their own tests do that."""
+"""Real agent libraries finish a tool loop, and run no broken call. They are slow to import, so each test does that."""
+
+from contextlib import suppress
 
 import pytest
 from pydantic import BaseModel
@@ -7,10 +9,18 @@ from tests.support.client import every_way
 from tests.support.samples import hermes
 
 QUESTION = "What is the weather in Oslo?"
+RUNS = []
+
+
+@pytest.fixture
+def runs():
+    RUNS.clear()
+    return RUNS
 
 
 def weather(city: str) -> str:
     """The weather in a city."""
+    RUNS.append(city)
     return f"RESULT for {city}"
 
 
@@ -71,6 +81,23 @@ async def test_a_tool_loop(client, engine, library, way):
     assert "RESULT for Oslo" in engine.prompts[-1]
     if way.startswith("responses") or library is with_pydantic_ai:  # the others send no reasoning back
         assert engine.prompts[-1].count("THOUGHT") == 1
+
+
+@pytest.mark.parametrize("is_chat", [True, False], ids=["chat", "responses"])
+@pytest.mark.parametrize("library", [with_openai_agents, with_pydantic_ai, with_langchain])
+async def test_a_streamed_call_that_does_not_end_is_never_run(start, engine, runs, library, is_chat):
+    client, whole = await start(strict_tools="none"), hermes("weather", city="Oslo")
+    for text, ending in [
+        (whole[: whole.index("lo")], {"finish": "length"}),
+        (whole[: whole.index("}")], {"finish": "length"}),
+        (whole[: whole.index("lo")], {"drop": True}),
+        (whole.replace("Oslo", 'Os"old" lo'), {}),
+        (whole, {}),
+    ]:
+        script = engine.writes(text, **ending)
+        with suppress(Exception):  # each library has its own errors for these
+            await library(client, is_chat, stream=True)
+        assert script.sent and runs == ["Oslo"] * (text == whole)
 
 
 @pytest.mark.parametrize("is_chat", [True, False])

@@ -106,7 +106,7 @@ async def test_a_strict_call_that_breaks_its_schema_is_never_completed(client, e
     with pytest.raises(openai.APIError, match=r"does not fit its schema at \$.city"):
         async for chunk in await client.chat.completions.create(model="m", messages=HELLO, stream=True, **options):
             arguments += "".join(call.function.arguments for call in chunk.choices[0].delta.tool_calls or ())
-    assert arguments == '{"city": 7'
+    assert arguments == r'{"city": 7,"\u"{]'
 
 
 @every_way

@@ -10,6 +10,7 @@ from tests.support.samples import CALLS, HELLO, OSLO
 
 THINKS = "<think>\nHm.\n</think>\n\n"
 CALL, TOOLS = CALLS["hermes"], [WEATHER_TOOL]
+EAGER = WEATHER_TOOL | {"eager_input_streaming": True}
 HALF = CALL[: CALL.index("lo")]
 OMITTED = {"type": "adaptive", "display": "omitted"}
 
@@ -34,7 +35,7 @@ async def test_thinking_text_and_calls_come_as_blocks(ask, engine):
 
 async def test_a_stream_has_one_block_open_at_a_time(sdk, engine):
     engine.writes(f"{THINKS}Looking.\n{CALL}", gap=0.001)
-    events = await Asker(sdk).events(tools=TOOLS)
+    events = await Asker(sdk).events(tools=[EAGER])
     steps = [(event.type.removeprefix("content_block_"), getattr(event, "index", None)) for event in events]
     each = [(step, index) for index in range(3) for step in ("start", "delta", "stop")]
     assert [*dict.fromkeys(steps)] == [("message_start", None), *each, ("message_delta", None), ("message_stop", None)]
@@ -68,7 +69,7 @@ async def test_the_stop_sequence_that_matched_is_named(ask, engine):
 async def test_a_cut_call_is_left_out_or_left_open(sdk, engine):
     engine.writes(HALF, finish="length")
     engine.writes(HALF, finish="length")
-    whole, events = await Asker(sdk)(tools=TOOLS), await Asker(sdk).events(tools=TOOLS)
+    whole, events = await Asker(sdk)(tools=[EAGER]), await Asker(sdk).events(tools=[EAGER])
     assert (blocks(whole), whole.stop_reason, events[-2].delta.stop_reason) == ([], "max_tokens", "max_tokens")
     assert events[1].content_block.type == "tool_use" and "content_block_stop" not in {event.type for event in events}
 
@@ -77,7 +78,7 @@ async def test_a_malformed_call_ends_a_stream_in_an_error_after_all_that_was_who
     engine.writes(f"{CALL}\n{HALF}")
     events = []
     with pytest.raises(anthropic.APIStatusError, match="call to weather was malformed"):
-        await Asker(sdk).events(events, tools=TOOLS)
+        await Asker(sdk).events(events, tools=[EAGER])
     assert [event.index for event in events if event.type == "content_block_stop"] == [0]
 
 

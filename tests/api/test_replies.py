@@ -15,6 +15,7 @@ from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, sp
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
 CALL = CALLS["hermes"]
+MARK = r'\u"{]'
 
 
 @every_way
@@ -84,10 +85,10 @@ async def test_arguments_arrive_while_the_model_is_still_writing(client, engine)
 
 @every_way
 @pytest.mark.parametrize("mode", ["incremental", "whole"])
-async def test_a_cut_call_is_left_open_or_dropped(start, engine, way, mode):
+async def test_a_cut_call_is_marked_or_dropped(start, engine, way, mode):
     engine.writes(f"Now.{CALL}\n{CALL[: CALL.index('lo')]}", finish="length")
     answer = await ask(await start(tool_calls=mode), way, tools=[WEATHER])
-    left_open = ['{"city": "Os'] if mode == "incremental" and way.endswith("stream") else []
+    left_open = ['{"city": "Os' + MARK] if mode == "incremental" and way.endswith("stream") else []
     assert (answer.content, answer.finish) == ("Now.", "length")
     assert [arguments for _, _, arguments in answer.raw_calls] == [json.dumps(OSLO[1]), *left_open]
     done = [event.item.type for event in answer.events if getattr(event, "type", "") == "response.output_item.done"]
@@ -102,7 +103,7 @@ async def test_a_malformed_call_is_invalid_json_or_content(start, engine, way, m
     if mode == "incremental" and way.endswith("stream"):
         assert (answer.content, answer.raw_calls[0][2], answer.finish) == (
             "",
-            '{"city": "Oslo", "days": ',
+            '{"city": "Oslo", "days": "' + MARK,
             "tool_calls",
         )
     else:

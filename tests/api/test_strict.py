@@ -3,11 +3,13 @@
 import json
 import logging
 
+import anthropic
 import openai
 import pytest
 
 from tests.support.client import ask, every_way
 from tests.support.grammar import is_constrained
+from tests.support.messages import Asker, sdk_for
 from tests.support.samples import CALLS, CLOCK, HELLO, OSLO, WEATHER, hermes, some_of, tool
 from tests.support.servers import call
 
@@ -64,9 +66,30 @@ async def test_the_setting_says_whose_calls_are_constrained(start, engine, setti
     assert (await ask(await start(strict_tools=setting), "chat", tools=tools)).calls[0][1]["city"] == city
 
 
+@every_way
+@pytest.mark.parametrize(("kind", "format"), [("generic", "hermes"), ("transformers", "hermes"), ("lmdeploy", "glm")])
+async def test_where_nothing_can_constrain_a_miss_is_an_error(start, engine, way, format):
+    engine.always_writes(CALLS[format])
+    with pytest.raises(openai.APIError, match="call to weather does not fit its schema"):
+        await ask(await start(parser=format), way, tools=[BERGEN])
+
+
 @pytest.mark.parametrize("kind", ["generic"])
-async def test_where_nothing_can_constrain_a_miss_is_passed_on_counted_and_logged(client, engine, caplog):
+async def test_a_strict_tool_is_checked_under_every_name_that_the_client_would_run(stack, client, engine):
+    engine.always_writes(CALLS["hermes"])
+    namespace = {"type": "namespace", "name": "sky", "tools": [{"type": "function", **BERGEN["function"]}]}
+    with pytest.raises(openai.InternalServerError, match="does not fit its schema"):
+        await client.responses.create(model="m", input="Hi", tools=[namespace])
+    deferred = {"name": "weather", "input_schema": BERGEN["function"]["parameters"], "defer_loading": True}
+    tools = [deferred | {"strict": True}, {"name": "clock", "input_schema": {}}]
+    with pytest.raises(anthropic.InternalServerError, match="does not fit its schema"):
+        await Asker(await stack.enter_async_context(sdk_for(client)))(tools=tools)
+
+
+@pytest.mark.parametrize("kind", ["generic"])
+async def test_with_strict_tools_off_a_miss_is_passed_on_counted_and_logged(start, engine, caplog):
     caplog.set_level(logging.INFO, "thinkgate.requests")
+    client = await start(strict_tools="none")
     engine.writes(CALLS["hermes"])
     assert (await ask(client, "chat", tools=[BERGEN])).calls == [OSLO]
     assert 'failed_tool_calls_total{model="m",reason="off_schema"} 1' in (await call(client, "GET", "/metrics")).text

@@ -51,6 +51,7 @@ class Preparation(Struct, frozen=True):
     engine: str
     format: str
     thinking: str  # the mode in which the reply begins, in words
+    streamed_tools: frozenset[str] | None  # those whose arguments go out in fragments; None is all
     report: Callable[[], Awaitable[Json]] | None = None  # if the request is recorded, all that happened in it
 
     def facts(self) -> Json:

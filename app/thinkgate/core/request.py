@@ -100,6 +100,7 @@ class Request(Struct, frozen=True):
     model: str
     turns: list[Turn]
     tools: tuple[Tool, ...] = ()  # those that the model is shown
+    unshown_tools: tuple[Tool, ...] = ()  # the client would also run a call to one of these
     tool_choice: ToolChoice = ToolChoice()
     answer_schema: AnswerSchema | None = None
     answer_grammar: AnswerGrammar | None = None
@@ -114,6 +115,7 @@ class Request(Struct, frozen=True):
     add_generation_prompt: bool = True
     continue_final: bool = False
     stream: bool = False
+    streamed_tools: frozenset[str] | None = None  # those whose arguments the client wants in fragments; None is all
     inspected: bool = False  # its prompt and its raw text are streamed too, whatever `stream` says
     recorded: bool = False  # all that happens is kept, for a trace
     size: int = 0  # bytes of JSON that it was decoded from

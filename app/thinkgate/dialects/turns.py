@@ -9,6 +9,7 @@ from thinkgate_parsers import ToolCall
 
 from ..core.errors import unsupported
 from ..core.request import MediaPart, Part, TextPart, Turn
+from .unfinished_calls import without_mark
 
 
 def merge_replies(pieces: list[Turn]) -> list[Turn]:
@@ -49,4 +50,4 @@ def json_text(value: object) -> str:
 
 
 def call_turn(call_id: str, name: str, arguments: object) -> Turn:
-    return Turn("assistant", calls=(ToolCall(call_id, name, json_text(arguments)),))
+    return Turn("assistant", calls=(ToolCall(call_id, name, without_mark(json_text(arguments))),))

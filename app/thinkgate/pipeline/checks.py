@@ -24,7 +24,8 @@ class ReplyChecker:
 
     def __init__(self, goal: Goal, failed_calls: list[str]) -> None:
         self._goal, self._failed_calls = goal, failed_calls
-        self._tools = {tool.name: tool for tool in goal.tools if tool.strict or goal.is_strict(tool)}
+        self._tools = {tool.name: tool for tool in goal.unshown_tools if tool.strict}
+        self._tools |= {tool.name: tool for tool in goal.tools if tool.strict or goal.is_strict(tool)}
         self._answer: list[str] = []
         self._arguments: list[str] = []
         self._tool: Tool | None = None  # that of the call being read, if it is to be checked
@@ -58,7 +59,8 @@ class ReplyChecker:
             await _check_json(arguments_miss, arguments, tool.parameters, f"call to {tool.name}")
         except ApiError:
             self._failed_calls.append("off_schema")
-            if tool.strict and self._goal.constrains_calls:  # otherwise nothing could have been promised
+            is_waived = self._goal.strict_tools == "none" and not self._goal.constrains_calls
+            if tool.strict and not is_waived:
                 raise
 
     async def _check_reply(self) -> None:

@@ -67,8 +67,15 @@ class Generation:
         thinking = _thinking(starting_mode(prompt.conversation, goal.format), request)
         settings = _parser_settings(chat, request, goal)
         recording = Recording(prompt, settings) if request.recorded else None
-        found = chat.engine.kind, chat.profile.detection.name
-        self.preparation = Preparation(prompt, sampling, *found, thinking, recording.report if recording else None)
+        self.preparation = Preparation(
+            prompt,
+            sampling,
+            engine=chat.engine.kind,
+            format=chat.profile.detection.name,
+            thinking=thinking,
+            streamed_tools=_streamed_tools(chat, request),
+            report=recording.report if recording else None,
+        )
         self.recording = recording
         own_fields, self.ignored_fields = chat.engine.capabilities.own_fields.sort(request.other_fields)
         self._engine = chat.engine
@@ -173,6 +180,7 @@ def _goal(chat: ChatModel, request: Request) -> Goal:
     return Goal(
         format=chat.profile.format,
         tools=request.callable_tools,
+        unshown_tools=request.unshown_tools,
         must_call=request.tool_choice.required,
         parallel_calls=request.tool_choice.parallel,
         answer_schema=request.answer_schema.schema if request.answer_schema else None,
@@ -187,11 +195,20 @@ def _goal(chat: ChatModel, request: Request) -> Goal:
     )
 
 
+def _streamed_tools(chat: ChatModel, request: Request) -> frozenset[str] | None:
+    """The tools whose arguments go out in fragments, or None for all. A model's `tool_calls` overrules the client."""
+    if not request.stream or chat.config.tool_calls == "whole":
+        return frozenset()
+    if chat.config.tool_calls == "incremental":
+        return None
+    return request.streamed_tools
+
+
 def _parser_settings(chat: ChatModel, request: Request, goal: Goal) -> ParserSettings:
     return ParserSettings(
         goal.format,
         tools=[tool.definition for tool in goal.tools],
-        whole_calls=chat.config.tool_calls == "whole" or not request.stream,
+        whole_calls=_streamed_tools(chat, request) == frozenset(),
         recover=chat.config.recover,
         only_offered=request.tool_choice.allowed is not None,
         first_call_index=goal.first_call_index,

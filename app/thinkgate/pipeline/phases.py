@@ -21,6 +21,7 @@ class Goal(Struct, frozen=True, dict=True):
 
     format: Format
     tools: tuple[Tool, ...] = ()  # those that may be called
+    unshown_tools: tuple[Tool, ...] = ()  # a call to one of these is checked too, if it is strict
     must_call: bool = False
     parallel_calls: bool = True
     strict_tools: Literal["requested", "all", "none"] = "requested"

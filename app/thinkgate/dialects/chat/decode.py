@@ -18,6 +18,7 @@ from ..extensions import Stops, TokenLimit
 from ..openai import Content, SharedFields, parts_of
 from ..tools import force_tool, function_tool, offer_tools
 from ..turns import json_text, text_of
+from ..unfinished_calls import without_mark
 
 _THOUGHTS = ("thinking", "reasoning")
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -148,7 +149,9 @@ def _thought(part: Json, place: str) -> str:
 
 
 def _as_text(arguments: object) -> str:
-    return arguments if isinstance(arguments, str) else json_text(arguments or {})
+    if isinstance(arguments, str):
+        return without_mark(arguments)
+    return json_text(arguments or {})
 
 
 def _tools(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:

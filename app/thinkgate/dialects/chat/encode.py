@@ -16,6 +16,7 @@ from ...core.request import Request
 from ..base import Encoder, StreamEncoder
 from ..custom_tools import custom_input
 from ..openai import error_fields, logprob_entries
+from ..unfinished_calls import last_fragment
 
 _DONE = b"data: [DONE]\n\n"
 _UNFINISHED = b'},"logprobs":null,"finish_reason":null}]}\n\n'
@@ -63,6 +64,7 @@ class ChunkEncoder(StreamEncoder):
         self._style = style
         self._reasoning_keys = [b'"%s":' % name.encode() for name in style.reasoning_fields]
         self._calls = [-1] * request.n  # the index of each choice's latest call
+        self._arguments: dict[int, list[str]] = {}  # what has been sent of each choice's unfinished call
         self._logprobs: list[Json] = []
         self._last_chunk = b""
         self._custom: dict[int, list[Event]] = {}  # each choice's unfinished call to a custom tool
@@ -80,32 +82,29 @@ class ChunkEncoder(StreamEncoder):
                         text = encode(event.text)
                         parts += (start, (text + b",").join(keys), text, _UNFINISHED)
                 case CallArguments() if index not in self._custom:
-                    if self._style.as_function_call:
-                        parts += (start, b'"function_call":{"arguments":', encode(event.text), b"}", _UNFINISHED)
-                    else:
-                        call = b'"tool_calls":[{"index":%d,"function":{"arguments":' % self._calls[index]
-                        parts += (start, call, encode(event.text), b"}}]", _UNFINISHED)
+                    self._arguments[index].append(event.text)
+                    parts += self._fragment(index, event.text)
                 case Text():
                     if event.text:
                         ending = self._ending(None) if self._logprobs else _UNFINISHED
                         parts += (start, b'"content":', encode(event.text), ending)
+                case CallEnd() if index not in self._custom:
+                    del self._arguments[index]
+                case CallAbort() if index not in self._custom:
+                    parts += self._abandon_call(index)
                 case CallArguments() | CallEnd() | CallAbort():
-                    if index in self._custom and (delta := self._custom_delta(index, event)):
+                    if delta := self._custom_delta(index, event):
                         parts += (start, delta, _UNFINISHED)
                 case CallStart() if event.name in self._style.custom_tools:
                     self._custom[index] = [event]
-                case CallStart() if self._style.as_function_call:
-                    parts += (start, b'"function_call":', encode({"name": event.name, "arguments": ""}), _UNFINISHED)
                 case CallStart():
-                    self._calls[index] += 1
-                    head = {"index": self._calls[index], "id": event.id, "type": "function"}
-                    calls = [head | {"function": {"name": event.name, "arguments": ""}}]
-                    parts += (start, b'"tool_calls":', encode(calls), _UNFINISHED)
+                    parts += (start, self._start_call(index, event), _UNFINISHED)
                 case Logprobs():
                     self._logprobs = logprob_entries(event.entries)
                 case Finish("tool_calls") if self._style.custom_tools and self._calls[index] < 0:
                     parts += self._finish(start, "stop")  # its only call was malformed, and went out as text
                 case Finish():
+                    parts += self._abandon_call(index)
                     parts += self._finish(start, self._style.finish_reason(event))
                 case Raw():
                     pass
@@ -123,7 +122,35 @@ class ChunkEncoder(StreamEncoder):
         return b"%sdata: %s\n\n%s" % (self._last_chunk, counts, _DONE)
 
     async def fail(self, error: ApiError, usage: Usage) -> bytes:
-        return b"data: %s\n\n" % encode({"error": error_fields(error)}) + _DONE
+        parts: list[bytes] = []
+        for index in [*self._arguments]:  # some clients go on after an error
+            parts += self._abandon_call(index)
+        parts += (b"data: %s\n\n" % encode({"error": error_fields(error)}), _DONE)
+        return b"".join(parts)
+
+    def _start_call(self, index: int, event: CallStart) -> bytes:
+        self._arguments[index] = []
+        function = {"name": event.name, "arguments": ""}
+        if self._style.as_function_call:
+            return b'"function_call":' + encode(function)
+        self._calls[index] += 1
+        call = {"index": self._calls[index], "id": event.id, "type": "function", "function": function}
+        return b'"tool_calls":' + encode([call])
+
+    def _fragment(self, index: int, text: str) -> tuple[bytes, ...]:
+        """The chunk that adds to the arguments of a choice's latest call."""
+        start = self._starts[index]
+        if self._style.as_function_call:
+            return start, b'"function_call":{"arguments":', encode(text), b"}", _UNFINISHED
+        call = b'"tool_calls":[{"index":%d,"function":{"arguments":' % self._calls[index]
+        return start, call, encode(text), b"}}]", _UNFINISHED
+
+    def _abandon_call(self, index: int) -> tuple[bytes, ...]:
+        """The chunk that keeps a choice's unfinished call from being run, if the client has seen one."""
+        if index not in self._arguments:
+            return ()
+        sent = "".join(self._arguments.pop(index))
+        return self._fragment(index, last_fragment(sent))
 
     def _custom_delta(self, index: int, event: CallArguments | CallEnd | CallAbort) -> bytes:
         """A custom tool's call is sent only once it is whole, since half of a raw input does not look broken."""
@@ -132,7 +159,7 @@ class ChunkEncoder(StreamEncoder):
             return b""
         (call,) = message_of(self._custom.pop(index)).calls
         if isinstance(event, CallAbort):
-            return b"" if event.cut else b'"content":' + encode(call.arguments)
+            return b"" if event.cut else b'"content":' + encode(call.arguments or call.name)
         self._calls[index] += 1
         return b'"tool_calls":' + encode([{"index": self._calls[index]} | _call(call, self._style)])
 

@@ -47,10 +47,12 @@ def decode(body: MessagesBody, size: int = 0) -> Request:
     answer_format = format_binding(body.output_config.format or body.output_format, "output_config.format")
     return replace(
         body.as_request(turns, offer, answer_format, size),
+        unshown_tools=catalog.hidden,
         thinking=_thinking(body),
         max_tokens=1 if body.max_tokens == 0 else body.n_predict or body.max_tokens,  # no engine takes 0
         stop=tuple(filter(None, body.stop_sequences)),
         continue_final=_is_prefill(turns[-1]),
+        streamed_tools=catalog.eager,
     )
 
 

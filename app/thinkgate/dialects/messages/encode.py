@@ -1,7 +1,11 @@
 """Events as the content blocks of a message, streamed or whole.
 
-The SDKs take any block that is stopped for a complete one, and close its JSON themselves. So a cut call's block is left
-open, and a malformed call ends the stream with an error.
+A call is held back until it is complete, unless its tool is one whose arguments stream. The parser does that where
+there is no such tool, and this encoder does it for the other tools beside one.
+
+The SDKs take any block that is stopped for a complete one, and close its JSON themselves. So the block of a call that
+does not end is never stopped, and its arguments end with a mark. A malformed call then ends the stream with an error.
+So does a cut one whose tool needs no arguments, since LangChain's JavaScript reads such a block as a call with none.
 """
 
 import re
@@ -15,11 +19,12 @@ from msgspec.json import encode
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text
 
 from ...core.errors import ApiError, bad_output
-from ...core.events import Event, Finish, Logprobs, Raw, Usage
+from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Usage
 from ...core.json import Json
-from ...core.request import Request
+from ...core.request import Request, Tool
 from ..base import StreamEncoder
 from ..packing import SIGNATURE, pack
+from ..unfinished_calls import last_fragment
 from .errors import error_document
 
 BlockType = Literal["thinking", "text", "tool_use"]
@@ -43,6 +48,14 @@ class OpenBlock:
     texts: list[str]
 
 
+@dataclass(slots=True)
+class HeldCall:
+    """A call whose block begins only once it is complete."""
+
+    start: CallStart
+    fragments: list[str]
+
+
 class MessageEncoder(StreamEncoder):
     """The encoder of one message. With `warms_cache`, the client wants no output at all."""
 
@@ -52,10 +65,16 @@ class MessageEncoder(StreamEncoder):
         self._identity = {"id": self.reply_id, "type": "message", "role": "assistant", "model": request.model}
         self._call_ids = {call.id for turn in request.turns for call in turn.calls}
         self._block: OpenBlock | None = None
+        self._tools = request.tools
+        self._streamed_tools = request.streamed_tools
+        self._held: HeldCall | None = None
         self._index = -1
         self._content: list[Json] = []  # the finished blocks of a reply that is not streamed
         self._unsent: list[bytes] = []
         self._ending: Json = {"stop_reason": "max_tokens", "stop_sequence": None}
+
+    def prepared(self, preparation: Preparation) -> None:
+        self._streamed_tools = preparation.streamed_tools
 
     def open(self) -> bytes:
         start: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(Usage())}
@@ -69,14 +88,18 @@ class MessageEncoder(StreamEncoder):
                 case Text(text):
                     if text:
                         self._write("text", text)
+                case CallArguments(text) if self._held:
+                    self._held.fragments.append(text)
                 case CallArguments(text):
                     self._write("tool_use", text)
+                case CallStart() if self._streamed_tools is None or event.name in self._streamed_tools:
+                    self._start_call(event)
                 case CallStart():
-                    self._start("tool_use", {"id": self._unique(event.id), "name": event.name, "input": {}})
+                    self._held = HeldCall(event, [])
                 case CallEnd():
-                    self._stop()
+                    self._end_call()
                 case CallAbort():
-                    self._abandon_call(cut=event.cut)
+                    self._abort_call(cut=event.cut)
                 case Finish():
                     self._finish(event)
                 case Logprobs() | Raw():
@@ -94,11 +117,12 @@ class MessageEncoder(StreamEncoder):
         return encode(self._identity | {"content": self._content} | self._ending | {"usage": _usage(usage)})
 
     async def fail(self, error: ApiError, usage: Usage) -> bytes:
+        self._abandon_call()
         return self._take_unsent() + _event("error", error=error_document(error)["error"])
 
     def _write(self, kind: BlockType, text: str) -> None:
         block = self._block if self._block and self._block.type == kind else self._start(kind, {kind: ""})
-        if kind == "thinking" or not self._streams:
+        if kind != "text" or not self._streams:
             block.texts.append(text)
         if self._streams and (kind != "thinking" or self._shows_reasoning):
             self._unsent.append(_DELTA % (self._index, _DELTAS[kind], encode(text)))
@@ -123,13 +147,38 @@ class MessageEncoder(StreamEncoder):
         if not self._streams:
             self._content.append(block.fields | written)
 
-    def _abandon_call(self, *, cut: bool) -> None:
-        if self._block and self._block.type == "tool_use":  # otherwise the call was held back, and never began
-            name, self._block = self._block.fields["name"], None
-            if not cut:
-                raise bad_output(f"The model's call to {name} was malformed.")
+    def _start_call(self, start: CallStart) -> None:
+        self._start("tool_use", {"id": self._unique(start.id), "name": start.name, "input": {}})
+
+    def _end_call(self) -> None:
+        if self._held:
+            self._start_call(self._held.start)
+            self._write("tool_use", "".join(self._held.fragments))
+            self._held = None
+        self._stop()
+
+    def _abort_call(self, *, cut: bool) -> None:
+        held = self._held
+        self._held = None
+        if held and not cut:
+            raise bad_output(f"The model's call to {held.start.name} was malformed.")
+        name = self._abandon_call()
+        if name and not cut:
+            raise bad_output(f"The model's call to {name} was malformed.")
+        if any(tool.name == name and not _needs_arguments(tool) for tool in self._tools):
+            raise bad_output(f"The model's call to {name} was cut by the token limit.")
+
+    def _abandon_call(self) -> str:
+        """Marks the call whose block is open as unfinished, if there is one, and gives its name."""
+        block = self._block
+        if block is None or block.type != "tool_use":
+            return ""
+        self._write("tool_use", last_fragment("".join(block.texts)))
+        self._block = None
+        return str(block.fields["name"])
 
     def _finish(self, finish: Finish) -> None:
+        self._abandon_call()
         self._stop()
         self._ending["stop_reason"] = _STOP_REASONS[finish.reason]
         if finish.reason == "stop" and finish.stop_string:
@@ -149,6 +198,15 @@ class MessageEncoder(StreamEncoder):
     def _take_unsent(self) -> bytes:
         data, self._unsent = b"".join(self._unsent), []
         return data
+
+
+def _needs_arguments(tool: Tool) -> bool:
+    """Whether a client's own check would refuse `{}`. Zod lists a key that has a default as required."""
+    match tool.parameters:
+        case {"required": list(required), "properties": dict(properties)}:
+            schemas = [schema for key, schema in properties.items() if key in required]
+            return any(isinstance(schema, dict) and "default" not in schema for schema in schemas)
+    return False
 
 
 def _event(kind: str, **fields: object) -> bytes:

@@ -21,6 +21,7 @@ class ToolFields(BaseModel):
     input_examples: Entries[Json] = NO_ENTRIES
     strict: bool | None = None
     defer_loading: bool = False
+    eager_input_streaming: bool = False
 
 
 class ToolChoiceOptions(Options):
@@ -37,6 +38,7 @@ class ToolCatalog:
     def __init__(self, tools: list[Json]) -> None:
         self._tools: dict[str, Tool] = {}
         self._hidden: set[str] = set()
+        self._eager: set[str] = set()
         for at, tool in enumerate(tools):
             self.declare(tool, f"tools[{at}]")
         if len(self._tools) < len(tools):
@@ -56,7 +58,20 @@ class ToolCatalog:
         self._tools[fields.name] = function_tool(definition | {"strict": fields.strict}, place)
         if fields.defer_loading:
             self._hidden.add(fields.name)
+        if fields.eager_input_streaming:
+            self._eager.add(fields.name)
+        else:
+            self._eager.discard(fields.name)  # a later definition replaces an earlier one
         return fields.name
+
+    @property
+    def eager(self) -> frozenset[str]:
+        """The tools that ask for their arguments in fragments."""
+        return frozenset(self._eager)
+
+    @property
+    def hidden(self) -> tuple[Tool, ...]:
+        return tuple(tool for name, tool in self._tools.items() if name in self._hidden)
 
     def show(self, name: str) -> None:
         self._hidden.discard(name)

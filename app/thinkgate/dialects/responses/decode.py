@@ -107,6 +107,7 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
         turns.insert(after_system, Turn("system", (TextPart(note),)))
     request = replace(
         body.as_request(turns, (tools, tool_choice), format_binding(answer_format, "text.format"), size),
+        unshown_tools=toolbox.unshown,
         thinking=body.thinking_options(effort),
         max_tokens=1 if body.prompt_cache_options.prewarm else body.n_predict or body.max_output_tokens,
         logprobs=body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None),

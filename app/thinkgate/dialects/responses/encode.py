@@ -84,6 +84,8 @@ class ResponseEncoder(StreamEncoder):
                     self._logprobs = logprob_entries(event.entries)
                 case Finish():
                     self._truncated = event.reason == "length"
+                    if isinstance(self._item, FunctionCallItem):
+                        self._abandon()
                     self._end("incomplete" if self._truncated else "completed")
                 case Raw() | Reasoning():
                     pass
@@ -136,13 +138,17 @@ class ResponseEncoder(StreamEncoder):
 
     def _abort_call(self, *, cut: bool) -> None:
         """Ends a call that went wrong. Only a malformed one gets a done event, on which clients report its JSON."""
-        if type(self._item) is FunctionCallItem and not cut:
-            self._end("incomplete")
-        elif isinstance(item := self._item, WholeCallItem) and not cut:
-            self._item = None
-            self._text(item.arguments)
-        elif isinstance(self._item, FunctionCallItem):
+        item = self._item
+        if not isinstance(item, FunctionCallItem):  # the parser held the call back
+            return
+        if cut:
             self._abandon()
+        elif isinstance(item, WholeCallItem):
+            self._item = None
+            self._text(item.as_text())
+        else:
+            item.mark_unfinished()
+            self._end("incomplete")
 
     def _take_item(self) -> Item:
         item, self._item = self._item, None
@@ -150,9 +156,14 @@ class ResponseEncoder(StreamEncoder):
         return item
 
     def _abandon(self) -> None:
-        if self._item and not isinstance(self._item, WholeCallItem):
-            self._output.append(self._item.snapshot("incomplete"))
+        """Lists the open item as incomplete, with no done event. A call that the client has not seen is left out."""
+        item = self._item
         self._item = None
+        if item is None or isinstance(item, WholeCallItem):
+            return
+        if isinstance(item, FunctionCallItem):
+            item.mark_unfinished()
+        self._output.append(item.snapshot("incomplete"))
 
     def _begin(self, item: Item) -> Item:
         self._item = item

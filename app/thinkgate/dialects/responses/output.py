@@ -9,6 +9,7 @@ from ...core.errors import bad_output
 from ...core.json import Json
 from ..custom_tools import custom_input
 from ..packing import ENCRYPTED_CONTENT, pack
+from ..unfinished_calls import last_fragment
 from .client_tools import CLIENT_TOOLS
 from .tools import Target
 
@@ -165,6 +166,14 @@ class FunctionCallItem(Item):
         super().open()
         self._stream_as("function_call_arguments")
 
+    @property
+    def arguments(self) -> str:
+        return "".join(self._pieces)
+
+    def mark_unfinished(self) -> None:
+        """Keeps clients from running it. The mark is also in the item that is listed and stored."""
+        self.add(last_fragment(self.arguments))
+
     def _fields(self, text: str) -> Json:
         return {"type": "function_call", **self._call, "arguments": text}
 
@@ -178,9 +187,9 @@ class WholeCallItem(FunctionCallItem):
     def open(self) -> None:
         pass
 
-    @property
-    def arguments(self) -> str:
-        return "".join(self._pieces)
+    def as_text(self) -> str:
+        """What the client is shown in its place if it is malformed."""
+        return self.arguments or self._call["name"]
 
 
 class ClientToolCallItem(WholeCallItem):

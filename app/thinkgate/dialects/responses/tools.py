@@ -44,6 +44,15 @@ class Toolbox:
     def functions(self) -> list[Tool]:
         return [tool for name, tool in self._functions.items() if name in self._offered]
 
+    @property
+    def unshown(self) -> tuple[Tool, ...]:
+        """The functions that an update took away, and those that a model may call without their namespace."""
+        tools = [tool for name, tool in self._functions.items() if name not in self._offered]
+        for name, target in self._targets.items():
+            if target.namespace and self.target(target.name) == target:
+                tools.append(Tool(self._functions[name].definition | {"name": target.name}))
+        return tuple(tools)
+
     def add(self, tools: object, place: str, namespace: str | None = None) -> None:
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise bad_request(f"'{place}' must be a list of tools.", place)
