@@ -7,7 +7,9 @@ from tests.support.client import ask
 from tests.support.samples import HELLO, WEATHER
 from tests.support.servers import call
 
-CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+GOOD = {CHAT: {"messages": HELLO}, RESPONSES: {"input": "Hi"}, MESSAGES: {"messages": HELLO}}
+PAST_CALLS = {"role": "assistant", "content": "Now.", "tool_calls": [{"id": "c", "function": {"name": "f"}}]}
 
 
 def answer_in(schema):
@@ -50,6 +52,11 @@ def saying(*parts):
         (CHAT, answer_in({"$ref": "#"}), "response_format"),
         (CHAT, answer_in({"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}}}), "response_format"),
         (CHAT, answer_in({"$ref": "other.json"}), "response_format"),
+        (CHAT, {"tools": [{"function": {"name": "f", "input_schema": {"a": 1}}}]}, "tools[0].function.input_schema"),
+        (RESPONSES, {"tools": [{"name": "f", "input_schema": {"a": 1}}]}, "tools[0].input_schema"),
+        (RESPONSES, {"input": [PAST_CALLS]}, "input[0].tool_calls"),
+        (RESPONSES, {"input": [*HELLO, {"type": "fucntion_call"}]}, "input[1].type"),
+        (RESPONSES, {"input": [*HELLO, {"type": "image_generation_call", "result": "AAAA"}]}, "input[1].type"),
         (RESPONSES, {"input": []}, "input"),
         (RESPONSES, {"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id"),
         (RESPONSES, {"input": [{"type": "program"}]}, "input[0].type"),
@@ -61,12 +68,60 @@ def saying(*parts):
     ],
 )
 async def test_a_bad_field_is_named(client, engine, path, fields, param):
-    reply = await call(
-        client, "POST", path, json={"model": "m", "messages": HELLO, "input": "Hi", "stream": True} | fields
-    )
+    reply = await call(client, "POST", path, json=GOOD[path] | {"stream": True} | fields)
     error = reply.json()["error"]
     assert (reply.status_code, error["param"], error["type"]) == (400, param, "invalid_request_error")
     assert not engine.requests
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "advice"),
+    [
+        ("messages", HELLO, {RESPONSES: "'input'"}),
+        ("input", "Hi", {CHAT: "'messages'", MESSAGES: "'messages'"}),
+        ("system", "Be brief.", {CHAT: "role 'system'", RESPONSES: "'instructions'"}),
+        ("instructions", "Be brief.", {CHAT: "role 'system'", MESSAGES: "'system'"}),
+        ("max_tokens", 9, {RESPONSES: "'max_output_tokens'"}),
+        ("max_completion_tokens", 9, {RESPONSES: "'max_output_tokens'", MESSAGES: "'max_tokens'"}),
+        ("max_output_tokens", 9, {CHAT: "'max_completion_tokens'", MESSAGES: "'max_tokens'"}),
+        ("stop", "END", {MESSAGES: "'stop_sequences'"}),
+        ("stop_sequences", ["END"], {CHAT: "'stop'", RESPONSES: "'stop'"}),
+        ("response_format", {"type": "json_object"}, {RESPONSES: "'text.format'", MESSAGES: "'output_config.format'"}),
+        ("text", {"format": {"type": "json_object"}}, {CHAT: "'response_format'", MESSAGES: "'output_config.format'"}),
+        ("output_format", {"type": "json_object"}, {CHAT: "'response_format'", RESPONSES: "'text.format'"}),
+        ("output_config", {"effort": "low"}, {CHAT: "'reasoning_effort'", RESPONSES: "'reasoning.effort'"}),
+        ("reasoning_effort", "low", {RESPONSES: "'reasoning.effort'", MESSAGES: "'output_config.effort'"}),
+        ("functions", [{"name": "f"}], {RESPONSES: "'tools'", MESSAGES: "'tools'"}),
+        ("parallel_tool_calls", False, {MESSAGES: "disable_parallel_tool_use"}),
+        ("logprobs", True, {RESPONSES: "'top_logprobs'", MESSAGES: "only Chat"}),
+        ("n", 2, {RESPONSES: "only Chat", MESSAGES: "only Chat"}),
+        ("continue_final_message", True, {RESPONSES: "only Chat", MESSAGES: "always continued"}),
+        ("previous_response_id", "resp_1", {CHAT: "keeps no conversations", MESSAGES: "keeps no conversations"}),
+        ("thread", {"type": "create"}, {CHAT: "keeps no conversations", RESPONSES: "'previous_response_id'"}),
+        ("moderation", {"model": "any"}, {MESSAGES: "no moderation model"}),
+        ("web_search_options", {}, dict.fromkeys(GOOD, "runs no tools")),
+        ("mcp_servers", [{"name": "docs"}], dict.fromkeys(GOOD, "runs no tools")),
+    ],
+)
+async def test_another_apis_field_is_refused_with_what_to_use(client, engine, field, value, advice):
+    for path, words in advice.items():
+        reply = await call(client, "POST", path, json=GOOD[path] | {field: value})
+        message = reply.json()["error"]["message"]
+        assert reply.status_code == 400 and message.startswith(f"'{field}' is not supported") and words in message
+    assert not engine.requests
+
+
+@pytest.mark.parametrize("path", GOOD)
+async def test_another_apis_field_is_ignored_if_it_asks_for_nothing(client, path):
+    fields = {"n": 1, "stop": [], "stop_sequences": [], "logprobs": False, "instructions": "", "store": False}
+    fields |= {"response_format": {"type": "text"}, "text": {"verbosity": "low"}, "parallel_tool_calls": True}
+    fields |= {"web_search_options": None, "thread": None, "modalities": ["text"], "a_field_of_next_year": 1}
+    assert (await call(client, "POST", path, json=GOOD[path] | fields)).status_code == 200
+
+
+async def test_calls_in_chats_form_are_refused_on_messages(client):
+    reply = await call(client, "POST", MESSAGES, json={"messages": [*HELLO, PAST_CALLS, *HELLO]})
+    assert reply.status_code == 400 and "'messages[1].tool_calls'" in reply.text and "tool_use" in reply.text
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,57 @@ async def test_a_search_on_the_client_brings_tools(client, engine):
     assert '"city"' in engine.prompts[-1] and "tool\nweather<|im_end|>" in engine.prompts[-1]
 
 
-async def test_a_hosted_shell_is_skipped_and_a_computer_is_refused(client, engine):
-    await respond(client, tools=[{"type": "shell", "environment": {"type": "container_auto"}}])
-    assert "shell" not in engine.prompts[0]
-    with pytest.raises(openai.BadRequestError, match="computer"):
-        await respond(client, tools=[{"type": "computer"}])
+@pytest.mark.parametrize(
+    "tool",
+    [
+        *({"type": kind} for kind in ("web_search", "web_search_preview", "file_search", "code_interpreter", "mcp")),
+        *({"type": kind} for kind in ("image_generation", "tool_search", "computer", "fucntion")),
+        {"type": "shell", "environment": {"type": "container_auto"}},
+        {
+            "type": "web_search",
+            "external_web_access": False,
+            "search_context_size": "medium",
+        },  # as openai-agents has it
+    ],
+    ids=str,
+)
+async def test_a_tool_that_the_client_does_not_run_is_refused_wherever_it_stands(client, engine, tool):
+    more = {"type": "additional_tools", "role": "developer", "tools": [tool]}
+    update = {"type": "configuration_update", "tools": {"add": [{"definition": tool}]}}
+    for items, tools in [
+        (HELLO, [FLAT_WEATHER, tool]),
+        (HELLO, [{"type": "namespace", "name": "sky", "tools": [tool]}]),
+        ([more, *HELLO], []),
+        ([update, *HELLO], []),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=tool["type"]):
+            await respond(client, items, tools=tools)
+    assert not engine.requests
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields"),
+    [({}, {}), ({"external_web_access": True, "search_context_size": "low"}, {"client_metadata": {"turn": "1"}})],
+    ids=["default", "configured"],
+)
+async def test_codexs_search_is_neither_shown_nor_echoed(client, engine, settings, fields):
+    search = {"type": "web_search", "external_web_access": False} | settings
+    response = await respond(client, tools=[search, FLAT_WEATHER], **fields)
+    assert [tool.name for tool in response.tools] == ["weather"] and "web_search" not in engine.prompts[0]
+
+
+@pytest.mark.parametrize(
+    "past",
+    [
+        {"type": "file_search_call", "queries": ["tide"], "results": [{"text": "At 14:20"}]},
+        {"type": "web_search_call", "action": {"query": "tide"}, "results": [{"snippet": "At 14:20"}]},
+        {"type": "code_interpreter_call", "code": "print(tide)", "outputs": [{"type": "logs", "logs": "At 14:20"}]},
+    ],
+    ids=lambda past: past["type"],
+)
+async def test_what_a_hosted_tool_found_elsewhere_reaches_the_model(client, engine, past):
+    await respond(client, [*HELLO, past | {"id": "h1"}, *HELLO])
+    assert engine.prompts[0].index("tide") < engine.prompts[0].index("At 14:20")
 
 
 async def test_a_past_mcp_call_and_a_namespaces_description_reach_the_model(client, engine):

@@ -2,6 +2,7 @@
 
 import anthropic
 import pytest
+from anthropic.types import ModelInfo
 from pydantic import BaseModel
 
 from tests.support.habits import CONTEXT, tokens
@@ -111,6 +112,64 @@ async def test_the_sdk_parses_structured_output(sdk, engine):
     engine.always_writes(THINKS + '{"city": "Oslo"}')
     message = await sdk.messages.parse(model="m", max_tokens=99, messages=HELLO, output_format=Town)
     assert message.parsed_output == Town(city="Oslo")
+
+
+@pytest.mark.parametrize("kind", ["generic"])
+async def test_an_answer_that_misses_its_schema_has_a_stop_reason_and_is_never_parsed(sdk, engine):
+    class Town(BaseModel):
+        city: str
+
+    engine.always_writes(THINKS + '{"town": "Oslo"}')
+    options = {"model": "m", "max_tokens": 99, "messages": HELLO, "output_format": Town}
+    whole = await sdk.messages.parse(**options)
+    async with sdk.messages.stream(**options) as stream:
+        streamed = await stream.get_final_message()
+    for message in whole, streamed:
+        assert (message.stop_reason, message.parsed_output) == ("schema_enforcement_failed", None)
+        assert message.usage.output_tokens > 0
+    assert whole.content == []
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llamacpp", "sglang"])
+@pytest.mark.parametrize(
+    ("limit", "script", "reason"),
+    [
+        (CONTEXT, {"text": "word " * 400}, "model_context_window_exceeded"),
+        (150, {"text": "word " * 400}, "max_tokens"),
+        (CONTEXT, {"text": "word", "finish": "length"}, "max_tokens"),  # the engine has a limit of its own
+    ],
+    ids=["context", "limit", "engine"],
+)
+async def test_a_full_context_is_told_from_the_limit(ask, engine, limit, script, reason):
+    engine.pack = 50
+    engine.writes(**script)
+    words = (CONTEXT - 240) * 100 // len(tokens(" word" * 100))
+    assert (await ask([{"role": "user", "content": " word" * words}], max_tokens=limit)).stop_reason == reason
+
+
+async def test_a_thread_is_refused_so_that_the_sdk_can_go_on_without_one(sdk, engine):
+    options = {"model": "m", "max_tokens": 99, "system": "Be brief."}
+    with pytest.raises(anthropic.BadRequestError, match="continue_unthreaded"):
+        await sdk.beta.messages.thread(**options).send(*HELLO)
+    thread = sdk.beta.messages.thread(unsupported_request_behavior="continue_unthreaded", **options)
+    for question in "First?", "Second?":
+        await thread.send({"role": "user", "content": question})
+    assert len(engine.prompts) == 2
+    assert all(said in engine.prompts[1] for said in ("Be brief.", "First?", "Hello.", "Second?"))
+
+
+async def test_the_sdk_reads_the_requests_id(sdk):
+    message = await sdk.messages.create(model="m", max_tokens=9, messages=HELLO)
+    with pytest.raises(anthropic.NotFoundError) as refusal:
+        await sdk.messages.create(model="other", max_tokens=9, messages=HELLO)
+    assert message._request_id.startswith("req_") and refusal.value.request_id.startswith("req_")
+
+
+async def test_the_sdk_lists_models_with_its_own_header_for_the_key(start):
+    keys = {"api_key": "secret", "default_headers": {"x-api-key": "secret", "Authorization": "none"}}
+    async with sdk_for(await start({"api_keys": ["secret"]}), **keys) as sdk:
+        (model,) = [ModelInfo.model_validate(model.to_dict()) async for model in sdk.models.list()]
+    assert (model.id, model.display_name, model.max_input_tokens) == ("m", "m", CONTEXT)
 
 
 async def test_a_budget_closes_the_thinking(ask, engine):

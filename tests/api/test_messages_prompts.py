@@ -36,6 +36,12 @@ async def test_neither_the_billing_line_nor_a_late_system_message_breaks_the_pre
     assert "billing" not in first and first.index("Be brief.") < first.index("Hello") < first.index("It is late.")
 
 
+async def test_a_result_whose_status_is_failed_is_an_error(prompt_of):
+    endings = {"status": "failed"}, {"is_error": True}, {"status": "completed"}
+    failed, error, completed = [await prompt_of(tool_loop(text("No port"), **ending)) for ending in endings]
+    assert failed == error and "The tool failed." in failed and "The tool failed." not in completed
+
+
 async def test_a_system_message_can_last_for_one_turn(prompt_of):
     once = [*HELLO, system(text("Only now."), clear_at="next_user_message")]
     assert "Only now." in await prompt_of(once)
@@ -115,6 +121,8 @@ async def test_a_model_that_always_thinks_keeps_the_effort(prompt_of, tmp_path):
         ({"tools": [{"name": "weather"}]}, "input_schema"),
         ({"tools": [WEATHER_TOOL] * 2}, "same name"),
         ({"mcp_servers": [{"name": "docs"}]}, "mcp_servers"),
+        ({"compaction": {"type": "summarize"}}, "compaction"),
+        ({"messages": tool_loop(text("Half"), status="running")}, r"messages\[2\].content\[0\].status"),
         ({"tool_choice": {"type": "tool", "name": "nothing"}}, "nothing"),
         ({"max_tokens": -2}, "max_tokens"),
         ({"messages": []}, "messages"),

@@ -121,15 +121,20 @@ async def test_a_cut_custom_call_is_never_shown(client, engine):
     assert kinds(await streamed(client, input="Hi", tools=[PATCH])) == ["created", "in_progress", "incomplete"]
 
 
-async def test_hosted_tools_are_skipped_with_a_log_line_and_additional_ones_are_offered(client, engine, caplog):
+async def test_codexs_search_is_skipped_with_a_log_line_and_additional_tools_are_offered(client, engine, caplog):
     caplog.set_level(logging.INFO, "thinkgate")
     items = [
         {"type": "additional_tools", "role": "developer", "tools": [MCP]},
         ASK,
         {"type": "web_search_call", "id": "w"},
     ]
-    await client.responses.create(model="m", input=items, tools=[{"type": "web_search"}])
+    await client.responses.create(model="m", input=items, tools=[{"type": "web_search", "external_web_access": False}])
     assert "ping" in engine.prompts[0] and "web_search" not in engine.prompts[0] and "'web_search'" in caplog.text
+
+
+async def test_stop_strings_are_taken_as_the_engines_own_routes_take_them(client, engine):
+    engine.writes("One END two")
+    assert (await ask(client, "responses", stop=" END")).content == "One"
 
 
 async def test_a_websocket_upgrade_gets_426(client):

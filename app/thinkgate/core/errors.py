@@ -1,6 +1,7 @@
 """The two kinds of failure: one that a client is told about, and one that the operator has to mend."""
 
 OVERFLOW = "context_length_exceeded"
+BAD_OUTPUT = "invalid_model_output"
 
 
 class SetupError(Exception):
@@ -24,6 +25,14 @@ class PromptTooLong(ApiError):
         self.tokens, self.maximum = tokens, maximum
 
 
+class AnswerOffSchema(ApiError):
+    """An answer that does not fit its schema, for which Messages has a stop reason."""
+
+    def __init__(self, cause: ApiError) -> None:
+        super().__init__(cause.status, cause.message, code=cause.code)
+        self.headers = cause.headers
+
+
 def bad_request(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, message, code="invalid_value", param=param)
 
@@ -37,7 +46,7 @@ def unsupported(param: str, why: str) -> ApiError:
 
 
 def bad_output(message: str) -> ApiError:
-    error = ApiError(502, message, code="invalid_model_output")
+    error = ApiError(502, message, code=BAD_OUTPUT)
     error.headers["x-should-retry"] = "false"  # the SDKs would ask again, and pay for each reply
     return error
 

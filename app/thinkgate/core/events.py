@@ -52,6 +52,8 @@ class Preparation(Struct, frozen=True):
     format: str
     thinking: str  # the mode in which the reply begins, in words
     streamed_tools: frozenset[str] | None  # those whose arguments go out in fragments; None is all
+    token_limit: int | None  # the client's, or else the model's
+    context_size: int | None  # in tokens, if the engine says
     report: Callable[[], Awaitable[Json]] | None = None  # if the request is recorded, all that happened in it
 
     def facts(self) -> Json:

@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ..core.deadline import check_time
 from ..core.errors import ApiError, bad_request
@@ -24,6 +24,16 @@ class Options(BaseModel):
     """An object of settings in a body. It is frozen, so that pydantic shares a default one and does not copy it."""
 
     model_config = ConfigDict(frozen=True)
+
+
+def refused(advice: str) -> BeforeValidator:
+    """The annotation of a field that only another API has, and whose content would be lost. An empty one is allowed."""
+
+    def refuse(value: object) -> None:
+        if value:
+            raise ValueError(f"it belongs to another API; {advice}")
+
+    return BeforeValidator(refuse)
 
 
 def read_json(data: bytes) -> Json:

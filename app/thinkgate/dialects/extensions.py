@@ -1,6 +1,6 @@
 """The fields that engines' own routes take in every API, under each name that clients send them by."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
@@ -12,6 +12,7 @@ from ..core.sampling import SamplingFields
 from .base import Incoming
 from .bodies import NO_MEMBERS, Entries, Options, read_counted, validated
 from .constraints import Binding, ConstraintFields
+from .foreign_fields import Api, refuse_foreign_fields
 
 _UNSET = BeforeValidator(lambda value: None if value == -1 else value)  # llama.cpp's way to leave a number open
 TokenLimit = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, _UNSET]
@@ -65,6 +66,7 @@ class ExtensionFields(SamplingFields, ConstraintFields):
     """The base of every dialect's body. A field that no subclass declares is kept, for the engine to judge."""
 
     model_config = ConfigDict(extra="allow")
+    api: ClassVar[Api]
 
     model: str = ""
     stream: bool = False
@@ -91,6 +93,8 @@ class ExtensionFields(SamplingFields, ConstraintFields):
         self, turns: list[Turn], offer: tuple[tuple[Tool, ...], ToolChoice], answer_format: Binding | None, size: int
     ) -> Request:
         """A request with all that every dialect reads alike. The dialect then sets what it spells in its own way."""
+        if self.model_extra:
+            refuse_foreign_fields(self.model_extra, self.api)
         answer_schema, answer_grammar = self.answer_constraint(answer_format)
         return Request(
             model=self.model,

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel
 from ..core.errors import bad_request
 from ..core.json import Json
 from ..core.request import Tool, ToolChoice
-from .bodies import validated
+from .bodies import refused, validated
 
 _NAME = re.compile(r'[^\s<>"]{1,256}')
 
@@ -27,9 +27,10 @@ class FunctionDefinition(BaseModel):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    input_schema: Annotated[None, refused("use 'parameters'")] = None
 
 
-_FUNCTION_FIELDS = frozenset(FunctionDefinition.model_fields)
+_FUNCTION_FIELDS = frozenset(FunctionDefinition.model_fields) - {"input_schema"}
 
 
 def function_tool(fields: object, place: str) -> Tool:

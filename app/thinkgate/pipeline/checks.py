@@ -7,7 +7,7 @@ from msgspec.json import encode
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Text
 
-from ..core.errors import ApiError, bad_output, bad_request
+from ..core.errors import BAD_OUTPUT, AnswerOffSchema, ApiError, bad_output, bad_request
 from ..core.events import Event, Finish
 from ..core.isolation import isolated
 from ..core.json import Json
@@ -69,7 +69,15 @@ class ReplyChecker:
             what = "its call was malformed" if self._has_tried_call else "it named no offered tool"
             raise bad_output(f"tool_choice requires a call, but the model did not make one: {what}.")
         if self._goal.answer_schema is not None:
-            await _check_json(json_miss, "".join(self._answer), self._goal.answer_schema, "answer")
+            await self._check_answer(self._goal.answer_schema)
+
+    async def _check_answer(self, schema: Json) -> None:
+        try:
+            await _check_json(json_miss, "".join(self._answer), schema, "answer")
+        except ApiError as error:
+            if error.code != BAD_OUTPUT:  # the schema could not be applied
+                raise
+            raise AnswerOffSchema(error) from None
 
 
 async def check_schemas(schemas: list[Json], param: str) -> None:

@@ -61,6 +61,7 @@ class Generation:
     def __init__(self, chat: ChatModel, request: Request, goal: Goal, limits: Limits) -> None:
         _check_support(chat, request)
         prompt, max_chars = render(chat.profile, request), int(limits.reply_mb * MB)
+        chat.check_readable(prompt)
         if request.n > 1 and request.n * max(prompt.size, request.size) > max(limits.body_mb, _CHOICES_MB) * MB:
             raise bad_request("'n' is too large for so long a prompt, which is sent once for each choice.", "n")
         sampling, limit = request.sampling.over(chat.sampling), request.max_tokens or chat.config.max_tokens
@@ -74,6 +75,8 @@ class Generation:
             format=chat.profile.detection.name,
             thinking=thinking,
             streamed_tools=_streamed_tools(chat, request),
+            token_limit=limit,
+            context_size=chat.engine.context_size,
             report=recording.report if recording else None,
         )
         self.recording = recording

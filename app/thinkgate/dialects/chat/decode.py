@@ -81,6 +81,8 @@ class StreamOptions(Options):
 class ChatBody(SharedFields):
     """The body of a Chat Completions request."""
 
+    api = "chat"
+
     messages: Entries[ChatMessage] = Field(min_length=1)
     max_tokens: TokenLimit = None
     max_completion_tokens: TokenLimit = None

@@ -10,7 +10,7 @@ from ...core.deadline import check_time
 from ...core.errors import ApiError, bad_request
 from ...core.json import Json
 from ...core.request import Effort, MediaPart, Part, TextPart, Turn
-from ..bodies import NO_ENTRIES, NO_MEMBERS, Entries, Options, validated
+from ..bodies import NO_ENTRIES, NO_MEMBERS, Entries, Options, refused, validated
 from ..packing import SIGNATURE, unpack
 from ..turns import call_turn, merge_replies
 from .tools import ToolCatalog
@@ -37,6 +37,7 @@ class MessageFields(BaseModel):
     content: Blocks = NO_ENTRIES
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: OutputOptions | None = None
+    tool_calls: Annotated[None, refused("give each call as a block of the type tool_use")] = None
 
 
 class ToolUseBlock(BaseModel):
@@ -53,6 +54,11 @@ class ToolResultBlock(BaseModel):
     tool_use_id: str
     content: Blocks = NO_ENTRIES
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"  # a call that is still running would be shown as done
+
+    @property
+    def has_failed(self) -> bool:
+        return self.is_error or self.status == "failed"
 
 
 class DocumentBlock(BaseModel):
@@ -109,7 +115,7 @@ class BlockReader:
         for block, place in _placed(blocks, within):
             if block.get("type") == "tool_result":
                 result = validated(ToolResultBlock, block, place)
-                label = _text("The tool failed." if result.is_error else "")
+                label = _text("The tool failed." if result.has_failed else "")
                 content = (*label, *self._all_parts(result.content, f"{place}.content"))
                 results.append(Turn("tool", content, call_id=result.tool_use_id))
             else:

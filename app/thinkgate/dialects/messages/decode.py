@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from msgspec.structs import replace
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ...core.errors import unsupported
 from ...core.json import Json
@@ -13,11 +13,14 @@ from ..constraints import format_binding
 from ..extensions import ExtensionFields, Stops, ThinkingSwitch
 from ..turns import text_of
 from .blocks import BlockReader, Blocks, MessageFields, OutputOptions
+from .errors import thread_refusal
 from .tools import ToolCatalog, ToolChoiceOptions
 
 
 class MessagesBody(ExtensionFields):
     """The body of a request to create a message, or to count its tokens."""
+
+    api = "messages"
 
     messages: Entries[MessageFields] = Field(min_length=1)
     system: Blocks = NO_ENTRIES
@@ -27,7 +30,15 @@ class MessagesBody(ExtensionFields):
     tool_choice: ToolChoiceOptions = ToolChoiceOptions()
     output_config: OutputOptions = OutputOptions()
     output_format: Json | None = None  # the older place of `output_config.format`
-    mcp_servers: list[Any] = NO_ENTRIES
+    compaction: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_thread(cls, fields: Any) -> Any:
+        """This comes before all other checks, since a thread's later requests leave out what the server is to keep."""
+        if isinstance(fields, dict) and fields.get("thread") is not None:
+            raise thread_refusal()
+        return fields
 
     @property
     def shows_reasoning(self) -> bool:
@@ -37,8 +48,6 @@ class MessagesBody(ExtensionFields):
 
 def decode(body: MessagesBody, size: int = 0) -> Request:
     """`size` is that of the body's JSON, in bytes."""
-    if body.mcp_servers:
-        raise unsupported("mcp_servers", "the gateway runs no tools itself")
     catalog = ToolCatalog(body.tools)
     turns = BlockReader(catalog).turns(body.system, body.messages)
     if not turns:

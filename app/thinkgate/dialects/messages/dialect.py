@@ -1,6 +1,6 @@
 """The routes of the Messages API."""
 
-from ...core.errors import ApiError
+from ...core.errors import ApiError, unsupported
 from ...core.json import Json
 from ...core.offload import offload
 from ...core.request import Request
@@ -28,6 +28,8 @@ class MessagesDialect(Dialect):
 
     async def _create(self, incoming: Incoming) -> Exchange:
         body, request = await _read(incoming)
+        if body.compaction is not None:  # a count ignores it, as Anthropic's does
+            raise unsupported("compaction", "the gateway writes no such block; ask the model for a summary")
         encoder = MessageEncoder(request, shows_reasoning=body.shows_reasoning, warms_cache=body.max_tokens == 0)
         return Exchange(request, encoder)
 

@@ -18,7 +18,7 @@ from msgspec.json import encode
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text
 
-from ...core.errors import ApiError, bad_output
+from ...core.errors import AnswerOffSchema, ApiError, bad_output
 from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Usage
 from ...core.json import Json
 from ...core.request import Request, Tool
@@ -36,6 +36,8 @@ _DELTAS = {
 }
 _DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{"type":%s:%s}}\n\n'
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_OFF_SCHEMA = {"stop_reason": "schema_enforcement_failed", "stop_sequence": None}
+_UNCOUNTED = 128  # tokens of a full context that usage may lack: an engine's reserve, and what the gateway wrote
 _CALL_ID = re.compile(r"[\w-]+", re.ASCII)
 
 
@@ -67,6 +69,8 @@ class MessageEncoder(StreamEncoder):
         self._block: OpenBlock | None = None
         self._tools = request.tools
         self._streamed_tools = request.streamed_tools
+        self._token_limit: int | None = None
+        self._context_size: int | None = None
         self._held: HeldCall | None = None
         self._index = -1
         self._content: list[Json] = []  # the finished blocks of a reply that is not streamed
@@ -75,6 +79,8 @@ class MessageEncoder(StreamEncoder):
 
     def prepared(self, preparation: Preparation) -> None:
         self._streamed_tools = preparation.streamed_tools
+        self._token_limit = preparation.token_limit
+        self._context_size = preparation.context_size
 
     def open(self) -> bytes:
         start: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(Usage())}
@@ -112,13 +118,33 @@ class MessageEncoder(StreamEncoder):
         return _event("ping")
 
     async def close(self, usage: Usage) -> bytes:
-        if self._streams:
-            return _event("message_delta", delta=self._ending, usage=_usage(usage)) + _event("message_stop")
-        return encode(self._identity | {"content": self._content} | self._ending | {"usage": _usage(usage)})
+        if self._ending["stop_reason"] == "max_tokens" and self._has_filled_context(usage):
+            self._ending["stop_reason"] = "model_context_window_exceeded"
+        return self._end(usage)
 
     async def fail(self, error: ApiError, usage: Usage) -> bytes:
         self._abandon_call()
-        return self._take_unsent() + _event("error", error=error_document(error)["error"])
+        ending = self.reply_despite(error, usage) or _event("error", error=error_document(error)["error"])
+        return self._take_unsent() + ending
+
+    def reply_despite(self, error: ApiError, usage: Usage) -> bytes | None:
+        """An answer that misses its schema is left out, or its block is never stopped, so that no client parses it."""
+        if not isinstance(error, AnswerOffSchema):
+            return None
+        self._content = []
+        self._ending = _OFF_SCHEMA
+        return self._end(usage)
+
+    def _has_filled_context(self, usage: Usage) -> bool:
+        """Engines give one finish reason for the limit and for the context, so the counts have to tell them apart."""
+        if self._context_size is None or (self._token_limit and usage.completion >= self._token_limit):
+            return False
+        return usage.prompt + usage.completion + _UNCOUNTED >= self._context_size
+
+    def _end(self, usage: Usage) -> bytes:
+        if self._streams:
+            return _event("message_delta", delta=self._ending, usage=_usage(usage)) + _event("message_stop")
+        return encode(self._identity | {"content": self._content} | self._ending | {"usage": _usage(usage)})
 
     def _write(self, kind: BlockType, text: str) -> None:
         block = self._block if self._block and self._block.type == kind else self._start(kind, {kind: ""})

@@ -26,7 +26,7 @@ def summary_request(request: Request) -> Request:
     """The request that asks for the summary, as plain text with no calls."""
     turns = [*request.turns, Turn("user", (TextPart(_ASK),))]
     free = replace(request, tools=(), tool_choice=ToolChoice(), answer_schema=None, answer_grammar=None)
-    return replace(free, turns=turns, stream=False)
+    return replace(free, turns=turns, stop=(), stream=False)
 
 
 class CompactionEncoder(Encoder):

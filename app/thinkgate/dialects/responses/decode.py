@@ -11,7 +11,7 @@ from ...core.json import Json
 from ...core.request import Request, TextPart, Tool, ToolChoice, Turn
 from ..bodies import NO_ENTRIES, NO_MEMBERS, Entries, Options, validated
 from ..constraints import format_binding
-from ..extensions import ReasoningOptions, TokenLimit
+from ..extensions import ReasoningOptions, Stops, TokenLimit
 from ..openai import SharedFields
 from ..tools import force_tool, offer_tools
 from .items import TOOL_LISTS, kind_of, to_turns
@@ -44,9 +44,12 @@ class ConfigurationUpdate(BaseModel):
 class ResponsesBody(SharedFields):
     """The body of a Responses request."""
 
+    api = "responses"
+
     input: str | Entries[Json] = NO_ENTRIES
     instructions: str | None = None
     max_output_tokens: TokenLimit = None
+    stop: Stops = NO_ENTRIES  # OpenAI's has none, but the engines' own routes do
     text: TextOptions = TextOptions()
     include: Entries[str] = NO_ENTRIES
     store: bool = True
@@ -82,7 +85,7 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
     `items` is the whole conversation: what was stored, then the body's input with its references resolved. `size` is
     that of all their JSON, in bytes.
     """
-    toolbox = Toolbox()
+    toolbox = Toolbox(is_for_codex="client_metadata" in (body.model_extra or {}))
     toolbox.add(body.tools, "tools")
     first_new = len(items) - len(body.items())
     effort, answer_format = None, body.text.format
@@ -94,8 +97,10 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
             update = validated(ConfigurationUpdate, item, place := f"input[{at - first_new}]")
             effort, answer_format = update.reasoning.effort or effort, update.text.format or answer_format
             toolbox.update(update.tools, f"{place}.tools")
-    turns, skipped_items = to_turns(items, kinds, first_new)
-    if skipped := toolbox.skipped | skipped_items:
+    turns, skipped = to_turns(items, kinds, first_new)
+    if toolbox.has_skipped_search:
+        skipped.add("web_search")
+    if skipped:
         log.info("skipped hosted tools, or their items, as the gateway runs no tools itself: %r", sorted(skipped)[:10])
     if body.instructions:
         turns.insert(0, Turn("system", (TextPart(body.instructions),)))
@@ -110,6 +115,7 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> tuple[Reque
         unshown_tools=toolbox.unshown,
         thinking=body.thinking_options(effort),
         max_tokens=1 if body.prompt_cache_options.prewarm else body.n_predict or body.max_output_tokens,
+        stop=tuple(filter(None, body.stop)),
         logprobs=body.top_logprobs or (0 if "message.output_text.logprobs" in body.include else None),
     )
     return request, toolbox

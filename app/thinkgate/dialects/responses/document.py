@@ -28,7 +28,7 @@ def new_response(body: ResponsesBody) -> Json:
         "created_at": int(time.time()),
         "status": "in_progress",
         "output": [],
-        "tools": [_TOOL_DEFAULTS.get(str(tool.get("type", "function")), {}) | tool for tool in body.tools],
+        "tools": _tools(body),
         "tool_choice": {"mode": "auto"} | choice if isinstance(choice, dict) and "tools" in choice else choice,
         "text": _text(body),
         "reasoning": {"effort": body.reasoning.effort, "summary": summary},
@@ -61,6 +61,12 @@ def usage_fields(usage: Usage) -> Json:
         "output_tokens_details": {"reasoning_tokens": usage.reasoning},
         "total_tokens": usage.prompt + usage.completion,
     }
+
+
+def _tools(body: ResponsesBody) -> list[Json]:
+    """The tools that the model was offered. A search that was not refused was skipped."""
+    offered = [tool for tool in body.tools if tool.get("type") != "web_search"]
+    return [_TOOL_DEFAULTS.get(str(tool.get("type", "function")), {}) | tool for tool in offered]
 
 
 def _text(body: ResponsesBody) -> Json:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from operator import attrgetter
-from typing import Literal
+from typing import Annotated, Literal
 
 from msgspec import structs
 from pydantic import BaseModel
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from ...core.errors import unsupported
 from ...core.json import Json
 from ...core.request import TextPart, Turn
-from ..bodies import validated, without_nulls
+from ..bodies import refused, validated, without_nulls
 from ..custom_tools import INPUT
 from ..openai import Content, parts_of
 from ..packing import COMPACTION, unpack
@@ -20,7 +20,15 @@ from .reasoning import reasoning_text
 from .tools import flat_name
 
 TOOL_LISTS = ("additional_tools", "tool_search_output")  # the types of the items that bring more tools
-_HOSTED = ("_call", "_output", "_tools", "_request", "_response")  # how the types of hosted tools' items end
+# Past calls to hosted tools: the key of each one's arguments, and that of its results.
+_HOSTED_CALLS = {
+    "web_search_call": ("action", "results"),
+    "file_search_call": ("queries", "results"),
+    "code_interpreter_call": ("code", "outputs"),
+}
+# Items that tell a model nothing which the items around them do not.
+_BOOKKEEPING = ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "tool_search_call")
+_SETTINGS = ("configuration_update", *TOOL_LISTS)
 
 
 class InputMessage(BaseModel):
@@ -28,6 +36,7 @@ class InputMessage(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = None
+    tool_calls: Annotated[None, refused("give each call as an item of the type function_call")] = None
 
 
 class InputCall(BaseModel):
@@ -64,13 +73,17 @@ def to_turns(items: list[Json], kinds: list[str], first_new: int) -> tuple[list[
     for at, (item, kind) in enumerate(zip(items, kinds, strict=True), -first_new):
         is_cut = item.get("status") == "incomplete" and kind.endswith("_call")
         if not is_cut or str(item.get("call_id")) in answered:  # otherwise it never ran
-            pieces += (own := _pieces(item, kind, f"input[{at}]"))
-            if not own and kind not in ("reasoning", "configuration_update", *TOOL_LISTS):
+            own = _pieces(item, kind, f"input[{at}]")
+            if own is None and at >= 0:  # one that is already stored cannot be taken out by the client
+                raise unsupported(f"input[{at}].type", f"the gateway cannot show a model an item of type {kind[:40]}")
+            pieces += own or ()
+            if not own and kind not in ("reasoning", *_SETTINGS):
                 skipped.add(kind[:40])
     return merge_replies(_with_call_ids(pieces)), skipped
 
 
-def _pieces(item: Json, kind: str, place: str) -> list[Turn]:
+def _pieces(item: Json, kind: str, place: str) -> list[Turn] | None:
+    """The turns for an item, or None if it is of a kind that a model cannot be shown."""
     if kind == "message":
         message = validated(InputMessage, item, place)
         role = "system" if message.role == "developer" else message.role
@@ -89,10 +102,10 @@ def _pieces(item: Json, kind: str, place: str) -> list[Turn]:
         if not (summary := unpack(COMPACTION, item.get("encrypted_content"))):
             raise unsupported(f"{place}.encrypted_content", "another server made this summary, so it cannot be read")
         return [Turn("user", (TextPart(f"A summary of the conversation so far:\n{summary}"),))]
-    return _tool_pieces(item, kind, place)
+    return _tool_pieces(item, kind)
 
 
-def _tool_pieces(item: Json, kind: str, place: str) -> list[Turn]:
+def _tool_pieces(item: Json, kind: str) -> list[Turn] | None:
     """The turns for an item that belongs to one of OpenAI's built-in tools."""
     call_id = str(item.get("call_id") or item.get("id") or "")
     name = kind.removesuffix("_output").removesuffix("_call")
@@ -105,9 +118,14 @@ def _tool_pieces(item: Json, kind: str, place: str) -> list[Turn]:
         if kind == "tool_search_output":
             return [_result(call_id, ", ".join(str(tool.get("name", tool.get("type"))) for tool in item["tools"]))]
         return [_result(call_id, {key: item[key] for key in ("status", "output") if item.get(key)})]
-    if name == "computer" or not (kind.endswith(_HOSTED) or kind == "configuration_update"):
-        raise unsupported(f"{place}.type", f"the gateway cannot show a model an item of type {kind[:40]}")
-    return []
+    if kind in _HOSTED_CALLS:
+        arguments, results = _HOSTED_CALLS[kind]
+        if not item.get(results):  # what it found is then only in the answer that follows it
+            return []
+        return [call_turn(call_id, name, {arguments: item.get(arguments)}), _result(call_id, item[results])]
+    if kind in _BOOKKEEPING or kind in _SETTINGS:
+        return []
+    return None
 
 
 def _result(call_id: str, output: object) -> Turn:

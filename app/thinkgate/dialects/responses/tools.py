@@ -31,13 +31,14 @@ def flat_name(name: object, namespace: object) -> str:
 class Toolbox:
     """A request's tools as plain functions, and the way back from each one's name to its target."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_for_codex: bool) -> None:
+        self._is_for_codex = is_for_codex
         self._functions: dict[str, Tool] = {}
         self._targets: dict[str, Target] = {}
         self._offered: set[str] = set()  # an update can take a tool away again
         self._by_namespace: dict[str | None, dict[str, None]] = defaultdict(dict)
         self._by_own_name: dict[str, set[Target]] = defaultdict(set)
-        self.skipped: set[str] = set()  # the types of hosted tools
+        self.has_skipped_search = False
         self._namespaces: dict[str, str] = {}  # the description of each that has one
 
     @property
@@ -69,8 +70,12 @@ class Toolbox:
                 self._add_one(CLIENT_TOOLS[kind].as_function(tool), f"{place}[{at}]", None, kind)
             elif str(kind).startswith("computer"):
                 raise unsupported(f"{place}[{at}].type", "only OpenAI's own models know the actions of a computer tool")
+            elif self._is_codex_search(tool):
+                self.has_skipped_search = True
             else:
-                self.skipped.add(str(kind)[:40])
+                # Leaving it out would let a client pass the model's guess off as, say, the results of a search.
+                why = f"{str(kind)[:40]} is not a tool that the client runs, and the gateway runs none; remove it"
+                raise unsupported(f"{place}[{at}].type", why)
 
     def update(self, changes: Json, place: str) -> None:
         """Applies the `tools` of a configuration_update."""
@@ -116,6 +121,16 @@ class Toolbox:
             return [*self._by_namespace.get(name, ())] if isinstance(name, str | None) else []
         target = self.target(flat_name(choice.get("name"), choice.get("namespace")))
         return [flat_name(target.name, target.namespace)]
+
+    def _is_codex_search(self, tool: Json) -> bool:
+        """Whether this is the search that Codex offers unasked. To refuse it would lock Codex out.
+
+        Agent libraries can set `external_web_access` too. They always add a context size, which Codex does only if it
+        is configured to.
+        """
+        if tool.get("type") != "web_search" or tool.get("external_web_access") is None:
+            return False
+        return self._is_for_codex or "search_context_size" not in tool
 
     def _add_one(self, fields: Json, place: str, namespace: str | None, kind: str) -> None:
         tool = function_tool(fields, place)
