@@ -165,9 +165,11 @@ async def test_an_alias_under_the_star_is_the_base_model(every_model, engine, wa
     assert engine.requests[0]["model"] == "m"
 
 
-@pytest.mark.parametrize("path", ["/chat/completions", "/responses"])
-async def test_the_model_may_be_left_out_only_where_there_is_one(start, every_model, engine, path):
-    body, model = {"messages": HELLO, "input": "Hi"}, {"upstream": engine.url, "template": str(CHATML)}
+@pytest.mark.parametrize(
+    ("path", "body"), [("/chat/completions", {"messages": HELLO}), ("/responses", {"input": "Hi"})]
+)
+async def test_the_model_may_be_left_out_only_where_there_is_one(start, every_model, engine, path, body):
+    model = {"upstream": engine.url, "template": str(CHATML)}
     for client in await start(), await every_model():
         assert (await call(client, "POST", path, json=body)).json()["model"] == "m"
     reply = await call(await start({"models": {"a": model, "b": model}}), "POST", path, json=body)
