@@ -113,6 +113,17 @@ async def test_tools_are_refused_where_the_engine_would_drop_their_markers(start
         await ask(await start(template=str(tmp_path)), "chat", tools=[WEATHER])
 
 
+@pytest.mark.parametrize("kind", ["transformers"])
+async def test_reasoning_never_passes_for_the_answer_where_the_engine_drops_its_markers(start, engine, tmp_path):
+    config = {"chat_template": CHATML.read_text(), "additional_special_tokens": ["<think>", "</think>"]}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    client = await start(template=str(tmp_path))
+    with pytest.raises(openai.BadRequestError, match="reasoning would pass for the answer"):
+        await ask(client, "chat")
+    assert not engine.requests
+    assert (await ask(client, "chat", enable_thinking=False)).content == "Hello."
+
+
 async def test_the_engine_gets_its_own_key_and_never_the_clients(start, engine):
     engine.key = "engine-secret"
     assert (await ask(await start({"api_keys": ["unused"]}, upstream_key="engine-secret"), "chat")).content == "Hello."
