@@ -8,6 +8,7 @@ from openai.types.responses import Response
 
 from tests.support.client import EVENT
 from tests.support.samples import CLOCK, HELLO, WEATHER
+from thinkgate.dialects.responses.items import kind_of, to_turns
 
 FLAT_WEATHER, FLAT_CLOCK = ({"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK))
 PATCH = {"type": "update_file", "path": "a.txt", "diff": "@@\n-a\n+b\n"}
@@ -155,6 +156,26 @@ async def test_a_custom_tool_on_chat_makes_a_whole_loop(client, engine):
     choice = {"type": "custom", "custom": {"name": "sql"}}
     await client.chat.completions.create(model="m", messages=history, tools=CUSTOM, tool_choice=choice)
     assert written in engine.prompts[1] and "Runs a query" in engine.prompts[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "given"),
+    [
+        ({"query": "DROP a"}, "DROP a"),
+        ({"input": "DROP a", "dry_run": "yes"}, '{"input": "DROP a", "dry_run": "yes"}'),
+        ({"input": ["DROP a"]}, '{"input": ["DROP a"]}'),
+    ],
+)
+async def test_nothing_of_a_custom_calls_arguments_is_dropped(client, engine, arguments, given):
+    engine.writes(call("sql", arguments))
+    (made,) = (await respond(client, tools=[{"type": "custom", "name": "sql"}])).output
+    assert made.input == given
+
+
+def test_a_stored_conversation_goes_on_though_it_holds_an_item_that_is_now_refused():
+    items = [*HELLO, {"type": "image_generation_call", "result": "AAAA"}, *HELLO]
+    turns, skipped = to_turns(items, [*map(kind_of, items)], first_new=2)
+    assert (len(turns), skipped) == (2, {"image_generation_call"})
 
 
 @pytest.mark.parametrize(

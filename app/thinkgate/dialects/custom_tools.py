@@ -1,6 +1,6 @@
 """OpenAI's custom tools, whose input is raw text. A model is shown each as a function with one string."""
 
-import json
+import msgspec
 
 from ..core.json import Json
 
@@ -21,10 +21,12 @@ def as_function(tool: Json) -> Json:
 
 
 def custom_input(arguments: str) -> str:
-    """A custom tool's input, from its call's arguments. Models sometimes give the one parameter another name."""
+    """A custom tool's input: its call's one string, under whatever name the model gave it.
+
+    Any other arguments are passed on as they were written, since to pick one of them would drop the rest.
+    """
     try:
-        fields = json.loads(arguments)
-    except (ValueError, RecursionError):  # valid JSON that is beyond Python's limits
+        (text,) = msgspec.json.decode(arguments, type=dict[str, str]).values()
+    except ValueError:
         return arguments
-    value = fields.get(INPUT, next(iter(fields.values())) if len(fields) == 1 else None)
-    return value.encode(errors="replace").decode() if isinstance(value, str) else arguments
+    return text
