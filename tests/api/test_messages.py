@@ -16,6 +16,10 @@ HALF = CALL[: CALL.index("lo")]
 OMITTED = {"type": "adaptive", "display": "omitted"}
 
 
+class Town(BaseModel):
+    city: str
+
+
 @pytest.fixture
 async def sdk(stack, client):
     return await stack.enter_async_context(sdk_for(client))
@@ -106,9 +110,6 @@ async def test_a_strict_tool_is_held_to_its_schema(ask, engine):
 
 
 async def test_the_sdk_parses_structured_output(sdk, engine):
-    class Town(BaseModel):
-        city: str
-
     engine.always_writes(THINKS + '{"city": "Oslo"}')
     message = await sdk.messages.parse(model="m", max_tokens=99, messages=HELLO, output_format=Town)
     assert message.parsed_output == Town(city="Oslo")
@@ -116,9 +117,6 @@ async def test_the_sdk_parses_structured_output(sdk, engine):
 
 @pytest.mark.parametrize("kind", ["generic"])
 async def test_an_answer_that_misses_its_schema_has_a_stop_reason_and_is_never_parsed(sdk, engine):
-    class Town(BaseModel):
-        city: str
-
     engine.always_writes(THINKS + '{"town": "Oslo"}')
     options = {"model": "m", "max_tokens": 99, "messages": HELLO, "output_format": Town}
     whole = await sdk.messages.parse(**options)
