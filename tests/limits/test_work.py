@@ -1,7 +1,6 @@
 """The work on a request is bounded, and what is long happens off the event loop."""
 
 import json
-import logging
 from threading import current_thread, main_thread
 
 import openai
@@ -100,9 +99,7 @@ async def test_each_refusal_names_its_cause(client, body, cause):
     assert reply.status_code == 400 and cause in reply.text
 
 
-async def test_hosted_tools_are_logged_in_one_short_line_however_many(client, caplog):
-    caplog.set_level(logging.INFO, "thinkgate")
-    items = [{"type": f"hosted{at}_call"} for at in range(500)]
-    await client.responses.create(model="m", input=[*items, *HELLO], tools=[{"type": f"t{at}"} for at in range(500)])
-    (line,) = (message for message in caplog.messages if "hosted" in message)
-    assert len(line) < 500
+async def test_hosted_tools_get_one_short_refusal_however_many(client):
+    body = {"model": "m", "input": HELLO, "tools": [{"type": f"t{at}"} for at in range(500)]}
+    reply = await call(client, "POST", "/v1/responses", json=body)
+    assert reply.status_code == 400 and len(reply.text) < 500
