@@ -66,6 +66,8 @@ class Slip(StrEnum):
     OTHER_NOTATION = auto()
     QUALIFIED_NAME = auto()
     LOOSE_TYPE = auto()
+    WRAPPED_ARGUMENTS = auto()
+    REPEATED_KEY = auto()
     HEADER = auto()
     OPEN_FENCE = auto()
     CALL_IN_REASONING = auto()

@@ -4,7 +4,7 @@ import json
 import logging
 
 from tests.support.client import ask, every_way
-from tests.support.samples import OSLO, WEATHER, split
+from tests.support.samples import CALLS, OSLO, WEATHER, split
 from tests.support.servers import call
 
 SLIP = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2,}}}\n</tool_call>'
@@ -22,3 +22,20 @@ async def test_a_slip_arrives_as_a_good_call_and_is_counted_by_kind(client, engi
 async def test_with_recovery_off_it_is_text(start, engine):
     engine.writes(SLIP)
     assert (await ask(await start(recover=False), "chat", tools=[WEATHER])).summary == ("", SLIP, [], "stop")
+
+
+@every_way
+async def test_a_command_that_holds_an_example_call_arrives_whole(start, engine, way):
+    command = f"cat <<EOF\n{CALLS['qwen-xml']}\nEOF"
+    engine.writes(split(CALLS["qwen-xml"].replace("Oslo", command)))
+    reply = await ask(await start(parser="qwen-xml"), way, tools=[WEATHER])
+    assert reply.summary == ("", "", [("weather", {"city": command, "days": 2})], "tool_calls")
+
+
+async def test_a_call_that_breaks_before_its_first_argument_is_counted(start, engine):
+    text = "<tool_call>\n<function=weather>\n<parameter city Paris"
+    engine.writes(text)
+    client = await start(parser="qwen-xml")
+    assert (await ask(client, "chat", tools=[WEATHER])).summary == ("", text, [], "stop")
+    metrics = (await call(client, "GET", "/metrics")).text
+    assert 'thinkgate_failed_tool_calls_total{model="m",reason="malformed"} 1' in metrics

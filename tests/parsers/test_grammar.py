@@ -1,6 +1,7 @@
 """A grammar agrees with the writer and with the reader, in every format, and holds values to their schemas."""
 
 import json
+import re
 from random import Random
 
 import jsonschema
@@ -78,6 +79,18 @@ def test_it_accepts_what_the_writer_writes(name):
         assert from_arguments.accepts(after(call_opening(format, "plan-trip.v2", 0), text)), text
 
 
+def repeats_a_key(format, text):
+    """Arguments with no schema are free to, and the reader then refuses the call rather than lose a value."""
+    tags, literal = format.arguments.tagged, format.arguments.literal
+    if format.writes_json:
+        return False
+    if tags:
+        keys = re.findall(f"{re.escape(tags.open)}([^/].*?){re.escape(tags.key_end)}", text)
+    else:
+        keys = re.findall(rf"[{{(,]\s*([^\s{{(,]+?)\s*[:{literal.assign}]", text.replace("'", '"'))
+    return len(set(keys)) < len(keys)
+
+
 @every_format
 def test_the_reader_reads_whatever_it_accepts_as_valid_calls(name):
     format, random = format_of(name), Random(name)
@@ -86,6 +99,8 @@ def test_the_reader_reads_whatever_it_accepts_as_valid_calls(name):
         for _ in range(ROUNDS * 2):
             text = call_opening(format, None, 0) + grammar.draw(random, bait=format.markers())
             _, content, calls = summary(events_of([text], format, tools=TOOLS))
+            if not strict and repeats_a_key(format, text):
+                continue
             assert calls and not content.strip(), text
             for called, arguments in calls:
                 assert jsonschema.Draft202012Validator(SCHEMAS[called] if strict else {}).is_valid(arguments), text

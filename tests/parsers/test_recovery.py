@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.parsing import summary
 from tests.support.samples import CALLS, CLOCK, EXHAUSTIVE, OSLO, ROOT, WEATHER, some_of, tool
-from thinkgate_parsers import CallArguments, CallEnd, CallStart, Parser, Text, parse
+from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Parser, Text, parse
 from thinkgate_parsers._events import Slip
 from thinkgate_parsers._format.catalog import builtin_formats
 from thinkgate_parsers._format.description import KEY, NAME, canonical
@@ -110,6 +110,11 @@ ANY_CALL = {
         Slip.QUALIFIED_NAME,
         lambda f, t: "functions." not in t and t.replace("weather", "functions.weather"),
     ),
+    "other bars": (
+        Slip.MISSPELT_MARKER,
+        lambda f, t: any("｜" in marker for marker in f.openers) and t.replace("｜", "||"),
+    ),
+    "a padded name": (Slip.QUALIFIED_NAME, lambda f, t: f.envelope and swap(t, '"weather"', '" weather "')),
     "a fence": (Slip.OPEN_FENCE, lambda f, t: f.openers and not (f.unmarked or f.channels) and "~~~\n" + t),
 }
 JSON_CALL = {
@@ -121,6 +126,8 @@ JSON_CALL = {
     "the wrong bracket": (Slip.BRACKET, lambda f, t: '"id"' not in t and swap(t, "2}", "2]")),
     "single quotes": (Slip.QUOTING, lambda f, t: t.replace('"', "'")),
     "bare keys": (Slip.QUOTING, lambda f, t: re.sub(r'"(city|days|name)":', r"\1:", t)),
+    "wrapped": (Slip.WRAPPED_ARGUMENTS, lambda f, t: swap(t, ARGUMENTS, f'{{"arguments": {ARGUMENTS}}}')),
+    "wrapped as text": (Slip.WRAPPED_ARGUMENTS, lambda f, t: swap(t, ARGUMENTS, json.dumps({"input": ARGUMENTS}))),
     "a Python call": (
         Slip.OTHER_NOTATION,
         lambda f, t: not f.unmarked and swap(t, ENVELOPE, "weather(city='Oslo', days=2)"),
@@ -129,11 +136,11 @@ JSON_CALL = {
 TAGGED_CALL = {
     "first value unclosed": (
         Slip.MISSING_CLOSER,
-        lambda f, t: f.arguments.tagged.unclosed != "line" and t.replace(value_closer(f, "city"), "", 1),
+        lambda f, t: f.arguments.tagged.unclosed == "never" and t.replace(value_closer(f, "city"), "", 1),
     ),
     "last value unclosed": (
         Slip.MISSING_CLOSER,
-        lambda f, t: f.arguments.tagged.unclosed != "line" and swap(t, value_closer(f, "days"), ""),
+        lambda f, t: f.arguments.tagged.unclosed == "never" and swap(t, value_closer(f, "days"), ""),
     ),
     "value closed twice": (
         Slip.STRAY_MARKER,
@@ -157,6 +164,10 @@ TAGGED_CALL = {
         Slip.QUOTING,
         lambda f, t: f.arguments.tagged.key_end == '">' and swap(t, '"days"', "days"),
     ),
+    "wrapped": (
+        Slip.WRAPPED_ARGUMENTS,
+        lambda f, t: write_calls(f, [("weather", {"arguments": OSLO[1]})]),
+    ),
     "JSON for tags": (Slip.OTHER_NOTATION, with_json_for_tags),
 }
 DELIMITED_CALL = {
@@ -164,6 +175,7 @@ DELIMITED_CALL = {
     "no opening quote": (Slip.QUOTING, lambda f, t: t.replace(f.arguments.literal.quotes[0], "", 1)),
     "no quotes": (Slip.QUOTING, lambda f, t: t.replace(f.arguments.literal.quotes[0], "")),
     "quoted keys": (Slip.QUOTING, lambda f, t: t.replace("days", '"days"')),
+    "parentheses": (Slip.OTHER_NOTATION, lambda f, t: t.replace("{city:", "(city=").replace("days:2}", "days=2)")),
     "half a head": (Slip.MISSING_OPENER, lambda f, t: t.replace("call:", ":")),
 }
 
@@ -241,7 +253,7 @@ def test_two_calls_do_not_merge_when_the_first_lacks_its_closer(name):
     ("written", "value", "kind"),
     [
         ('"a\n\tb"', "a\n\tb", Slip.CONTROL_CHARACTER),
-        (r'"\w+\.\n"', "\\w+\\.\n", Slip.UNKNOWN_ESCAPE),
+        (r'"\w+\.\"\u00e9"', '\\w+\\."é', Slip.UNKNOWN_ESCAPE),
         (r'"D:\usr"', "D:\\usr", Slip.UNKNOWN_ESCAPE),
         ("[True, None]", [True, None], Slip.QUOTING),
         ("[1, 2,]", [1, 2], Slip.COMMA),
@@ -345,6 +357,13 @@ def test_the_end_of_the_turn_closes_tags_only_if_no_parameter_is_left():
         ("mistral-json", "[TOOL_CALLS]" + ENVELOPE, Slip.BRACKET),
         ("deepseek-v4", CALLS["deepseek-v32"], Slip.MISSPELT_MARKER),
         ("muse", CALLS["muse"].replace("weather", "weather.get"), Slip.QUALIFIED_NAME),
+        ("deepseek-v4", CALLS["deepseek-v4"].replace("｜", "‖"), Slip.MISSPELT_MARKER),
+        ("deepseek-v4", CALLS["deepseek-v4"].replace("｜", "｜｜"), Slip.MISSPELT_MARKER),
+        ("deepseek-v4", CALLS["deepseek-v4"].replace("｜DSML｜", ""), Slip.OTHER_NOTATION),
+        ("deepseek-v4", re.sub("｜DSML｜(?!tool)", "", CALLS["deepseek-v4"]), Slip.OTHER_NOTATION),
+        ("qwen-xml", re.sub("</?minimax:tool_call>", "", CALLS["minimax-m2"]), Slip.OTHER_NOTATION),
+        ("hermes", CALLS["minimax-m2"].replace("minimax:tool_call", "function_calls"), Slip.OTHER_NOTATION),
+        ("kimi-k3", re.sub(r"(<\|close\|>\w+)<\|sep\|>", r"\1", CALLS["kimi-k3"]), Slip.MISSPELT_MARKER),
         ("harmony", CALLS["harmony"].replace("functions.", ""), Slip.HEADER),
         ("harmony", CALLS["harmony"].replace("<|message|>", ""), Slip.HEADER),
         ("muse", CALLS["muse"].replace("<|message|>", ""), Slip.HEADER),
@@ -363,6 +382,10 @@ def test_slips_of_single_formats(name, text, kind):
         ("muse", " to=self<|message|>Why.<|start|>assistant to=user<|message|>So.", Slip.MISSING_CLOSER),
         ("solar", "<|think|>Why.<|begin|>assistant<|content|>So.", Slip.MISSING_CLOSER),
         ("gemma4", "<|channel>thought\nWhy.<channel|><channel|>So.", Slip.STRAY_MARKER),
+        ("gemma4", "<|channel>thought\nWhy.<channel|>So.<channel|>", Slip.STRAY_MARKER),
+        ("gemma4", "<|channel>thought\nWhy.<channel|>So.<|channel>thought\n<channel|>", Slip.STRAY_MARKER),
+        ("kimi-k3", "<|open|>think<|sep|>Why.<|close|>think<|open|>response<|sep|>So.", Slip.MISSPELT_MARKER),
+        ("harmony", "<|channel|>analysis<|message|>Why.<|channel|>final<|message|>So.", Slip.MISSING_CLOSER),
         ("hermes", "<think>Why.</think>So.<|im_end|>\n<|im_start|>user\nThanks", Slip.TEXT_AFTER_END),
         ("glm", "<think>Why.</think>So.<|user|>Thanks", Slip.TEXT_AFTER_END),
         ("mistral", "[THINK]Why.[/THINK]So.</s>[INST]Thanks", Slip.TEXT_AFTER_END),
@@ -447,6 +470,88 @@ def test_no_recovered_call_gets_past_a_pause(text, point):
     parser = SteerableParser("qwen-xml", tools=TOOLS)
     parser.pause_at([point])
     assert summary(parser.feed(text) + parser.finish()) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "thought"), [("muse", " to=self<|message|>Why."), ("harmony", "<|channel|>analysis<|message|>Why.")]
+)
+def test_a_header_straight_after_a_thought_counts_if_its_call_ends_the_turn(name, thought):
+    assert recovered(thought + CALLS[name], name) == ("Why. ", "", [OSLO], {Slip.MISSING_CLOSER})
+    assert recovered(f"{thought}{CALLS[name]} Or not.", name) == (f"Why.{CALLS[name]} Or not.", "", [], set())
+
+
+@pytest.mark.parametrize("name", some_of(TAG_FORMATS))
+def test_a_key_that_is_repeated_for_a_list_gives_its_entries(name):
+    tools = [tool("tag", ids={"type": "array", "items": {"type": "integer"}}, note="string")]
+    text = write_calls(FORMATS[name], [("tag", {"ids": 1, "ids2": 2, "note": "a"})]).replace("ids2", "ids")
+    assert recovered(text, name, tools=tools) == ("", "", [("tag", {"ids": [1, 2], "note": "a"})], {Slip.REPEATED_KEY})
+
+
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ({"input": "object"}, {"input": {}}),
+        ({"city": "string"}, {"arguments": {"town": "Oslo"}}),
+        ({"city": "string", "days": "integer"}, {"arguments": {"days": 2}}),
+        ({"city": "string"}, {"arguments": {"city": "Oslo"}, "city": "Bergen"}),
+        ({"city": "string"}, {"input": "Oslo"}),
+    ],
+)
+def test_arguments_are_unwrapped_only_if_nothing_else_fits(parameters, arguments):
+    text = write_calls(FORMATS["hermes"], [("f", arguments)])
+    assert recovered(text, "hermes", tools=[tool("f", **parameters)]) == ("", "", [("f", arguments)], set())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kind"),
+    [
+        ("hermes", CALLS["hermes"].removesuffix("</tool_call>"), Slip.MISSING_CLOSER),
+        ("qwen-xml", CALLS["qwen-xml"].removesuffix("</tool_call>"), Slip.MISSING_CLOSER),
+        ("nemotron-json", CALLS["nemotron-json"].removesuffix("</TOOLCALL>"), Slip.MISSING_CLOSER),
+        ("qwen-xml", CALLS["qwen-xml"].removeprefix("<tool_call>"), Slip.MISSING_WRAPPER),
+        ("qwen-xml", CALLS["qwen-xml"].replace("</parameter>\n", "", 1), Slip.MISSING_CLOSER),
+        ("glm", CALLS["glm"].replace("2</arg_value>", "2"), Slip.MISSING_CLOSER),
+        ("glm", CALLS["glm"].replace("</arg_value>", "", 1), Slip.MISSING_CLOSER),
+        ("hermes", "<think>" + CALLS["hermes"], Slip.CALL_IN_REASONING),
+        ("hermes", CALLS["hermes"].replace("arguments", "parameters"), Slip.OTHER_NOTATION),
+        ("hermes", CALLS["hermes"].replace(ARGUMENTS, json.dumps(ARGUMENTS)), Slip.WRAPPED_ARGUMENTS),
+    ],
+)
+def test_the_commonest_slips_are_reported_and_need_recovery_too(name, text, kind):
+    assert recovered(text, name) == ("", "", [OSLO], {kind})
+    assert recovered(text, name, tools=None)[2] == [OSLO]
+    assert recovered(text, name, recover=False)[2] == []
+
+
+@pytest.mark.parametrize(("name", "text", "kind"), some_of(DAMAGED))
+def test_with_recovery_off_a_slip_in_a_call_never_passes_for_a_faultless_reply(name, text, kind):
+    _, content, calls = summary(run([text], name, recover=False)[0])
+    assert calls != [OSLO] or content.strip()
+
+
+def test_a_closer_that_is_an_end_token_is_not_missed():
+    text = CALLS["apertus"].removesuffix("<|tools_suffix|>")
+    assert recovered(text, "apertus") == recovered(text, "apertus", recover=False) == ("", "", [OSLO], set())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "recover"),
+    [
+        ("qwen-xml", "<tool_call>\n<function=weather>\n<parameter city Paris", True),
+        ("qwen-xml", "<function=weather>\n<parameter city Paris", True),
+        ("hermes", '<tool_call>{"name": "weather" 2}</tool_call>', True),
+        ("hermes", CALLS["hermes"].replace('"', "'"), False),
+        ("harmony", " to=functions.weather<|message|>Oslo", True),
+    ],
+)
+def test_a_call_that_breaks_before_its_first_argument_is_malformed(name, text, recover):
+    events, _ = run(text, name, recover=recover, whole_calls=False)
+    assert events.count(CallAbort(cut=False)) == 1
+    assert text.endswith(summary(events)[1]) and summary(events)[1]
+
+
+def test_an_opener_in_prose_is_no_malformed_call():
+    assert run(["The <tool_call> tag opens a call."], "glm")[0] == [Text("The <tool_call> tag opens a call.")]
 
 
 def test_the_manual_lists_every_kind():

@@ -80,8 +80,9 @@ def test_markers_inside_a_value_are_data(name, value):
 
 
 def test_python_escapes():
-    text = r"[weather(city='\x41\u00e9\U0001F30A\'\d\n')]"
-    assert read(text, "pythonic")[2] == [("weather", {"city": "Aé🌊'\\d\n"})]
+    text = r"[weather(city='\x41\u00e9\U0001F30A\'\n')]"
+    assert read(text, "pythonic")[2] == [("weather", {"city": "Aé🌊'\n"})]
+    assert read(r"[weather(city='\d+')]", "pythonic")[2] == [("weather", {"city": "\\d+"})]
 
 
 def test_nested_tags_become_lists_and_objects():

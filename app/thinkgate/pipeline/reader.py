@@ -160,7 +160,10 @@ class ReplyReader:
         self._chars_left -= len(text)
         if self._chars_left < 0:
             raise bad_output("The model's reply is longer than the gateway will hold (limits.reply_mb).")
-        parsed = self.parser.feed(text)
+        if by_model:
+            parsed = self.parser.feed(text)
+        else:
+            parsed = self.parser.write(text)
         if self._keeps_text:
             if by_model:
                 self.transcript.add(text)

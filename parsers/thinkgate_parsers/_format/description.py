@@ -59,7 +59,7 @@ class Section(Description):
     open: Spellings = ()
     close: Spellings = ()
     listed: bool | Literal["maybe"] = False  # the calls stand in [brackets, with commas]
-    optional: bool = False  # a call's own opener is enough
+    optional: bool = False  # models often leave it out, so it is mended in the middle of a line too
     per_call: bool = False  # each call is written in a section of its own
     atomic: bool = False  # no call counts until the list has closed
     drops_text: bool = False  # text between its calls is noise
@@ -79,7 +79,7 @@ class Envelope(Description):
     """The call is one JSON object that holds its name and its arguments."""
 
     name: Required = ("name",)
-    arguments: Required = ("arguments", "parameters")
+    arguments: Required = ("arguments",)
     keyed: bool = False  # the name is the only key, and the arguments are its value
     index: str = ""  # a key that numbers the call
 
@@ -113,7 +113,7 @@ class Tags(Description):
     value_open: str = ""
     close: str = ""  # may hold $key; with none, a value runs to the next opener
     padding: str = ""  # whitespace that stands once on each side of a value, and is no part of it
-    unclosed: Literal["never", "line", "call"] = "never"  # what else may end a value whose closer is missing
+    unclosed: Literal["never", "line", "call"] = "never"  # where models often leave a value's closer out
     verbatim: MarkerPair | None = None
     escaped_keys: bool = False
     item: str = ""  # values nest, and this key marks a list's entries
@@ -179,6 +179,12 @@ class Format(Description):
     @property
     def writes_json(self) -> bool:
         return self.arguments.tagged is None and self.arguments.literal == JSON
+
+    @property
+    def may_end_early(self) -> bool:
+        """Whether the text that ends a call can stand inside a value, with at most one backslash left out."""
+        is_escaped = self.arguments.tagged is None and self.arguments.literal.escapes != "none"
+        return not (is_escaped and self.call.close)
 
     def markers(self) -> list[str]:
         """Every literal that a reader looks for, apart from the end tokens."""

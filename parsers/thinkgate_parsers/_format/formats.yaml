@@ -127,7 +127,7 @@ apertus:
   reasoning: {open: "<|inner_prefix|>", close: "<|inner_suffix|>"}
   section: {open: "<|tools_prefix|>", close: "<|tools_suffix|>", listed: true}
   envelope: {keyed: true}
-  end: "<|assistant_end|>"
+  end: ["<|assistant_end|>", "<|tools_suffix|>"]
 
 firefunction:
   aliases: [phi4_mini_json]

@@ -75,6 +75,20 @@ class ValueSchema:
         declared = (option.get("properties") for option in self._options)
         return tuple(str(key) for members in declared if isinstance(members, Mapping) for key in members if key)
 
+    @property
+    def required(self) -> frozenset[str]:
+        """The members that the value must have, as far as the schema says so outside any branch."""
+        names = self._options[0].get("required") if self._options else None
+        if not isinstance(names, list):
+            return frozenset()
+        return frozenset(map(str, names))
+
+    def describes(self, key: str) -> bool:
+        """Whether the schema has a place for this member: by name, as an extra one, or by naming no members at all."""
+        if key in self.keys or not any("properties" in option for option in self._options):
+            return True
+        return any(option.get("additionalProperties") or option.get("patternProperties") for option in self._options)
+
     def member(self, key: str) -> "ValueSchema":
         declared = [o["properties"].get(key) for o in self._options if isinstance(o.get("properties"), Mapping)]
         others = [option.get("additionalProperties") for option in self._options]

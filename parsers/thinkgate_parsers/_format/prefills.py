@@ -55,7 +55,12 @@ def reasoning_closers(format: Format) -> tuple[str, ...]:
 
 
 def call_closers(format: Format) -> tuple[str, ...]:
-    """The marker at which a call usually ends, if the format has one that is the same for every tool."""
+    """The marker at which a call usually ends, if the format has one that is the same for every tool.
+
+    There is none if a value may hold that marker, since only what follows it then shows that the call is over.
+    """
+    if format.may_end_early:
+        return ()
     return tuple(closer for closer in stripped(canonical(format.call.close)) if NAME not in closer)
 
 

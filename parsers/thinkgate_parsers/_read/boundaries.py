@@ -24,8 +24,9 @@ class Boundaries:
         self.section_openers = stripped(*format.section.open)
         self.section_closers = stripped(*format.section.close)
         self._message_closers = format.channels.close if format.channels else ()
-        self._answer_closers = stripped(*format.answer.close)
+        self._answer_closers = stripped(*format.answer.close) + state.clipped(format.answer.close)
         self._closers = stripped(*format.call.close, *format.section.close, tags.close if tags else "")
+        self.turn_closers = self._message_closers + format.end
         self.markers = self.call_openers + self.section_openers + self.section_closers
 
     def call_closers(self, name: str) -> tuple[str, ...]:
@@ -38,18 +39,17 @@ class Boundaries:
             self._state.slip(Slip.STRAY_MARKER)
         return opener
 
-    def mend_closer(self, closers: tuple[str, ...], *, may_stop: bool, wary: bool = False) -> Step[None]:
+    def mend_closer(self, closers: tuple[str, ...], *, may_stop: bool) -> Step[None]:
         """Ends a call whose closer does not come next.
 
-        `may_stop` lets the end of the text stand for it. The section's closer stands for it too, but for a `wary`
-        reader only if no text comes after that.
+        `may_stop` lets the end of the text stand for it. The section's closer stands for it too.
         """
         state, cursor = self._state, self._cursor
         if (yield from state.take_loosely(closers)):
             is_over = yield from state.sees(self._section_ends())
         else:
             state.slip(Slip.MISSING_CLOSER)
-            is_over = not wary and (yield from state.sees(self._section_ends()))
+            is_over = yield from state.sees(self._section_ends())
             if not may_stop and (yield from cursor.at_end()):
                 raise Malformed
         if not (is_over or (yield from state.sees(self.no_text_follows()))):
@@ -65,13 +65,36 @@ class Boundaries:
 
     def call_begins(self) -> Step[bool]:
         """Whether a call to an offered tool comes next, leaving its opener aside."""
-        state, format, tags = self._state, self._format, self._format.arguments.tagged
+        state = self._state
+        format = self._format
         if format.envelope and (yield from self._cursor.peek_spaced(("{",))):
             return True
         state.call_name = ""
         name = yield from HeadReader(state).read(format.call.head, marked=False)
-        starts = (*stripped(tags.open), *self.call_closers(name)) if tags else (format.arguments.literal.open,)
-        return name in state.tools and bool((yield from self._cursor.peek_spaced(starts)))
+        return name in state.tools and (yield from self._arguments_begin(name))
+
+    def any_call_begins(self) -> Step[bool]:
+        """Whether a call to any tool comes next. It consumes the call's openers, if it has any, and its head."""
+        state = self._state
+        cursor = self._cursor
+        format = self._format
+        section = yield from state.take_loosely(self.section_openers)
+        if section and format.section.listed:
+            yield from cursor.take_spaced(("[",))
+        call = yield from state.take_loosely(self.call_openers)
+        if self.call_openers and not (section or call):
+            return False
+        if format.envelope and (yield from cursor.peek_spaced(("{",))):
+            return True
+        name = yield from HeadReader(state, takes_any_name=True).read(format.call.head, marked=True)
+        return bool(name) and (yield from self._arguments_begin(name))
+
+    def _arguments_begin(self, name: str) -> Step[bool]:
+        tags = self._format.arguments.tagged
+        if tags is None:
+            return bool((yield from self._cursor.peek_spaced((self._format.arguments.literal.open,))))
+        starts = (*stripped(tags.open), *self.call_closers(name))
+        return bool((yield from self._cursor.peek_spaced(starts + self._state.misspellings(starts))))
 
     def skip_strays(self, expected: tuple[str, ...]) -> Step[bool]:
         """Drops surplus closers before one of the `expected` markers, another call or the end of the turn.

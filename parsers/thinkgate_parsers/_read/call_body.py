@@ -1,19 +1,16 @@
 """Reads one call, from its opener through its closer. Its name goes out only once its arguments have begun."""
 
 from .._events import Slip
-from .._format.description import JSON, NAME, PYTHON, Call, Envelope, Notation, Tags, stripped
+from .._format.description import JSON, NAME, Call, Envelope, Notation, Tags, stripped
 from .boundaries import Boundaries
 from .cursor import SPACE, Malformed, Step
 from .envelope import EnvelopeReader
 from .head import HeadReader
 from .loose_literals import literal_reader
+from .notations import FUNCTION, FUNCTION_TAGS, INVOKE, invoke_tags, keyword_arguments
 from .state import Point, ReaderState
 from .tags import TagReader
 
-# The notations that models know from other models' output, and fall into.
-_KEYWORD_ARGUMENTS = PYTHON.model_copy(update={"open": "(", "close": ")", "assign": "=", "bare_keys": True})
-_FUNCTION = Call(open=("<function=",), head=(NAME, ">"), close=("</function>",))
-_PARAMETERS = Tags(open="<parameter=", key_end=">", close="</parameter>", padding="\n", unclosed="line")
 _ENVELOPE = Envelope()
 
 
@@ -23,6 +20,7 @@ class CallBodyReader:
     def __init__(self, state: ReaderState, boundaries: Boundaries) -> None:
         self._state, self._cursor, self._format = state, state.cursor, state.format
         self._boundaries, self._head = boundaries, HeadReader(state)
+        self._keyword_arguments = keyword_arguments(state.format.arguments.literal)
 
     def read(self, *, marked: bool, opened: bool, name: str = "") -> Step[None]:
         """Reads the call. With no marker before it, only the name of an offered tool tells it from prose.
@@ -34,7 +32,9 @@ class CallBodyReader:
         if lacks_opener and not state.can_recover:
             raise Malformed
         yield from cursor.read_while(SPACE)
-        if marked and (state.opener_confirmed or (format.envelope and (yield from cursor.peek(("{",))))):
+        if marked and format.envelope and (yield from cursor.peek(("{",))):
+            state.opener_confirmed = True
+        if marked and state.opener_confirmed:
             yield from state.reach(Point.CALL)
         if (marked or state.in_draft_call) and (start := (yield from cursor.peek(self._other_notations()))):
             yield from self._in_other_notation(start, marked, opened)
@@ -62,10 +62,13 @@ class CallBodyReader:
         state, cursor = self._state, self._cursor
         tags, own = self._format.arguments.tagged, self._format.arguments.literal
         reader = tags and TagReader(state, tags, self._boundaries, self._boundaries.call_closers(name))
-        notations = {other.open: other for other in (JSON, _KEYWORD_ARGUMENTS) if state.can_recover}
+        notations = {other.open: other for other in (JSON, self._keyword_arguments) if state.can_recover}
         notations |= {} if reader else {own.open: own}
-        if not (yield from cursor.peek_spaced(tuple(notations))) and not (reader and (yield from reader.can_begin())):
+        opener = yield from cursor.peek_spaced(tuple(notations))
+        if not opener and not (reader and (yield from reader.can_begin())):
             raise Malformed
+        if notations.get(opener, own) is not own and not state.awaits_call:
+            state.slip(Slip.OTHER_NOTATION)  # already here, since it may make the call doubtful
         yield from self._start(name)
         notation = notations.get((yield from cursor.peek_spaced(tuple(notations))), own)
         if reader and notation is own:
@@ -77,7 +80,7 @@ class CallBodyReader:
         return False
 
     def _start(self, name: str) -> Step[None]:
-        self._state.output.calls.start(name)
+        self._state.start_call(name)
         yield from self._state.reach(Point.ARGUMENTS)
 
     def _literal(self, name: str, notation: Notation) -> Step[None]:
@@ -99,6 +102,7 @@ class CallBodyReader:
             return
         # A literal shows its own end, so a model that stops right after it has left nothing unwritten.
         if (yield from state.attempt(state.has_stopped())):
+            state.tolerate_missing_closer(closers)
             return
         if (yield from self._cursor.peek_spaced(self._format.end)):
             state.slip(Slip.MISSING_CLOSER)
@@ -111,9 +115,9 @@ class CallBodyReader:
         if not self._state.can_recover or not (format.envelope or NAME in format.call.head):
             return ()
         starts: tuple[str, ...] = () if format.envelope else ("{",)
-        starts += () if format.call.open == _FUNCTION.open else _FUNCTION.open
-        if format.arguments.literal.open != _KEYWORD_ARGUMENTS.open:
-            starts += tuple(name + _KEYWORD_ARGUMENTS.open for name in self._state.tools)
+        starts += tuple(call.open[0] for call in (FUNCTION, INVOKE) if call.open != format.call.open)
+        if format.arguments.literal.open != self._keyword_arguments.open:
+            starts += tuple(name + self._keyword_arguments.open for name in self._state.tools)
         return starts
 
     def _in_other_notation(self, start: str, marked: bool, opened: bool) -> Step[None]:
@@ -122,19 +126,26 @@ class CallBodyReader:
         is_tidy = True
         if start == "{":
             name, is_tidy = yield from self._envelope(_ENVELOPE, marked)
-        elif (yield from cursor.take(_FUNCTION.open)):
-            name = yield from self._head.read(_FUNCTION.head, marked=marked)
-            reader = TagReader(state, _PARAMETERS, boundaries, _FUNCTION.close)
-            if not (yield from reader.can_begin()):
-                raise Malformed
-            yield from self._start(name)
-            yield from reader.arguments()
+        elif start in FUNCTION.open:
+            name = yield from self._in_other_tags(FUNCTION, FUNCTION_TAGS, marked)
+        elif start in INVOKE.open:
+            name = yield from self._in_other_tags(INVOKE, invoke_tags(self._format), marked)
         else:
             name = self._head.accept((yield from cursor.characters(len(start) - 1)), marked=marked)
-            yield from self._literal(name, _KEYWORD_ARGUMENTS)
+            yield from self._literal(name, self._keyword_arguments)
         closers = boundaries.call_closers(name)
         if (yield from cursor.take_spaced(closers)):
             return
         between_calls = (*stripped(self._format.call.separator), *((",", "]") if state.in_list else ()))
         if (opened and closers) or not (yield from cursor.peek(boundaries.section_closers + between_calls)):
             yield from self._close_loosely(closers, is_tidy)
+
+    def _in_other_tags(self, call: Call, tags: Tags, marked: bool) -> Step[str]:
+        yield from self._cursor.take(call.open)
+        name = yield from self._head.read(call.head, marked=marked)
+        reader = TagReader(self._state, tags, self._boundaries, call.close)
+        if not (yield from reader.can_begin()):
+            raise Malformed
+        yield from self._start(name)
+        yield from reader.arguments()
+        return name

@@ -4,14 +4,11 @@ from .._events import Slip
 from .._format.description import stripped
 from .boundaries import Boundaries
 from .call_body import CallBodyReader
-from .cursor import SPACE, Malformed, Step
-from .state import ReaderState
+from .cursor import SPACE, Malformed, Step, drop
+from .leftovers import LeftoverReader
+from .state import Doubtful, ReaderState
 
 _IN_LITERALS = (Slip.COMMA, Slip.CONTROL_CHARACTER, Slip.QUOTING, Slip.UNKNOWN_ESCAPE)
-
-
-def _drop(text: str) -> None:
-    pass
 
 
 class CallReader:
@@ -21,8 +18,12 @@ class CallReader:
         self._state, self._cursor, self._output, self._format = state, state.cursor, state.output, state.format
         self._boundaries = Boundaries(state)
         self._body_reader = CallBodyReader(state, self._boundaries)
+        self._leftovers = LeftoverReader(state, self._boundaries)
         self._call_openers, self._section_closers = self._boundaries.call_openers, self._boundaries.section_closers
         self._drops_text = False  # in the section being read
+        self._is_wrapped = False  # that section has its opener
+        self._has_opener = False  # so has the call being read, or it needs none
+        self._is_between_calls = False
         self._failed_at = 0  # no text is read a third time, which keeps the time linear
 
     def loose_openers(self) -> tuple[str, ...]:
@@ -33,8 +34,11 @@ class CallReader:
             self._boundaries.section_openers + self._call_openers, in_text=True
         )
 
-    def read(self, *, marked: bool = True, name: str = "") -> Step[None]:
-        """Reads a section. `marked` says that an opener comes first, and `name` is the one that a header gave."""
+    def read(self, *, marked: bool = True, name: str = "") -> Step[bool]:
+        """Reads a section. `marked` says that an opener comes first, and `name` is the one that a header gave.
+
+        It reads nothing and gives False if the first call is doubtful, and so counts only if it ends the turn.
+        """
         self._state.has_reply = True
         self._cursor.record()
         steps = self._section(marked, name)
@@ -44,39 +48,68 @@ class CallReader:
                 yield from self._skip_strays(())
                 self._output.text(self._cursor.recorded())  # whitespace that was read while looking for another call
                 break
-            except Malformed:
+            except Doubtful:
                 self._state.call_name = ""
+                self._output.discard_calls()
+                self._cursor.rewind()
+                return False
+            except Malformed:
                 if not (yield from self._skip_failed_call(marked)):
                     break
                 self._cursor.record()
                 steps = self._calls(marked, listed=False)
         self._state.call_name = ""
+        return True
 
     def read_if_last(
-        self, slip: Slip | None = None, *, marked: bool = True, closers: tuple[str, ...] = ()
+        self, slip: Slip | None = None, *, marked: bool = True, closers: tuple[str, ...] = (), drops_cut: bool = False
     ) -> Step[bool]:
         """Reads calls that are real only if the turn ends with them, and says whether it did. If not, rewind.
 
-        `slip` is what makes them doubtful, and `closers` are those of the reasoning in which they stand.
+        `slip` is what makes them doubtful, and `closers` are those of the reasoning in which they stand. With
+        `drops_cut`, a call that the token limit cut is dropped as any other cut call is, and is not left as text.
         """
         state, output, first_index = self._state, self._output, self._output.calls.index
         self._cursor.record()
         output.calls.hold()
         state.in_draft_call = True
+        is_cut = False
         try:
             if slip:
                 state.slip(slip)
             yield from self._sections(marked)
-            real = bool(output.calls.name) and (yield from self._ends_the_turn(closers))
+            # A call that is both quoted and faulty is too doubtful.
+            is_example = bool(output.slips) and output.is_in_quotation and not (closers or slip is Slip.OPEN_FENCE)
+            real = bool(output.calls.name) and not is_example and (yield from self._ends_the_turn(closers))
         except Malformed:
             real = False
+            is_cut = drops_cut and bool(output.calls.name) and self._cursor.hit_eof and self._cursor.truncated
         state.in_draft_call, state.call_name = False, ""
+        if is_cut:
+            yield from self._cursor.stream_until((), drop)
+            output.abort_call(self._cursor.recorded(), truncated=True, is_call=True)
+            return True
         if real:
             output.commit_calls()
         else:
             output.discard_calls()
             output.calls.index = first_index
         return real
+
+    def ends_turn(self, name: str) -> Step[bool]:
+        """Whether a whole call follows a header that gave its `name`, and ends the turn. It is for a look ahead."""
+        state = self._state
+        calls = self._output.calls
+        first_index = calls.index
+        calls.hold()
+        state.in_draft_call = True
+        try:
+            yield from self._section(True, name)
+            return (yield from self._boundaries.no_text_follows())
+        finally:
+            state.in_draft_call = False
+            calls.discard()
+            calls.index = first_index
 
     def _sections(self, marked: bool) -> Step[None]:
         while True:
@@ -95,18 +128,29 @@ class CallReader:
         state, cursor = self._state, self._cursor
         if not reasoning_closers:
             yield from cursor.take(stripped(*self._format.answer.close))
-            return bool((yield from cursor.peek_spaced(self._format.end))) or (yield from state.has_stopped())
+            # After an end token an example goes on too, up to the end of its quotation.
+            is_quoted = self._output.quotes.is_open() or self._output.has_mentions
+            if not is_quoted and (yield from cursor.peek_spaced(self._format.end)):
+                return True
+            return (yield from state.has_stopped())
+        state.tolerate(Slip.CALL_IN_REASONING)
         # A caller that waits for the end of the reasoning must hear of it at once.
-        if state.can_recover and not state.pause_at and (yield from cursor.take(reasoning_closers)):
-            state.slip(Slip.CALL_IN_REASONING)
+        if state.can_recover and not state.pause_at:
+            yield from cursor.take(reasoning_closers)
         return (yield from state.has_stopped())
 
     def _section(self, marked: bool, name: str = "") -> Step[None]:
         state, cursor, format, section = self._state, self._cursor, self._format, self._format.section
         state.call_name = ""
+        state.opener_confirmed = False
+        self._has_opener = False
         opener = yield from self._boundaries.take_opener(self._boundaries.section_openers)
-        if marked and section.open and not (opener or section.optional or format.channels):
-            state.slip(Slip.MISSING_WRAPPER)
+        self._is_wrapped = bool(opener)
+        if marked and section.open and not opener:
+            if section.optional or format.channels:
+                state.tolerate(Slip.MISSING_WRAPPER)
+            else:
+                state.slip(Slip.MISSING_WRAPPER)
         listed = bool(section.listed) and bool((yield from cursor.take_spaced(("[",))))
         if section.listed is True and not listed:
             if not (marked or state.in_draft_call):
@@ -120,19 +164,41 @@ class CallReader:
 
     def _calls(self, marked: bool, listed: bool, name: str = "") -> Step[None]:
         output, section = self._output, self._format.section
+        self._state.call_name = ""
         if self._drops_text and not (yield from self._skip_noise()):
             return
         while True:
             self._state.call_name = ""
+            self._is_between_calls = False
             opened = bool((yield from self._boundaries.take_opener(self._call_openers)))
+            self._has_opener = opened or not self._call_openers
             yield from self._body_reader.read(marked=marked, opened=opened, name=name)
+            yield from self._leftovers.confirm_end()
+            if not self._state.recover:  # the call must then not be complete before its section is known to be
+                missing = yield from self._state.look_ahead(self._missing_closers())
+                self._state.tolerate_missing_closer(missing or ())
             if section.atomic:
                 output.calls.hold()
-            output.calls.end()
+            if output.calls.end():
+                self._state.slip(Slip.WRAPPED_ARGUMENTS)
             if not section.atomic:
                 self._commit()
+            self._is_between_calls = True
             if not (yield from (self._next_in_list() if listed else self._next_call())):
                 return
+
+    def _missing_closers(self) -> Step[tuple[str, ...]]:
+        """The closers of which one should come after this call and does not, if no further call does."""
+        cursor = self._cursor
+        missing = self._section_closers
+        punctuation = yield from cursor.take_spaced((",", "]") if self._state.in_list else ())
+        if self._state.in_list and not punctuation:
+            missing = ("]",)
+        elif punctuation == "," or not self._is_wrapped or (yield from cursor.peek_spaced(self._section_closers)):
+            return ()
+        if (yield from self._state.sees(self._boundaries.any_call_begins())) or (cursor.hit_eof and cursor.truncated):
+            return ()
+        return missing
 
     def _next_in_list(self) -> Step[bool]:
         state, cursor = self._state, self._cursor
@@ -153,8 +219,15 @@ class CallReader:
                 raise Malformed
         self._commit()
         yield from self._skip_strays(self._section_closers)
-        yield from self._close_section()
+        if not (yield from self._close_section()):
+            self._note_unclosed_section()
         return False
+
+    def _note_unclosed_section(self) -> None:
+        if self._is_wrapped and self._state.can_recover:
+            self._state.tolerate_missing_closer(self._section_closers)
+            if not self._state.in_draft_call:
+                self._output.report_slips()
 
     def _next_call(self) -> Step[bool]:
         """Reads up to the next call of the section, and says whether there is one."""
@@ -173,10 +246,13 @@ class CallReader:
                 return True
             if self._section_closers and (yield from self._unopened_call_follows()):
                 return True
-        elif (separated or self._section_closers) and not (yield from cursor.at_end()):
-            return not (yield from cursor.peek(format.end))
+        elif (separated or self._section_closers) and not (
+            (yield from cursor.at_end()) or (yield from cursor.peek(format.end))
+        ):
+            return True
         if cursor.hit_eof and cursor.truncated:
             raise Malformed
+        self._note_unclosed_section()
         return False
 
     def _unopened_call_follows(self) -> Step[bool]:
@@ -194,7 +270,12 @@ class CallReader:
             self._commit()
             return False
         misspelt = state.misspellings(self._call_openers + self._section_closers, in_text=True)
-        if not (yield from self._cursor.stream_before(self._call_openers + self._section_closers + misspelt, _drop)):
+        section_openers = self._boundaries.section_openers
+        markers = self._call_openers + self._section_closers + section_openers + misspelt
+        noise: list[str] = []
+        marker = yield from self._cursor.stream_before(markers, noise.append)
+        is_prose = "".join(noise).strip() and not state.call_name and marker in self._section_closers
+        if not marker or marker in section_openers or is_prose:
             raise Malformed
         return not (yield from self._close_section())
 
@@ -217,21 +298,38 @@ class CallReader:
 
     def _skip_failed_call(self, marked: bool) -> Step[bool]:
         """Consumes the rest of a failed call, and says whether its section goes on."""
-        cursor, format, name = self._cursor, self._format, self._output.calls.name
-        truncated = cursor.hit_eof and cursor.truncated and bool(marked or name)
+        state = self._state
+        cursor = self._cursor
+        format = self._format
+        has_started = bool(self._output.calls.name)
+        truncated = cursor.hit_eof and cursor.truncated and (marked or has_started)
+        is_call = has_started or (marked and not truncated and self._has_shown_a_call)
+        name = self._output.calls.name
+        state.call_name = ""
         goes_on = False
         if truncated:
-            yield from cursor.stream_until((), _drop)
-        elif name:
+            yield from cursor.stream_until((), drop)
+        elif has_started:
             self._undo_slips()
             closers = self._boundaries.call_closers(name) + self._section_closers
             boundaries = self._call_openers + format.openers + (format.channels.close if format.channels else ())
-            if (yield from cursor.stream_before(closers + boundaries, _drop)) in closers:
+            if (yield from cursor.stream_before(closers + boundaries, drop)) in closers:
                 yield from cursor.take(closers)
+            yield from self._leftovers.skip_rest_of_failed(name)
             if format.section.open and not (yield from cursor.take_spaced(self._section_closers)):
                 goes_on = bool((yield from cursor.peek(self._call_openers)))
-        self._output.abort_call(cursor.recorded(), truncated=truncated)
+        self._output.abort_call(cursor.recorded(), truncated=truncated, is_call=is_call)
         return goes_on
+
+    @property
+    def _has_shown_a_call(self) -> bool:
+        """Whether a text that broke before its first argument was a call, by an offered name or a second marker."""
+        state = self._state
+        if self._is_between_calls:
+            return False
+        if state.call_name in state.tools:
+            return True
+        return state.opener_confirmed and self._has_opener and not self._output.slips
 
     def _undo_slips(self) -> None:
         """Goes back to a failed call's first slip in a literal, since reading on may have run into the next call."""

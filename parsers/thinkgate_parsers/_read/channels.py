@@ -4,11 +4,11 @@ import re
 from enum import Enum, auto
 
 from .._events import Slip
-from .._format.description import Channels
+from .._format.description import NAME, Channels
 from .._format.thinking import Thinking
 from .calls import CallReader
-from .cursor import SPACE, Sink, Step
-from .mentions import drop_the_rest, stream_in_turn
+from .cursor import SPACE, Step, drop
+from .mentions import Mentions, drop_the_rest
 from .state import Point, ReaderState
 
 _WORDS = re.compile(r"<[^<>\s]*>|[^<\s]+")
@@ -37,6 +37,8 @@ class ChannelReader:
     def __init__(self, state: ReaderState, channels: Channels) -> None:
         self._state, self._cursor, self._output, self._channels = state, state.cursor, state.output, channels
         self._calls = CallReader(state)
+        self._reasoning = Mentions(state, in_answer=False)
+        self._answer = Mentions(state, in_answer=True)
         self._commentary_words = {*_WORDS.findall(channels.preamble_header)} - {*_WORDS.findall(channels.answer_header)}
 
     def read(self) -> Step[None]:
@@ -61,12 +63,13 @@ class ChannelReader:
                 cursor.recorded()
                 yield from self._body_after_unended(header[:size])
                 continue
-            raw = cursor.recorded()
+            if ending not in channels.body and not self._is_only_markup(header, ending):
+                cursor.rewind()  # no header after all: nothing may be lost
+                yield from self._body(Destination.ANSWER, "", has_header=False)
+                continue
+            cursor.recorded()
             if ending in channels.body:
                 yield from self._body(destination, name)
-            elif not ending and not self._is_only_markup(raw):
-                self._output.text(raw)  # no header after all: nothing may be lost
-                yield from self._body(Destination.ANSWER, "", has_header=False)
             elif ending in state.format.end and state.recover and not header.strip():
                 yield from self._after_end_token()
 
@@ -127,10 +130,20 @@ class ChannelReader:
         names = (word.removeprefix(prefix) for prefix in prefixes if word.startswith(prefix))
         return next((name for name in names if name in self._state.tools), "")
 
-    def _is_only_markup(self, raw: str) -> bool:
+    def _is_only_markup(self, header: str, ending: str) -> bool:
+        """Whether a header that no body follows holds nothing for the client."""
         cursor = self._cursor
-        truncated_here = cursor.truncated and cursor.hit_eof and (len(raw.split()) < 2 or "<" in raw)
-        return truncated_here or not raw.strip()
+        if not header.strip():
+            return True
+        if ending:
+            return header.lstrip().startswith(self._header_starts())
+        return cursor.truncated and cursor.hit_eof and (len(header.split()) < 2 or "<" in header)
+
+    def _header_starts(self) -> tuple[str, ...]:
+        """The first words of the headers of an answer and of a call."""
+        channels = self._channels
+        headers = (channels.answer_header, channels.call_header.partition(NAME)[0], channels.tool)
+        return tuple(words[0] for words in map(_WORDS.findall, headers) if words)
 
     def _destination(self, header: str) -> tuple[Destination, str]:
         channels, words = self._channels, _WORDS.findall(header)
@@ -156,11 +169,11 @@ class ChannelReader:
         state.thinking = Thinking.OPEN if destination is Destination.REASONING else Thinking.CLOSED
         if destination is Destination.REASONING:
             yield from state.reach(Point.REASONING)
-            yield from self._text(output.reasoning, is_answer=False)
+            yield from self._text(self._reasoning)
             output.end_reasoning()
             state.reasoning_end = self._cursor.position + len(closers[0])
         elif destination is Destination.NOWHERE:
-            yield from stream_in_turn(state, closers, lambda _: None)
+            yield from self._cursor.stream_before(closers + state.format.end, drop)
         else:
             if destination is Destination.CALLS:
                 yield from self._calls.read(name=name)
@@ -170,21 +183,57 @@ class ChannelReader:
                 state.has_reply = True
                 if has_header:
                     output.begin_message(is_commentary=destination is Destination.COMMENTARY)
-            yield from self._text(output.text, is_answer=True)
+            yield from self._text(self._answer)
         yield from self._cursor.take(closers)
 
-    def _text(self, sink: Sink, *, is_answer: bool) -> Step[None]:
+    def _text(self, field: Mentions) -> Step[None]:
         """Streams a body up to its closer or, if that is missing, up to the whole header of the next message."""
-        state, cursor, output, start = self._state, self._cursor, self._output, self._channels.start
-        markers = self._channels.close + ((start,) if state.recover else ())
-        while (yield from stream_in_turn(state, markers, sink, is_answer=is_answer)) == start:
-            before = (output.fences.line() if is_answer else output.last_reasoning)[-1:]
-            if not (before and before in " \"'(`") and not (is_answer and output.fences.inside()):
+        state = self._state
+        cursor = self._cursor
+        channels = self._channels
+        markers = channels.close
+        if state.recover:
+            markers += (channels.start,)
+        if state.recover and field is self._reasoning:
+            markers += self._header_starts()
+        while marker := (yield from field.stream_before(markers)):
+            if not (yield from field.is_quoted(marker)):
                 cursor.record()
-                yield from cursor.take((start,))
-                _, ending = yield from self._header((start, "\n"))
+                if marker in channels.close:
+                    ends_body = field is self._reasoning or (yield from state.sees(self._closes_answer()))
+                else:
+                    ends_body = yield from state.sees(self._next_message_begins(marker, field))
                 cursor.rewind()
-                if ending in self._channels.body:
-                    state.recovered(Slip.MISSING_CLOSER)
-                    return
-            sink((yield from cursor.take((start,))))
+                if ends_body:
+                    break
+            yield from field.keep(marker)
+        if marker and marker not in channels.close:
+            state.recovered(Slip.MISSING_CLOSER)
+
+    def _closes_answer(self) -> Step[bool]:
+        """Whether markup or the end of the turn follows the closer, and not more of a sentence."""
+        state = self._state
+        cursor = self._cursor
+        yield from cursor.take(self._channels.close)
+        if state.in_prefill or (yield from cursor.peek_spaced(("<", self._channels.start, *state.format.end))):
+            return True
+        header, ending = yield from self._header(("\n",))
+        return ending in self._channels.body or (not ending and self._is_only_markup(header, ending))
+
+    def _next_message_begins(self, marker: str, field: Mentions) -> Step[bool]:
+        """Whether a whole header comes next. With no start marker, it must be the answer's or that of a last call."""
+        channels = self._channels
+        before = field.quotes.line()[-1:]
+        has_start = marker == channels.start
+        if field is self._answer and (field.quotes.is_open() or self._output.has_mentions):
+            return False
+        if before in ("`", '"', "'", "(") or (has_start and before == " "):
+            return False
+        yield from self._cursor.take((channels.start,))
+        header, ending = yield from self._header((channels.start, "\n"))
+        if has_start or ending not in channels.body:
+            return ending in channels.body
+        destination, name = self._destination(header + ending)
+        if destination is Destination.CALLS:
+            return self._state.can_recover and (yield from self._calls.ends_turn(name))
+        return header + ending == channels.answer_header.strip()

@@ -11,7 +11,7 @@ The `stream_*` methods hand text to a sink as soon as it is certain. While one o
 the start of a marker goes from `push` straight to the sink, and no reader is resumed. Most tokens take that path.
 
 A reader that may have to give text back, as when a call turns out to be prose, calls `record` first. It can then ask
-for the text with `recorded`, or read it again after `rewind`, or a part of it after `back_to`.
+for the text with `recorded` or `text_since`, or read it again after `rewind`, or a part of it after `back_to`.
 
 Example
 -------
@@ -35,6 +35,12 @@ Sink = Callable[[str], object]
 SPACE = re.compile(r"\s*")
 _MOST_REMEMBERED = 1_000_000  # characters of markers
 _SOME_SPACE = re.compile(r"\s+").match
+_FREE_REREADING = 200_000  # characters
+_REREADS = 4  # of each further character
+
+
+def drop(text: str) -> None:
+    """The sink for text that is not wanted."""
 
 
 class Malformed(Exception):
@@ -104,6 +110,7 @@ class Cursor:
         "_mark",
         "_received",
         "_recording",
+        "_reread",
         "_shortcut",
         "_sink",
         "_text",
@@ -117,6 +124,7 @@ class Cursor:
         self._text = ""
         self._at = self._mark = self._received = self.recorded_from = 0
         self._recording: list[str] | None = None
+        self._reread = 0  # characters that were given back
         self._sink: Sink | None = None  # where text goes, while a reader waits in a `stream_*` method
         self._shortcut: Callable[[str], object] | None = None  # true for a delta that the reader must look at
         self.ended = False
@@ -130,6 +138,11 @@ class Cursor:
     @property
     def unread(self) -> int:
         return len(self._text) - self._at
+
+    @property
+    def has_reread_too_much(self) -> bool:
+        """Whether readers have looked ahead so often that the time would no longer be linear if they went on."""
+        return self._reread > _FREE_REREADING + _REREADS * self.position
 
     def push(self, text: str) -> bool:
         """Adds input, and says whether the reader has to be resumed. Most deltas go straight to its sink."""
@@ -260,6 +273,17 @@ class Cursor:
 
     def back_to(self, position: int) -> None:
         """Makes the text from an earlier position unread again. It must have been recorded, and recording goes on."""
+        self._reread += self.position - position
+        self._move_back(position)
+
+    def text_since(self, position: int) -> str:
+        """What was consumed from an earlier position on. It must have been recorded."""
+        size = self.position - position
+        self._move_back(position)
+        self._at += size
+        return self._text[self._at - size : self._at]
+
+    def _move_back(self, position: int) -> None:
         self._at -= self.position - position
         pieces = []
         while self._at < 0 and self._recording:

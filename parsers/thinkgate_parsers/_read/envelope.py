@@ -15,7 +15,8 @@ from .loose_literals import literal_reader
 from .state import ReaderState
 
 _OTHER_NAME_KEYS = ("name", "tool_name")
-_OTHER_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_USUAL_ARGUMENT_KEYS = ("arguments", "parameters")
+_OTHER_ARGUMENT_KEYS = ("args", "input", "params")
 
 
 class EnvelopeReader:
@@ -29,6 +30,8 @@ class EnvelopeReader:
         self._name = ""
         self._held: str | None = None  # arguments that could not be streamed
         self._streamed: range | None = None  # where in the text the others stand
+        self._is_renamed = False  # the arguments stand under the usual key of other formats
+        self._other_keys: set[str] = set()
         self.ends_with_arguments = False
 
     def read(self, *, marked: bool) -> Step[str]:
@@ -37,11 +40,16 @@ class EnvelopeReader:
         yield from self._member(marked)
         while (yield from self._next_member()):
             yield from self._member(marked)
+        if self._other_keys.intersection(ValueSchema(self._state.tools.get(self._name)).keys):
+            raise Malformed  # an argument stands beside the arguments, and would be lost
         if self._streamed is None:
-            if self._held is None and not marked:
+            # With no arguments, other members may be the arguments themselves, or those under a damaged key.
+            if self._held is None and (self._other_keys or not marked):
                 raise Malformed
-            self._state.output.calls.start(HeadReader(self._state).accept(self._name, marked=marked))
+            self._state.start_call(HeadReader(self._state).accept(self._name, marked=marked))
             self._state.output.calls.arguments((self._held or "{}")[:-1])
+        if self._is_renamed:
+            self._state.tolerate(Slip.OTHER_NOTATION)
         return self._name
 
     def _member(self, marked: bool) -> Step[None]:
@@ -56,7 +64,9 @@ class EnvelopeReader:
         if key in envelope.name and not self._name:
             self._name = HeadReader(self._state).accept((yield from self._string()), marked=marked)
         elif key not in envelope.arguments:
-            if not marked and not self._name and key not in ("type", envelope.index or "type"):
+            if key not in ("type", "id", envelope.index):
+                self._other_keys.add(key)
+            if self._other_keys and not (marked or self._has_arguments):
                 raise Malformed  # a JSON answer, which should not be held back any longer
             yield from self._value()
         elif self._has_arguments:
@@ -66,7 +76,10 @@ class EnvelopeReader:
             yield from self._stream_arguments(self._name, JSON)
             self._streamed = range(start, cursor.position)
         else:
-            self._held = _as_object((yield from self._value()))
+            value = yield from self._value()
+            if value.startswith('"'):
+                self._state.tolerate(Slip.WRAPPED_ARGUMENTS)
+            self._held = _as_object(value)
 
     @property
     def _has_arguments(self) -> bool:
@@ -75,7 +88,14 @@ class EnvelopeReader:
     def _own_key(self, key: str) -> str:
         """The envelope's own word for a key that other envelopes use."""
         envelope = self._envelope
-        if key in envelope.name + envelope.arguments or not self._state.can_recover:
+        if key in envelope.name + envelope.arguments:
+            return key
+        if key in _USUAL_ARGUMENT_KEYS and not self._has_arguments:
+            if not self._state.recover:
+                raise Malformed
+            self._is_renamed = True
+            return envelope.arguments[0]
+        if not self._state.can_recover:
             return key
         is_name = key in _OTHER_NAME_KEYS and not self._name
         if not is_name and not (key in _OTHER_ARGUMENT_KEYS and self._name and not self._has_arguments):
@@ -127,6 +147,8 @@ class EnvelopeReader:
         value = None
         with suppress(ValueError):
             value = json.loads(translate(text, PYTHON) or "")
+        if value is None and (self._state.in_list or Slip.COMMA in self._state.output.slips):
+            return True  # the slip inside the arguments may have taken the brace's place
         declared = ValueSchema(self._state.tools[self._name]).keys
         if "id" not in declared and list(value or ())[-1:] == ["id"]:
             return True

@@ -20,22 +20,40 @@ class ExtraReasoningReader:
 
     def read(self, marker: str) -> Step[None]:
         """Reads the block that the marker opens, or drops a stray closer. It reads nothing at a mere mention."""
-        cursor, output = self._cursor, self._output
-        may_be_markup = output.is_at_line_start if marker in self._openers else output.has_no_text
-        if not may_be_markup or output.fences.inside() or self._state.in_prefill or cursor.position < self._tried_until:
+        cursor = self._cursor
+        output = self._output
+        is_example = output.has_mentions or output.is_in_quotation
+        if is_example or self._state.in_prefill or cursor.position < self._tried_until:
             return
         cursor.record()
         yield from cursor.take((marker,))
         if (yield from cursor.peek((" ", ",", ".", ":"))):
-            cursor.rewind()  # a sentence that begins with the marker
+            cursor.rewind()  # a sentence that goes on after the marker
         elif marker in self._closers:
-            self._accept(Slip.STRAY_MARKER)
+            if output.has_no_text or (yield from self._ends_answer()):
+                self._accept(Slip.STRAY_MARKER)
+            else:
+                cursor.rewind()
+        elif not output.is_at_line_start:
+            if (yield from cursor.take_spaced(self._closers)) and (yield from self._ends_answer()):
+                self._accept(Slip.STRAY_MARKER)  # an empty block
+            else:
+                cursor.rewind()
         elif (text := (yield from self._block())) is not None:
             output.reasoning(text)
             self._accept(Slip.EXTRA_REASONING)
         else:
             self._tried_until = cursor.position
             cursor.rewind()
+
+    def _ends_answer(self) -> Step[bool]:
+        """Whether the marker just read is no word of a sentence, and only calls or the end of the turn follow it."""
+        state = self._state
+        if self._output.quotes.line().endswith((" ", "(", ":")):
+            return False
+        if (yield from state.sees(self._cursor.peek_spaced(state.format.openers))):
+            return True
+        return (yield from state.sees(state.has_stopped()))
 
     def _block(self) -> Step[str | None]:
         """The text through the closer. After other text, the block must end its line as well as begin one."""

@@ -23,8 +23,10 @@ def _word_pattern(following: Head) -> re.Pattern[str]:
 class HeadReader:
     """The reader of a call's head: its name, and the literals and ids around it."""
 
-    def __init__(self, state: ReaderState) -> None:
-        self._state, self._cursor = state, state.cursor
+    def __init__(self, state: ReaderState, *, takes_any_name: bool = False) -> None:
+        self._state = state
+        self._cursor = state.cursor
+        self._takes_any_name = takes_any_name  # for a look ahead, which only asks whether this is a call
 
     def read(self, head: Head, *, marked: bool) -> Step[str]:
         """Reads the head, and gives the name if it holds one."""
@@ -48,13 +50,16 @@ class HeadReader:
         if name not in state.tools and state.can_recover and (offered := self._unqualified(name)):
             state.slip(Slip.QUALIFIED_NAME)
             name = offered
-        must_be_offered = state.only_offered or state.output.slips or (not marked and state.tools)
-        if not _NAME.fullmatch(name) or (must_be_offered and name not in state.tools):
+        must_be_offered = state.only_offered or (state.tools and (state.output.slips or not marked))
+        is_refused = must_be_offered and name not in state.tools and not self._takes_any_name
+        if is_refused or not _NAME.fullmatch(name):
             raise Malformed
         state.call_name = name
         return name
 
     def _unqualified(self, name: str) -> str:
+        if name.strip() in self._state.tools:
+            return name.strip()
         first, _, rest = name.partition(".")
         if first == _NAMESPACE:
             first = rest

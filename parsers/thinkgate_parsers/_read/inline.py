@@ -1,12 +1,15 @@
 """Reads a turn whose markers stand in the text itself: reasoning first, then prose and calls in any order."""
 
+from dataclasses import replace
+
 from .._events import Slip
 from .._format.description import NAME, PLACEHOLDERS, MarkerPair, stripped
 from .._format.thinking import Thinking
 from .calls import CallReader
 from .cursor import SPACE, Step
 from .extra_reasoning import ExtraReasoningReader
-from .mentions import stream_in_turn
+from .mentions import Mentions
+from .notations import INVOKE_OPENERS, invoke_format
 from .state import Point, ReaderState
 
 
@@ -17,6 +20,7 @@ class InlineReader:
         self._state, self._cursor, self._output, self._format = state, state.cursor, state.output, state.format
         self._calls = CallReader(state)
         self._openers = state.format.openers if state.expects_calls else ()
+        self._answer = Mentions(state, in_answer=True)
         self._tried_until = 0  # no text is tried as a call twice, which keeps the time linear
 
     def read(self) -> Step[None]:
@@ -38,25 +42,49 @@ class InlineReader:
                 output.text(space)
                 return
         if state.thinking is Thinking.OPEN:
-            yield from self._reasoning(stripped(*markers.close))
+            yield from self._reasoning(stripped(*markers.open), stripped(*markers.close))
         state.thinking, state.reasoning_end = Thinking.CLOSED, cursor.position
         output.end_reasoning()
 
-    def _reasoning(self, closers: tuple[str, ...]) -> Step[None]:
-        cursor, sink, markers = self._cursor, self._output.reasoning, closers + self._openers
-        while (marker := (yield from stream_in_turn(self._state, markers, sink))) and marker not in closers:
-            if (yield from self._try_last_calls(closers=closers)):
+    def _reasoning(self, openers: tuple[str, ...], closers: tuple[str, ...]) -> Step[None]:
+        """Reads through the closer of the reasoning, or through the calls that end the turn inside it."""
+        state = self._state
+        reasoning = Mentions(state, in_answer=False)
+        clipped = state.clipped(closers)
+        example_is_open = False  # a fence holds an opener, whose closer is still to come
+        while True:
+            marker = yield from reasoning.stream_before(closers + clipped + openers + self._openers)
+            if not marker:
                 return
-            sink((yield from cursor.take((marker,))))
-        yield from cursor.take(closers)
+            is_fenced = bool(reasoning.quotes.fence())
+            if marker in closers + clipped:
+                closes_example = example_is_open and is_fenced and not state.is_written_by_caller
+                example_is_open = False
+                if not (closes_example or (yield from reasoning.is_quoted(marker))):
+                    break
+            elif marker in openers:
+                example_is_open = is_fenced
+            elif (yield from self._try_last_calls(closers=closers)):
+                return
+            yield from reasoning.keep(marker)
+        yield from self._cursor.take((marker,))
+        if marker in clipped:
+            state.recovered(Slip.MISSPELT_MARKER)
 
     def _try_last_calls(
-        self, slip: Slip | None = None, *, marked: bool = True, closers: tuple[str, ...] = ()
+        self,
+        slip: Slip | None = None,
+        *,
+        reader: CallReader | None = None,
+        marked: bool = True,
+        closers: tuple[str, ...] = (),
+        drops_cut: bool = False,
     ) -> Step[bool]:
         """Reads doubtful calls if they end the turn, and otherwise nothing."""
         if self._cursor.position < self._tried_until:
             return False
-        if (yield from self._calls.read_if_last(slip, marked=marked, closers=closers)):
+        reader = reader or self._calls
+        if (yield from reader.read_if_last(slip, marked=marked, closers=closers, drops_cut=drops_cut)):
             return True
         self._tried_until = self._cursor.position
         self._cursor.rewind()
@@ -67,7 +95,7 @@ class InlineReader:
         self._tried_until = 0
         output.text((yield from cursor.read_while(SPACE)))
         yield from state.reach(Point.REPLY)
-        wrapped = yield from cursor.take(format.answer.open)
+        wrapped = yield from cursor.take(format.answer.open + state.clipped(format.answer.open))
         if not (yield from cursor.peek(self._openers)):
             start, is_awaited = cursor.position, Point.ANSWER in state.pause_at
             if format.unmarked and state.expects_calls and not wrapped:
@@ -102,27 +130,48 @@ class InlineReader:
         return starts
 
     def _prose(self) -> Step[None]:
-        state, cursor, output = self._state, self._cursor, self._output
-        extra_reasoning, answer_closers = ExtraReasoningReader(state), self._format.answer.close
-        markers = self._openers + answer_closers + self._calls.loose_openers() + extra_reasoning.markers
-        while marker := (yield from stream_in_turn(state, markers, output.text, is_answer=True)):
+        state = self._state
+        cursor = self._cursor
+        extra_reasoning = ExtraReasoningReader(state)
+        call_openers = self._openers + self._calls.loose_openers()
+        answer_closers = self._format.answer.close + state.clipped(self._format.answer.close)
+        markers = call_openers + answer_closers + extra_reasoning.markers
+        if state.can_recover:
+            markers += INVOKE_OPENERS
+        while marker := (yield from self._answer.stream_before(markers)):
             start = cursor.position
             if marker in answer_closers and marker not in self._openers:
-                yield from cursor.take((marker,))
+                if not (yield from self._answer.is_quoted(marker)):
+                    yield from cursor.take((marker,))
             elif marker in extra_reasoning.markers:
                 yield from extra_reasoning.read(marker)
-            else:
+            elif marker in call_openers:
                 yield from self._calls_at(marker)
+            else:
+                yield from self._plain_invoke_calls()
             if cursor.position == start:
-                output.text((yield from cursor.take((marker,))))
+                yield from self._answer.keep(marker)
 
     def _calls_at(self, opener: str) -> Step[None]:
         """Reads the calls that an opener in the answer begins, or nothing if it is only mentioned."""
+        state = self._state
         output = self._output
-        if output.fences.inside():
-            if output.fences.in_block() and self._may_hold_a_call:
-                yield from self._try_last_calls(Slip.OPEN_FENCE)
-        elif opener in self._openers or (output.is_at_line_start and self._state.can_recover):
+        if state.is_written_by_caller:
             yield from self._calls.read()
+        elif output.quotes.fence():
+            if self._may_hold_a_call:
+                yield from self._try_last_calls(Slip.OPEN_FENCE)
+        elif output.is_in_quotation:
+            if not state.in_prefill:
+                yield from self._try_last_calls()
+        elif opener in self._openers or (output.is_at_line_start and state.can_recover):
+            if not (yield from self._calls.read()):
+                yield from self._try_last_calls(drops_cut=True)
         elif self._may_hold_a_call:
             yield from self._try_last_calls()
+
+    def _plain_invoke_calls(self) -> Step[None]:
+        """Reads calls in plain `<invoke>` tags, which count if they begin a line and end the turn."""
+        if self._may_hold_a_call and self._output.is_at_line_start and not self._output.is_in_quotation:
+            state = replace(self._state, format=invoke_format(self._format), _spelling=None)
+            yield from self._try_last_calls(Slip.OTHER_NOTATION, reader=CallReader(state), drops_cut=True)

@@ -20,6 +20,8 @@ _KEYWORDS = {"true": "true", "false": "false", "null": "null"}
 _PYTHON_KEYWORDS = _KEYWORDS | {"True": "true", "False": "false", "None": "null"}
 _JSON_ESCAPES = {letter: "\\" + letter for letter in '"\\/bfnrt'}
 _PYTHON_ESCAPES = _JSON_ESCAPES | {"'": "'", "\n": "", "a": "\\u0007", "v": "\\u000b", "0": "\\u0000"}
+_PLAIN_ESCAPE = re.compile(r"\\[\\/bfnrt]")  # what a path or a pattern may hold with no escape meant
+_PLAIN_PYTHON_ESCAPE = re.compile(r"\\[\\/abfnrtv0]")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
@@ -65,14 +67,31 @@ class LiteralReader:
         self._cursor, self._notation, self._emit = cursor, notation, emit
         self._forbidden = forbidden  # markers that show that a string was left open
         self._is_json = notation.escapes == "json"
+        self._start = cursor.position
+        self.has_unknown_escape = False
 
     def arguments(self) -> Step[None]:
         """Reads the whole object, but leaves its closing brace for the caller to send."""
         yield from self._cursor.expect((self._notation.open,))
         self._emit("{")
         yield from self._entries(self._notation.close, self._notation.assign, 1)
+        self._check_escapes()
 
-    def value(self, depth: int = 1) -> Step[None]:
+    def value(self) -> Step[None]:
+        """Reads one whole value."""
+        yield from self._value(1)
+        self._check_escapes()
+
+    def _check_escapes(self) -> None:
+        r"""An unknown escape shows that the model does not double its backslashes.
+
+        Its other escapes then have two readings: `C:\temp\data` may hold a tab, or a backslash and a t.
+        """
+        plain_escape = _PLAIN_ESCAPE if self._is_json else _PLAIN_PYTHON_ESCAPE
+        if self.has_unknown_escape and plain_escape.search(self._cursor.text_since(self._start)):
+            raise Malformed
+
+    def _value(self, depth: int) -> Step[None]:
         if depth > MAX_DEPTH:
             raise Malformed
         opener = yield from self._cursor.take(("{", "[", *(() if self._is_json else ("(",)), *self._notation.quotes))
@@ -101,10 +120,15 @@ class LiteralReader:
         yield from self._space()
         if (yield from self._cursor.take((closer,))):
             return
+        keys: set[str] = set()
         while True:
             if assign:
-                yield from self._key(assign)
-            yield from self.value(depth + 1)
+                key = yield from self._key(assign)
+                if key in keys and not self._is_json:
+                    raise Malformed  # a client would keep only one of the values
+                keys.add(key)
+                self._note_key(key, depth)
+            yield from self._value(depth + 1)
             yield from self._space()
             punctuation = yield from self._cursor.take((",", closer))
             punctuation = punctuation or (yield from self._odd_punctuation(closer, assign))
@@ -119,16 +143,23 @@ class LiteralReader:
         yield from self._space()
         return True
 
-    def _key(self, assign: str) -> Step[None]:
+    def _key(self, assign: str) -> Step[str]:
+        """Reads a key and the sign after it, and gives the key as it is written, without quotes."""
+        start = self._cursor.position
         if quote := (yield from self._cursor.take(self._notation.quotes)):
             yield from self._string(quote)
         elif (key := (yield from self._cursor.read_while(BARE_KEY)).strip()) and self._takes_bare(key):
             self._emit(encode_basestring(key))
         else:
             yield from self._odd_key(key)
-        yield from self._cursor.expect((assign,))
+        written = self._cursor.text_since(start).strip()
+        if not (yield from self._cursor.take_spaced((assign,))):
+            yield from self._odd_assign()
         self._emit(":" if self._is_json else ": ")
         yield from self._space()
+        for quote in (*self._notation.quotes, '"', "'"):
+            written = written.removeprefix(quote).removesuffix(quote)
+        return written
 
     def _takes_bare(self, key: str) -> bool:
         return self._notation.bare_keys or (not self._is_json and bool(_NUMBER.fullmatch(key)))
@@ -167,11 +198,18 @@ class LiteralReader:
         if not letter or (self._is_json and letter != "u"):
             return self._odd_escape(letter)
         if letter not in _HEX_DIGITS:
+            self.has_unknown_escape = True
             return escaped("\\" + letter)  # Python keeps the backslash of an unknown escape
         digits = yield from self._cursor.characters(_HEX_DIGITS[letter])
         if len(digits) < _HEX_DIGITS[letter] or not _HEX.fullmatch(digits) or int(digits, 16) > 0x10FFFF:
             return self._odd_escape(letter, digits)
         return chr(int(digits, 16)) if int(digits, 16) > 0xFFFF else "\\u" + digits[-4:].zfill(4)
+
+    def _note_key(self, key: str, depth: int) -> None:
+        pass
+
+    def _odd_assign(self) -> Step[None]:
+        raise Malformed
 
     def _odd_word(self, word: str) -> Step[None]:
         raise Malformed

@@ -8,12 +8,13 @@ from .._format.description import PYTHON, Notation, stripped
 from .._format.json_schema import ValueSchema
 from .cursor import SPACE, Malformed, Sink, Step
 from .literals import BARE_KEY, WORD, LiteralReader, escaped, scalar
-from .spelling import is_tag
+from .spelling import holds_damaged, is_tag
 from .state import ReaderState
 
 BRACKETS = re.compile(r"[\s)\]}]*")
 _UNQUOTED = re.compile(r"[^,{}\[\]<\"']*")
 _UNQUOTED_PHRASE = re.compile(r"[^:{}\[\]<]*")
+_BROKEN_CODE = re.compile(r"[0-9a-fA-F]{2}")  # after \u, more likely a damaged escape than a word
 _ARGUMENT_DEPTH = 2
 
 
@@ -31,6 +32,8 @@ class LooseLiteralReader(LiteralReader):
         super().__init__(state.cursor, notation, emit)
         self._state = state
         self._is_closing = False  # after a wrong bracket, a further member could belong to either of two levels
+        self._has_guessed_key = False  # the last key may be a part of the value before it
+        self._key_read = ""
 
     def arguments(self) -> Step[None]:
         yield from super().arguments()
@@ -38,7 +41,10 @@ class LooseLiteralReader(LiteralReader):
             raise Malformed
 
     def _further_member(self) -> Step[bool]:
+        """Whether the literal goes on after its brackets, so that they may stand inside a value."""
         yield from self._cursor.read_while(BRACKETS)
+        if (yield from self._cursor.peek(self._notation.quotes + PYTHON.quotes)):
+            return True
         return bool((yield from self._cursor.take((",",)))) and (yield from self._key_follows(self._notation.assign))
 
     def _key_follows(self, assign: str) -> Step[bool]:
@@ -56,7 +62,24 @@ class LooseLiteralReader(LiteralReader):
         if not (yield from self._state.sees(self._key_follows(assign) if assign else self._cursor.peek(("{",)))):
             raise Malformed
         self._state.slip(Slip.COMMA)
+        self._has_guessed_key = bool(assign)
         return ","
+
+    def _note_key(self, key: str, depth: int) -> None:
+        """A key with no comma before it has to be a parameter. Otherwise a quote in a value may have ended that."""
+        if self._has_guessed_key and depth == 1 and not self._parameters().describes(key):
+            raise Malformed
+        self._has_guessed_key = False
+        self._key_read = key
+
+    def _parameters(self) -> ValueSchema:
+        return ValueSchema(self._state.tools.get(self._state.call_name))
+
+    def _odd_assign(self) -> Step[None]:
+        """The other sign between a key and its value, where quotes are special tokens and keys are bare."""
+        if self._notation.escapes != "none" or not (yield from self._cursor.take((":", "="))):
+            raise Malformed
+        self._state.slip(Slip.OTHER_NOTATION)
 
     def _after_comma(self, closer: str) -> Step[bool]:
         if self._is_closing:
@@ -83,8 +106,9 @@ class LooseLiteralReader(LiteralReader):
 
     def _odd_escape(self, letter: str, digits: str = "") -> str:
         """The backslash is itself. Before an apostrophe or a line break it might not be, as in other languages."""
-        if letter in "'\n" or digits[:2].isdigit():
+        if letter in "'\n" or _BROKEN_CODE.match(digits):
             raise Malformed
+        self.has_unknown_escape = True
         self._state.slip(Slip.UNKNOWN_ESCAPE)
         self._cursor.back_to(self._cursor.position - len(digits))
         return escaped("\\" + letter)
@@ -112,7 +136,14 @@ class LooseLiteralReader(LiteralReader):
             raise Malformed
         self._state.slip(Slip.QUOTING)
         openers = tuple(filter(is_tag, self._state.format.openers))
-        yield from LiteralReader(self._cursor, PYTHON, self._emit, openers).value()
+        reader = LiteralReader(self._cursor, PYTHON, self._emit, openers + self._special_quotes())
+        yield from reader.value()
+        self.has_unknown_escape |= reader.has_unknown_escape
+
+    def _special_quotes(self) -> tuple[str, ...]:
+        if self._notation.escapes == "none":
+            return self._notation.quotes
+        return ()
 
     def _word(self, depth: int) -> Step[None]:
         if self._notation.escapes == "none" and not (yield from self._state.sees(self._whole_scalar())):
@@ -143,8 +174,13 @@ class LooseLiteralReader(LiteralReader):
                 if self._notation.assign in word or not (yield from state.sees(self._argument_ends())):
                     raise Malformed
                 pieces = [word]
+        if depth == _ARGUMENT_DEPTH and not self._parameters().describes(self._key_read):
+            raise Malformed
+        text = "".join(pieces)
+        if holds_damaged(text, self._notation.quotes[0]):
+            raise Malformed
         state.slip(Slip.QUOTING)
-        self._emit(encode_basestring("".join(pieces)))
+        self._emit(encode_basestring(text))
 
     def _through_quote(self, add: Sink) -> Step[str]:
         add((yield from self._cursor.read_while(_UNQUOTED_PHRASE)))
@@ -155,4 +191,4 @@ class LooseLiteralReader(LiteralReader):
         if (punctuation := (yield from self._cursor.take((",", self._notation.close)))) != ",":
             return bool(punctuation)
         key = yield from self._cursor.read_while(BARE_KEY)
-        return key.strip() in ValueSchema(self._state.tools.get(self._state.call_name)).keys
+        return key.strip() in self._parameters().keys

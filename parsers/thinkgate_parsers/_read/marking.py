@@ -24,14 +24,12 @@ class _MarkingOutput(Output):
 
     def __init__(self, format: Format, cursor: Cursor, *, expects_calls: bool, whole_calls: bool) -> None:
         super().__init__(format, expects_calls=expects_calls, whole_calls=whole_calls)
-        spans: list[Span] = []
-        self._cursor, self.spans, add_reasoning = cursor, spans, self.reasoning
+        self._cursor = cursor
+        self.spans: list[Span] = []
 
-        def reasoning(text: str) -> None:
-            _mark(spans, "reasoning", cursor.position - len(text), cursor.position)
-            add_reasoning(text)
-
-        self.reasoning = reasoning
+    def reasoning(self, text: str) -> None:
+        _mark(self.spans, "reasoning", self._cursor.position - len(text), self._cursor.position)
+        super().reasoning(text)
 
     def text(self, text: str) -> None:
         _mark(self.spans, "content", self._cursor.position - len(text), self._cursor.position)
@@ -41,12 +39,12 @@ class _MarkingOutput(Output):
         _mark(self.spans, "call", self._cursor.recorded_from, self._cursor.position)
         super().commit_calls()
 
-    def abort_call(self, raw: str, *, truncated: bool) -> None:
-        if truncated or self.calls.name:
+    def abort_call(self, raw: str, *, truncated: bool, is_call: bool) -> None:
+        if truncated or is_call:
             _mark(
                 self.spans, "cut" if truncated else "malformed", self._cursor.position - len(raw), self._cursor.position
             )
-        super().abort_call(raw, truncated=truncated)
+        super().abort_call(raw, truncated=truncated, is_call=is_call)
 
 
 def _mark(spans: list[Span], kind: SpanKind, start: int, end: int) -> None:

@@ -1,61 +1,158 @@
-"""Tells an end token that ends the turn from one that the text only mentions."""
+"""Tells a marker that is meant from one that the reasoning or the answer only mentions.
+
+A marker inside a quotation is text. Models leave quotations open by mistake, though. So where a wrong guess would lose
+the rest of the reply, the reader looks ahead, and a quotation counts only if it closes.
+"""
 
 import re
 
 from .._events import Slip
-from .cursor import SPACE, Sink, Step
+from .cursor import SPACE, Sink, Step, drop
+from .quotes import Quotes
 from .state import ReaderState
 
 _CAPITALS = re.compile(r"[A-Z_]*")
-_SENTENCE_ENDS = ".!?\u3002\uff01\uff1f"
+_BLANKS = re.compile(r"[ \t\r]*")
+_SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
 _SPECIAL_TOKENS = ("<|", "<\uff5c")
+_LINE_ENDS = ("", "\r", "\n")
+_AFTER_QUOTATION = " \t.,;:!?)]}*"
 
 
-def stream_in_turn(state: ReaderState, markers: tuple[str, ...], sink: Sink, *, is_answer: bool = False) -> Step[str]:
-    """As the cursor's `stream_before`, but it drops an end token that ends the turn.
+class Mentions:
+    """The questions about markers in one field of the reply: its reasoning, or its answer."""
 
-    In the answer, it also drops all that the model wrote after it because the engine did not stop.
-    """
-    cursor, channels, stops = state.cursor, state.format.channels, markers + state.format.end
-    while (marker := (yield from cursor.stream_before(stops, sink))) and marker not in markers:
+    def __init__(self, state: ReaderState, *, in_answer: bool) -> None:
+        self._state = state
+        self._cursor = state.cursor
+        self._in_answer = in_answer
+        self.quotes: Quotes = state.output.reasoning_quotes
+        self.sink: Sink = state.output.reasoning
+        if in_answer:
+            self.quotes = state.output.quotes
+            self.sink = state.output.text
+        # The last look ahead. It holds for every marker that it passed, which keeps the time linear.
+        self._looked_until = 0
+        self._closes = False
+
+    def stream_before(self, markers: tuple[str, ...]) -> Step[str]:
+        """As the cursor's method, but it drops an end token that ends the turn.
+
+        In the answer, it also drops all that the model wrote after that token because the engine did not stop.
+        """
+        state = self._state
+        cursor = self._cursor
+        channels = state.format.channels
+        while True:
+            marker = yield from cursor.stream_before(markers + state.format.end, self.sink)
+            if not marker or marker in markers:
+                return marker
+            if (yield from self.is_quoted(marker)):
+                yield from self.keep(marker)
+                continue
+            yield from cursor.take((marker,))
+            space = yield from cursor.read_while(SPACE)
+            if (yield from cursor.at_end()) or (channels and (yield from cursor.peek((channels.start,)))):
+                return ""
+            may_drop = self._in_answer and state.recover and not state.in_prefill
+            if may_drop and (yield from self._ends_turn(marker, space)):
+                yield from drop_the_rest(state)
+                return ""
+            state.output.has_kept_marker |= self._in_answer
+            self.sink(marker + space)
+
+    def keep(self, marker: str) -> Step[None]:
+        """Passes the next marker on as text."""
+        self._state.output.has_kept_marker |= self._in_answer
+        self.sink((yield from self._cursor.take((marker,))))
+
+    def is_quoted(self, marker: str) -> Step[bool]:
+        """Whether the marker that comes next stands in a quotation that closes.
+
+        A fence does not count in the reasoning, since a fence in the answer could be taken for its end.
+        """
+        cursor = self._cursor
+        fence = self._in_answer and self.quotes.fence()
+        mark = self.quotes.mark()
+        if not (fence or mark) or self._state.in_prefill or self._state.is_written_by_caller:
+            return False
+        if cursor.position < self._looked_until:
+            return self._closes
+        cursor.record()
         yield from cursor.take((marker,))
-        space = yield from cursor.read_while(SPACE)
-        if (yield from cursor.at_end()) or (channels and (yield from cursor.peek((channels.start,)))):
-            return ""
-        if is_answer and state.recover and not state.in_prefill and (yield from _ends_the_turn(state, marker, space)):
-            yield from drop_the_rest(state)
-            return ""
-        sink(marker + space)
-    return marker
+        if fence:
+            self._closes = yield from self._fence_closes(fence)
+        else:
+            self._closes = yield from self._mark_closes(mark)
+        self._looked_until = cursor.position
+        cursor.rewind()
+        return self._closes
+
+    def _fence_closes(self, fence: str) -> Step[bool]:
+        cursor = self._cursor
+        while (yield from cursor.stream_until((fence,), drop)):
+            yield from cursor.read_while(_BLANKS)
+            if (yield from cursor.at_end()) or (yield from cursor.peek(("\n", *self._turn_markers()))):
+                return True
+        return False
+
+    def _mark_closes(self, mark: str) -> Step[bool]:
+        """Whether the next such mark is on this line, and looks like the end of a quotation and not like a start."""
+        cursor = self._cursor
+        start = cursor.position
+        escaped_mark = "\\" + mark
+        stops: tuple[str, ...] = (mark, escaped_mark)
+        if not (self._in_answer and len(mark) == 3):
+            stops += ("\n",)
+        found = escaped_mark
+        while found == escaped_mark:
+            found = yield from cursor.stream_until(stops, drop)
+        if found != mark:
+            return False
+        quoted = cursor.text_since(start).removesuffix(mark)
+        if not quoted or len(mark) == 3:
+            return True
+        following = yield from cursor.characters(1)
+        if following in _LINE_ENDS:
+            return True
+        return not quoted[-1].isspace() and following in _AFTER_QUOTATION
+
+    def _turn_markers(self) -> tuple[str, ...]:
+        format = self._state.format
+        if format.channels:
+            return format.end + format.channels.close
+        return format.end + format.answer.close
+
+    def _ends_turn(self, marker: str, space: str) -> Step[bool]:
+        """Whether an end token was meant as one, although `space` and more text follow it."""
+        output = self._state.output
+        if output.is_after_call:
+            return True
+        if self.quotes.is_open() or output.has_mentions:
+            return False
+        before = self.quotes.line()[-1:]
+        ends_line = "\n" in space
+        if before.isspace() and not ends_line:
+            return False
+        could_be_html = marker.startswith("</")
+        ends_text = before in _SENTENCE_ENDS or (ends_line and before.isalnum())
+        if ends_text and not could_be_html:
+            return True
+        self._cursor.record()
+        token_follows = yield from self._takes_token(_SPECIAL_TOKENS if could_be_html else ("<",))
+        self._cursor.rewind()
+        return token_follows
+
+    def _takes_token(self, starts: tuple[str, ...]) -> Step[bool]:
+        """Whether something like a special token comes next, as at the start of another turn."""
+        cursor = self._cursor
+        start = yield from cursor.take((*starts, *self._state.format.end, "["))
+        if start != "[":
+            return bool(start)
+        return len((yield from cursor.read_while(_CAPITALS))) > 3 and bool((yield from cursor.take(("]",))))
 
 
 def drop_the_rest(state: ReaderState) -> Step[None]:
     """Consumes all that the model wrote after it had ended its turn."""
     state.recovered(Slip.TEXT_AFTER_END)
-    yield from state.cursor.stream_until((), lambda _: None)
-
-
-def _ends_the_turn(state: ReaderState, marker: str, space: str) -> Step[bool]:
-    """Whether an end token was meant as one, although `space` and more text follow it."""
-    output = state.output
-    if output.is_after_call:
-        return True
-    before, ends_line = output.fences.line()[-1:], "\n" in space
-    is_attached = bool(before.strip()) and before not in "\"'(`"
-    if output.fences.inside() or (before and not is_attached and not ends_line):
-        return False
-    could_be_html = marker.startswith("</")
-    if is_attached and (ends_line or before in _SENTENCE_ENDS) and not could_be_html:
-        return True
-    state.cursor.record()
-    token_follows = yield from _takes_token(state, _SPECIAL_TOKENS if could_be_html else ("<",))
-    state.cursor.rewind()
-    return token_follows
-
-
-def _takes_token(state: ReaderState, starts: tuple[str, ...]) -> Step[bool]:
-    """Whether something like a special token comes next, as at the start of another turn."""
-    cursor = state.cursor
-    if (start := (yield from cursor.take((*starts, *state.format.end, "[")))) != "[":
-        return bool(start)
-    return len((yield from cursor.read_while(_CAPITALS))) > 3 and bool((yield from cursor.take(("]",))))
+    yield from state.cursor.stream_until((), drop)

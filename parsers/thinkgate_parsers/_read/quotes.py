@@ -1,29 +1,68 @@
-"""Knows whether the answer so far ends inside Markdown code, where a call is only an example."""
+"""Knows whether a text so far ends inside a quotation, where a marker is only mentioned and a call is an example.
+
+A quotation is a Markdown fence, a code span, an indented line, or a string in quotation marks.
+"""
 
 import re
 
-_OPENING = re.compile(r"\s*(?:(?:[-*+>]|\d+[.)])\s+)*(?:(`{3,})[^`]*|(~{3,})[^~]*)")
+_FENCE = re.compile(r"\s*(?:(?:[-*+>#]|//[/!]?|\d+[.)])\s+)*(?:(`{3,})[^`]*|(~{3,})[^~]*)")
 _LINE_ENDS = 64  # only the two ends of a line can open or close a fence
+_MOST_UNSEEN = 256  # pieces
+_INDENT = ("    ", "\t")
+_SPECIAL_TOKEN = re.compile(r"<[|\uff5c]\w")
+
+_MARK = re.compile(r"""\\["'\\]|`+|\"{3}|'{3}|["'“”]""")
+_LONG_QUOTES = ('"""', "'''")  # the only marks that go on past the end of their line
+_OPENING_MARKS = ('"', "'", "“")
+_CLOSING_MARKS = {"“": "”"}
+# After a word, a mark is an apostrophe or an inch sign. A string's prefix, as in f"...", is no word.
+_WORD_BEFORE = re.compile(r"(?:\w{2}|[^\Wfrb])\Z", re.ASCII)
 
 
-class CodeFences:
-    """The state of the Markdown code fences and backticks in the answer so far."""
+class Quotes:
+    """The quotations that are open at the end of a text."""
 
-    __slots__ = ("_fence", "_line", "_ticks", "_unseen", "add")
+    __slots__ = ("_fence", "_line", "_mark", "_names_token", "_unseen")
 
     def __init__(self) -> None:
         self._unseen: list[str] = []
-        self.add = self._unseen.append  # text is looked at only when a marker raises the question
-        self._fence = self._line = ""
-        self._ticks = 0
+        self.reset()
 
-    def inside(self) -> bool:
-        """True in a fenced block, and right after an opening backtick."""
-        return self.in_block() or (not self._fence and self._ticks % 2 == 1 and self._line.endswith("`"))
+    def add(self, text: str) -> None:
+        """Takes the next piece. It is looked at when a marker raises the question, or when many have piled up."""
+        self._unseen.append(text)
+        if len(self._unseen) > _MOST_UNSEEN:
+            lines, newline, rest = "".join(self._unseen).rpartition("\n")
+            self._read(lines + newline)  # whole lines only, since a run of backticks may go on in the next piece
+            self._unseen = [rest]
 
-    def in_block(self) -> bool:
+    def reset(self) -> None:
+        """Forgets the text so far. No quotation goes on across a call."""
+        self._unseen.clear()
+        self._fence = ""  # as of the start of the line
+        self._mark = ""
+        self._line = ""
+        self._names_token = False
+
+    def fence(self) -> str:
+        """The fence that would close the open block of code, if there is one."""
         self._catch_up()
-        return bool(self._fence_after_line())
+        return self._fence_after_line()
+
+    def mark(self) -> str:
+        """The backticks or quotation marks that would close the open quotation, if there is one outside a fence."""
+        if self.fence():
+            return ""
+        return self._mark
+
+    def is_open(self) -> bool:
+        """Whether any kind of quotation is open. It may yet turn out never to close."""
+        return bool(self.fence() or self._mark or self._line.startswith(_INDENT))
+
+    def names_token(self) -> bool:
+        """Whether the text holds what looks like a special token of any model's, as a transcript does."""
+        self._catch_up()
+        return self._names_token
 
     def line(self) -> str:
         """The line so far. The middle of a long one is left out."""
@@ -31,16 +70,46 @@ class CodeFences:
         return self._line
 
     def _catch_up(self) -> None:
-        for number, part in enumerate("".join(self._unseen).split("\n")):
-            if number:
-                self._fence, self._line, self._ticks = self._fence_after_line(), "", 0
-            line = self._line + part
-            self._line = line if len(line) <= 2 * _LINE_ENDS else line[:_LINE_ENDS] + line[-_LINE_ENDS:]
-            self._ticks += part.count("`")
+        self._read("".join(self._unseen))
         self._unseen.clear()
+
+    def _read(self, text: str) -> None:
+        self._names_token |= bool(_SPECIAL_TOKEN.search(text))
+        for number, part in enumerate(text.split("\n")):
+            if number:
+                self._end_line()
+            if not self._fence:
+                self._follow_marks(part)
+            self._line += part
+            if len(self._line) > 2 * _LINE_ENDS:
+                self._line = self._line[:_LINE_ENDS] + self._line[-_LINE_ENDS:]
+
+    def _end_line(self) -> None:
+        self._fence = self._fence_after_line()
+        self._line = ""
+        if self._mark not in _LONG_QUOTES:
+            self._mark = ""
+
+    def _follow_marks(self, part: str) -> None:
+        context = self._line[-2:]
+        text = context + part
+        for found in _MARK.finditer(text, len(context)):
+            mark = found[0]
+            follows_word = _WORD_BEFORE.search(text, max(found.start() - 2, 0), found.start())
+            if self._mark:
+                is_apostrophe = mark == "'" and follows_word and text[found.end() : found.end() + 1].isalpha()
+                if mark == self._mark and not is_apostrophe:
+                    self._mark = ""
+            elif mark.startswith("`"):
+                self._mark = mark
+            elif mark.startswith(_OPENING_MARKS) and not follows_word:
+                self._mark = _CLOSING_MARKS.get(mark, mark)
 
     def _fence_after_line(self) -> str:
         if self._fence:
-            return "" if self._line.rstrip().endswith(self._fence) else self._fence
-        opening = _OPENING.fullmatch(self._line)
-        return opening[1] or opening[2] if opening else ""
+            is_closed = self._line.rstrip().endswith(self._fence)
+            return "" if is_closed else self._fence
+        opening = _FENCE.fullmatch(self._line)
+        if not opening:
+            return ""
+        return opening[1] or opening[2]

@@ -7,9 +7,14 @@ from enum import Enum, auto
 from .._events import Recovery, Slip
 from .._format.description import Format
 from .._format.thinking import Thinking
-from .cursor import SPACE, Cursor, Malformed, Step
+from .cursor import SPACE, Cursor, Malformed, Step, T
 from .output import Output
-from .spelling import Spelling, near_misses, spelling_of
+from .spelling import Spelling, clipped, near_misses, spelling_of
+from .wrapped import WrappedArguments
+
+
+class Doubtful(Exception):
+    """The call that is about to start may be an example. It has to be read again, as a draft."""
 
 
 class Point(Enum):
@@ -45,6 +50,7 @@ class ReaderState:
     only_offered: bool = False  # a call to any other tool is text
     in_draft_call: bool = False  # inside what may be a call, which counts only if it ends the turn
     in_prefill: bool = False  # the text is the client's, and must not be held back to come out later
+    written: range = range(0)  # the positions of the last text that the caller wrote for the model
     call_name: str = ""  # of the call being read, or of the one just before in its section
     recover: bool = True  # slips that have one possible reading are read
     in_list: bool = False  # the calls being read stand in brackets
@@ -75,14 +81,45 @@ class ReaderState:
         """
         if self.call_name:
             return self.recover and self.call_name in self.tools
-        is_awaited = Point.CALL in self.pause_at or Point.ARGUMENTS in self.pause_at
-        return self.recover and bool(self.tools) and not is_awaited
+        return self.recover and bool(self.tools) and not self.awaits_call
+
+    @property
+    def awaits_call(self) -> bool:
+        """Whether the caller waits to take a call over."""
+        return Point.CALL in self.pause_at or Point.ARGUMENTS in self.pause_at
+
+    @property
+    def is_written_by_caller(self) -> bool:
+        """Whether the text that comes next is the caller's, whose markers are always meant."""
+        return self.cursor.position in self.written
+
+    def start_call(self, name: str) -> None:
+        """Starts a call. One that follows text, and did not open as the format's calls do, is Doubtful."""
+        follows_text = not (self.output.has_no_text or self.format.channels)
+        if self.output.slips and follows_text and not (self.in_draft_call or self.in_prefill or self.awaits_call):
+            raise Doubtful
+        wrapped = None
+        if self.recover and name in self.tools and not self.in_prefill:
+            wrapped = WrappedArguments(self.tools[name])
+        self.output.calls.start(name, wrapped)
 
     def slip(self, kind: Slip) -> None:
         """Notes a slip in the call being read. Where none may be read, the call is malformed."""
         if not self.can_recover:
             raise Malformed
         self.output.slips.setdefault(kind, self.cursor.position)
+
+    def tolerate(self, kind: Slip) -> None:
+        """As `slip`, for one that leaves so little doubt that the tool need not be an offered one."""
+        if not self.recover:
+            raise Malformed
+        self.output.slips.setdefault(kind, self.cursor.position)
+
+    def tolerate_missing_closer(self, closers: tuple[str, ...]) -> None:
+        """Notes that the model left a closer out, unless it is an end token, or the caller wrote the reply's end."""
+        is_hidden = any(closer in self.format.end for closer in closers)
+        if closers and not is_hidden and self.cursor.position > self.written.stop:
+            self.tolerate(Slip.MISSING_CLOSER)
 
     def recovered(self, kind: Slip) -> None:
         """Reports a slip outside any call, which has taken effect at once."""
@@ -95,6 +132,12 @@ class ReaderState:
         self._spelling = self._spelling or spelling_of(self.format)
         return near_misses(markers, self._spelling, in_text)
 
+    def clipped(self, markers: tuple[str, ...]) -> tuple[str, ...]:
+        """What is read as one of these markers outside any call, although it lacks its last token."""
+        if not self.recover:
+            return ()
+        return clipped(markers)
+
     def take_loosely(self, markers: tuple[str, ...]) -> Step[str]:
         """As the cursor's `take_spaced`, but the marker may be misspelt."""
         cursor = self.cursor
@@ -104,18 +147,28 @@ class ReaderState:
             self.slip(Slip.MISSPELT_MARKER)
         return marker
 
-    def attempt(self, reader: Step[object], *, consume: bool = True) -> Step[bool]:
+    def attempt(self, reader: Step[object]) -> Step[bool]:
         """Whether a reader that emits nothing gives a true result. If not, all is as before. Needs a recording."""
-        position, name, slips = self.cursor.position, self.call_name, self.output.slips.copy()
-        try:
-            succeeded = bool((yield from reader))
-        except Malformed:
-            succeeded = False
-        if not (succeeded and consume):
-            self.cursor.back_to(position)
-            self.call_name, self.output.slips = name, slips
-        return succeeded
+        return bool((yield from self._try(reader, consume=True)))
 
     def sees(self, reader: Step[object]) -> Step[bool]:
         """As `attempt`, but it only looks ahead."""
-        return self.attempt(reader, consume=False)
+        return bool((yield from self._try(reader, consume=False)))
+
+    def look_ahead(self, reader: Step[T]) -> Step[T | None]:
+        """As `sees`, but it gives the reader's result, or None if the text is malformed."""
+        return self._try(reader, consume=False)
+
+    def _try(self, reader: Step[T], *, consume: bool) -> Step[T | None]:
+        position = self.cursor.position
+        name = self.call_name
+        slips = self.output.slips.copy()
+        try:
+            result = yield from reader
+        except Malformed:
+            result = None
+        if not (result and consume):
+            self.cursor.back_to(position)
+            self.call_name = name
+            self.output.slips = slips
+        return result

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
-from .._events import Recovery
+from .._events import Event, Recovery
 from .._format.thinking import Thinking
 from .parser import Parser
 from .state import Pause, Point
@@ -37,6 +37,12 @@ class SteerableParser(Parser):
     def prefill_in_pieces(self, pieces: Iterable[str]) -> None:
         """As `prefill`, for a caller that may want to give up between two pieces."""
         self._prefill(pieces)
+
+    def write(self, text: str) -> list[Event]:
+        """As `feed`, for text that the caller writes for the model. Its markers count even inside a quotation."""
+        start = self._cursor.position + self._cursor.unread
+        self._state.written = range(start, start + len(text))
+        return self.feed(text)
 
     def pause_at(self, points: Collection[Point]) -> None:
         """Makes the parser throw away what it was fed beyond the first of the points. `feed` goes on from there."""

@@ -4,7 +4,7 @@ import re
 from json.encoder import encode_basestring
 
 from .._format.description import JSON, PYTHON
-from .cursor import Sink
+from .cursor import Malformed, Sink
 from .literals import escaped, translate
 
 STRING = frozenset({"string"})
@@ -26,6 +26,10 @@ class TagValue:
         self._held: list[str] | None = []
         self._size = 0
         self._newline = ""
+
+    @property
+    def can_be_text(self) -> bool:
+        return "string" in self._types and not self._is_json
 
     def add_unless_layout(self, text: str) -> None:
         """As `add`, but a last newline waits. If the closer is missing, it only stands before the next tag."""
@@ -71,10 +75,16 @@ class TagValue:
         )
 
     def _converted(self, text: str) -> str:
-        """The value as JSON. Text that fits none of its types stays text, so that the client can say what is wrong."""
+        """The value as JSON. Text that fits none of its types stays text, so that the client can say what is wrong.
+
+        But a list or an object whose syntax is damaged is malformed, as it is in a call that is all JSON.
+        """
         guesses = text.strip().startswith("(") or (not self._declared and text.strip() == "None")
         value = None if guesses else translate(text, JSON) or translate(text, PYTHON)
         if value is None:
+            has_brackets = text.lstrip().startswith(("[", "{")) or text.rstrip().endswith(("]", "}"))
+            if has_brackets and not self.can_be_text and self._types & {"array", "object"}:
+                raise Malformed
             return encode_basestring(text)
         if self._is_json:
             return value

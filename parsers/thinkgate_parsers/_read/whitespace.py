@@ -11,16 +11,14 @@ _NEWLINES = "\r\n"
 class ReasoningTrimmer:
     """Emits reasoning without the newlines at the two ends of each block. One newline joins two blocks."""
 
-    __slots__ = ("_events", "_has_emitted", "_in_block", "_newlines", "last")
+    __slots__ = ("_events", "_has_emitted", "_in_block", "_newlines")
 
     def __init__(self, events: list[Event]) -> None:
         self._events = events
         self._newlines: list[str] = []  # dropped if the block ends next
         self._in_block = self._has_emitted = False
-        self.last = ""  # the latest fragment
 
     def add(self, text: str) -> None:
-        self.last = text
         if not self._in_block:
             if not (text := text.lstrip(_NEWLINES)):
                 return

@@ -1,0 +1,390 @@
+"""Finds where a tag's value ends. Values are not escaped, so one may hold any marker, and even whole calls.
+
+Theory of operation
+-------------------
+Tags inside the value are counted as brackets are. Three readings of the text are possible, in this order of rank.
+
+1. Balanced: the value ends at a closer that no tag inside it has opened, and that the next tag follows. Nearly every
+   value ends so, at the first marker in it.
+2. Mended: the value's closer, or the tag after it, is missing or misspelt, and all else shows that the value is over.
+3. Literal: the value mentions an opener and never closes it, so its own closer only seems to belong to that mention.
+
+The second and the third hold only if the first never comes, and that is not known before the end of the turn. So the
+value streams up to the first place where it might end, and waits from there. If a reading leaves a doubt about what
+the model meant, the call is malformed: a value that is cut short would pass for a whole one.
+
+Example
+-------
+`<P a>` and `</P>` stand for an argument's tags, and `</F>` for the call's closer. The tool has parameters a and b.
+
+    <P a>x<P b>y</P>z</P></F>       balanced   a is "x<P b>y</P>z"
+    <P a>x<P b>y</P></F>            mended     a is "x", and b is "y"
+    <P a>x<P b>y</P><P b>z</P></F>  literal    a is "x<P b>y", since b is given later
+    <P a>x</P></P></F>              malformed  the closer may be part of a, or written twice
+"""
+
+import re
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from .._events import Slip
+from .._format.description import KEY, Tags, stripped
+from .boundaries import Boundaries
+from .cursor import SPACE, Malformed, Step, drop
+from .spelling import is_tag, nearly_starts_with
+from .state import ReaderState
+from .tag_keys import TagKeyReader
+from .values import TagValue
+
+_ATTRIBUTE = re.compile(r"""(?: \w+="|=)\Z""")  # what follows the element's name in an opener
+_CLOSING_TAG = re.compile(r"</([^<>\s]*)>?\s*\Z")
+_QUOTATION_MARKS = ("`", '"', "'")
+_CONTEXT = 120  # characters; more than any marker has
+
+
+class Follower(Enum):
+    """What comes after a closer."""
+
+    ARGUMENT = auto()
+    CALL_CLOSER = auto()
+    MARKUP = auto()  # some other tag, or a new line
+    PROSE = auto()
+
+
+class End(Struct, frozen=True):
+    """A place where the value may end."""
+
+    text_end: int
+    resume_at: int  # past the closer, if there is one
+    slip: Slip | None = None  # in the closer; one in the tag after it is noted when that is read
+    key: str = ""  # of the argument that would come next
+    is_certain: bool = True  # otherwise the text before it has two readings
+
+
+class Opening(Struct, frozen=True):
+    """A tag inside the value that has not been closed."""
+
+    key: str = ""  # unless it is only a part of a tag
+    is_in_example: bool = False  # it stands where a call has its tags: after a head, or after another argument
+
+
+class ValueEndReader:
+    """The reader of one value's text, through its closer. `outer` are the closers of what holds the value."""
+
+    def __init__(
+        self,
+        state: ReaderState,
+        tags: Tags,
+        boundaries: Boundaries,
+        keys: TagKeyReader,
+        value: TagValue,
+        closer: str,
+        outer: tuple[str, ...],
+    ) -> None:
+        self._state = state
+        self._cursor = state.cursor
+        self._tags = tags
+        self._boundaries = boundaries
+        self._keys = keys
+        self._value = value
+        self._opener = tags.open.strip()
+        self._closer = closer
+        self._outer = outer
+        self._start = state.cursor.position
+
+        self._open: list[Opening] = []
+        self._open_in_examples = 0
+        self._next_opening = Opening()  # a key that has come, where it is a marker after the key that opens a value
+        self._head_end: int | None = None  # of an example call, until its first tag has come
+        self._has_markup = False
+        self._has_stray_closer = False
+
+        self._held_from: int | None = None  # the first place where the value may end
+        self._mended: End | None = None
+        self._literal: End | None = None
+        self._has_two_readings = False  # if it is read as balanced
+        self._later_keys: set[str] = set()  # given after the mended end, in what would be the same call
+        self._has_left_call = False
+
+    def read(self) -> Step[None]:
+        closers = (self._tags.padding + self._closer, self._closer)
+        misspelt_closers = self._misspelt_closers()
+        openers = (self._opener, *self._state.misspellings((self._opener,), in_text=True))
+        partial_openers = self._partial_openers()
+        call_openers = self._boundaries.call_openers
+        markers = (*closers, *misspelt_closers, *openers, *partial_openers, *call_openers, self._outer[0])
+        while True:
+            sink = self._value.add_unless_layout if self._held_from is None else drop
+            marker = yield from self._cursor.stream_before(markers, sink)
+            if not marker:
+                self._end_unbalanced()
+                return
+            if marker in closers:
+                if (yield from self._at_closer(marker)):
+                    return
+            else:
+                if marker in misspelt_closers or marker == self._outer[0]:
+                    yield from self._note_lost_closer(marker)
+                if marker in call_openers:
+                    yield from self._at_call_opener()
+                elif marker.startswith(openers):
+                    yield from self._at_opener()
+                elif marker in partial_openers:
+                    self._push(self._next_opening)
+                yield from self._cursor.take((marker,))
+            if self._held_from is None:
+                self._value.add_unless_layout(marker)
+
+    def _misspelt_closers(self) -> tuple[str, ...]:
+        misspelt = self._state.misspellings((self._closer,), in_text=True)
+        if not self._tags.padding:
+            return misspelt
+        return misspelt + tuple(self._tags.padding + marker for marker in misspelt)
+
+    def _partial_openers(self) -> tuple[str, ...]:
+        """What the closer would close besides an argument's whole opening: `<arg_value>`, or a bare `<parameter>`."""
+        if self._tags.value_open:
+            return stripped(self._tags.value_open)
+        element = _ATTRIBUTE.sub("", self._opener)
+        if element == self._opener:
+            return ()
+        return (element + ">", element + " ")
+
+    # The markers inside the value
+
+    def _at_opener(self) -> Step[None]:
+        cursor = self._cursor
+        position = cursor.position
+        key = yield from self._keys.next_key()
+        follows_head = self._head_end is not None and not cursor.text_since(self._head_end).strip()
+        self._head_end = None
+        is_in_example = follows_head or self._follows_closer(position)
+        if key and not self._has_markup:
+            self._note_unclosed_before(key, position)
+        is_in_example = is_in_example and bool(key) and not (yield from self._state.sees(self._ends_quotation()))
+        opening = Opening(key, is_in_example)
+        if self._tags.value_open:
+            self._next_opening = opening
+        elif self._tags.close.replace(KEY, key).strip() == self._closer:
+            self._push(opening)
+
+    def _ends_quotation(self) -> Step[bool]:
+        """Whether a quotation mark follows the opening that comes next, which is then only the start of an example."""
+        yield from self._keys.opening()
+        return bool((yield from self._cursor.peek(_QUOTATION_MARKS)))
+
+    def _follows_closer(self, position: int) -> bool:
+        """Whether the closer of any value stands just before the position."""
+        closer = re.escape(self._tags.close.strip()).replace(re.escape(KEY), "[^<>]*")
+        return bool(re.search(rf"{closer}\s*\Z", self._text_before(position)))
+
+    def _at_call_opener(self) -> Step[None]:
+        head_end = yield from self._state.look_ahead(self._end_of_head())
+        if head_end:
+            self._head_end = head_end
+            self._has_markup = True
+
+    def _end_of_head(self) -> Step[int]:
+        if not (yield from self._boundaries.any_call_begins()):
+            raise Malformed
+        return self._cursor.position
+
+    def _push(self, opening: Opening) -> None:
+        self._open.append(opening)
+        self._next_opening = Opening()
+        self._open_in_examples += opening.is_in_example
+        self._has_markup = True
+
+    def _at_closer(self, marker: str) -> Step[bool]:
+        """Consumes a closer, and says whether the value has ended at it."""
+        cursor = self._cursor
+        text_end = cursor.position
+        yield from cursor.take((marker,))
+        end = End(text_end, cursor.position)
+        if self._open:
+            yield from self._close_inner(end)
+        elif (yield from self._is_balanced_end()):
+            is_second_end = self._mended is not None and self._mended.slip is None
+            if is_second_end or self._has_two_readings:
+                raise Malformed
+            self._finish(end)
+            return True
+        else:
+            yield from self._at_stray_closer(marker, end)
+        self._has_markup = True
+        return False
+
+    def _is_balanced_end(self) -> Step[bool]:
+        state = self._state
+        if (yield from state.sees(self._keys.is_at_tag(self._outer))):
+            return True
+        if not state.can_recover:
+            return False
+        if self._value.can_be_text:
+            return (yield from state.sees(self._keys.new_argument()))
+        return (yield from state.sees(self._keys.advances()))
+
+    def _close_inner(self, end: End) -> Step[None]:
+        """Notes a closer that a tag inside the value has opened. It is the value's own if that tag is a mention."""
+        opening = self._open.pop()
+        self._open_in_examples -= opening.is_in_example
+        follower, key = yield from self._follower()
+        if self._mended and not self._has_left_call:
+            self._later_keys.add(key)
+            self._has_left_call = follower is Follower.CALL_CLOSER
+        fits_call = follower is Follower.CALL_CLOSER or self._keys.is_new(key)
+        if opening.is_in_example:
+            # This may be a later value, which mentions a closer.
+            self._has_two_readings |= self._literal is not None and follower is Follower.PROSE
+            self._keys.note_swallowed(opening.key, if_required=True)
+        elif fits_call and not (self._literal or self._open_in_examples):
+            self._literal = End(end.text_end, end.resume_at, key=opening.key)
+            self._hold(end)
+
+    def _at_stray_closer(self, marker: str, end: End) -> Step[None]:
+        """Notes a closer that closes nothing, and that no tag follows. It is text, unless that tag is damaged."""
+        state = self._state
+        if self._keys.is_doubtful:
+            raise Malformed
+        self._has_stray_closer = True
+        if (yield from state.sees(self._is_mention(marker, end))):
+            return
+        if state.can_recover and not self._mended and (yield from state.sees(self._keys.advances())):
+            self._mended = end
+            self._hold(end)
+        elif (yield from state.sees(self._damaged_tag_follows())):
+            raise Malformed
+
+    def _is_mention(self, marker: str, end: End) -> Step[bool]:
+        """Whether a closer stands in quotes, or ends a value in a way that a closer written twice would not."""
+        cursor = self._cursor
+        before = self._text_before(end.text_end)[-1:]
+        if before in _QUOTATION_MARKS and (yield from cursor.peek((before,))):
+            return True
+        padding = self._tags.padding
+        if marker == self._closer and padding and (yield from cursor.peek((padding + self._closer,))):
+            return True
+        return before == " " and bool((yield from cursor.peek((self._closer,))))
+
+    def _damaged_tag_follows(self) -> Step[bool]:
+        cursor = self._cursor
+        tags = [tag for tag in (self._opener, *self._outer) if is_tag(tag)]
+        space = yield from cursor.read_while(SPACE)
+        text = yield from cursor.characters(max(map(len, tags), default=0) + 2)
+        if not space and text[1:].lstrip().startswith(tuple(tags)):
+            return True
+        return any(nearly_starts_with(text, tag) for tag in tags)
+
+    def _follower(self) -> Step[tuple[Follower, str]]:
+        """What comes next, and its key if it is an argument. Nothing is consumed."""
+        cursor = self._cursor
+        position = cursor.position
+        space = yield from cursor.read_while(SPACE)
+        key = ""
+        if (yield from cursor.peek(self._outer)):
+            follower = Follower.CALL_CLOSER
+        elif key := (yield from self._keys.next_key()):
+            follower = Follower.ARGUMENT
+        elif "\n" in space or (yield from cursor.peek(("<",))):
+            follower = Follower.MARKUP
+        else:
+            follower = Follower.PROSE
+        cursor.back_to(position)
+        return follower, key
+
+    # The places where a value that lost its closer would end
+
+    def _note_unclosed_before(self, key: str, position: int) -> None:
+        """Notes that the value may have run into the next argument."""
+        text = self._text_before(position)
+        _, newline, line = text.rpartition("\n")
+        begins_line = bool(newline) and not line
+        if not self._keys.is_new(key):
+            if begins_line and self._tags.unclosed == "line":
+                self._note_mended(End(position, position, Slip.MISSING_CLOSER, is_certain=False))
+            return
+        has_damaged_closer = self._ends_in_damaged_closer()
+        is_in_sentence = bool(line.strip()) and line.endswith((" ", "`"))
+        if has_damaged_closer or not is_in_sentence:
+            is_certain = not (has_damaged_closer or line.isspace() or line.endswith(_QUOTATION_MARKS))
+            self._note_mended(End(position, position, Slip.MISSING_CLOSER, key, is_certain))
+
+    def _note_lost_closer(self, marker: str) -> Step[None]:
+        """Notes that the value may end at a misspelt closer, or at the call's closer."""
+        cursor = self._cursor
+        position = cursor.position
+        if self._has_markup:
+            return
+        if marker == self._outer[0]:
+            if (yield from self._state.sees(self._call_ends())):
+                is_certain = not self._ends_in_damaged_closer()
+                self._note_mended(End(position, position, Slip.MISSING_CLOSER, is_certain=is_certain))
+            return
+        yield from cursor.take((marker,))
+        key = yield from self._keys.next_key()
+        if self._keys.is_new(key) or (yield from self._state.sees(self._call_ends())):
+            is_certain = not self._text_before(position).endswith(self._closer[0])  # that may belong to the closer
+            self._note_mended(End(position, cursor.position, Slip.MISSPELT_MARKER, key, is_certain))
+        cursor.back_to(position)
+
+    def _call_ends(self) -> Step[bool]:
+        if not (yield from self._state.take_loosely(self._outer[:1])):
+            return False
+        return (yield from self._boundaries.no_text_follows())
+
+    def _ends_in_damaged_closer(self) -> bool:
+        """Whether the text so far ends in what may have been meant as the closer: a near miss, or a foreign one."""
+        text = self._cursor.text_since(self._start)
+        tail = text[-_CONTEXT:].rstrip()
+        foreign = _CLOSING_TAG.search(tail)
+        if foreign and f"<{foreign[1]}" not in text:
+            return True
+        return is_tag(self._closer) and nearly_starts_with(tail[::-1], self._closer[::-1])
+
+    def _note_mended(self, end: End) -> None:
+        self._mended = end
+        self._has_markup = True
+        self._hold(end)
+
+    # The end
+
+    def _end_unbalanced(self) -> None:
+        """Chooses among the other readings, now that the turn is over."""
+        if self._cursor.truncated or self._cursor.has_reread_too_much:
+            raise Malformed
+        mended = self._mended
+        if mended and not (mended.key and mended.key in self._later_keys):
+            if not mended.is_certain:
+                raise Malformed
+            self._finish(mended)
+        elif self._literal:
+            if self._has_stray_closer:  # it may be the real one, with junk after it
+                self._keys.note_swallowed(self._literal.key)
+            self._finish(self._literal)
+        else:
+            raise Malformed
+        self._keys.is_doubtful = True
+
+    def _hold(self, end: End) -> None:
+        if self._held_from is None:
+            self._held_from = end.text_end
+
+    def _finish(self, end: End) -> None:
+        cursor = self._cursor
+        cursor.back_to(end.resume_at)
+        cursor.hit_eof = False
+        self._keys.last_value = range(self._start, end.text_end)
+        if self._held_from is not None and end.text_end > self._held_from:
+            self._value.add_unless_layout(cursor.text_since(self._held_from)[: end.text_end - self._held_from])
+        if end.slip is Slip.MISSING_CLOSER:
+            self._value.drop_layout()
+        if end.slip is Slip.MISSING_CLOSER and self._tags.unclosed != "never":
+            self._state.tolerate(end.slip)
+        elif end.slip:
+            self._state.slip(end.slip)
+
+    def _text_before(self, position: int) -> str:
+        """The last of the value's text before a position that the cursor has reached."""
+        start = max(self._start, position - _CONTEXT)
+        return self._cursor.text_since(start)[: position - start]
