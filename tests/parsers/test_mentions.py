@@ -139,3 +139,9 @@ def test_a_doubtful_call_that_is_cut_leaves_no_text():
 def test_reasoning_streams_on_after_a_quoted_closer():
     events = Parser("hermes", prompt="<think>", tools=[WEATHER]).feed("Strip `</think>` from it")
     assert events == [Reasoning("Strip `</think>` from it")]
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma4", "mistral"])
+def test_reasoning_streams_on_after_a_drafted_call(name):
+    text = f"Try {CALLS[name]} or rather not"
+    assert Parser(name, prompt=FORMATS[name].reasoning.open[0], tools=[WEATHER]).feed(text) == [Reasoning(text)]

@@ -475,9 +475,19 @@ def test_no_recovered_call_gets_past_a_pause(text, point):
 @pytest.mark.parametrize(
     ("name", "thought"), [("muse", " to=self<|message|>Why."), ("harmony", "<|channel|>analysis<|message|>Why.")]
 )
-def test_a_header_straight_after_a_thought_counts_if_its_call_ends_the_turn(name, thought):
-    assert recovered(thought + CALLS[name], name) == ("Why. ", "", [OSLO], {Slip.MISSING_CLOSER})
-    assert recovered(f"{thought}{CALLS[name]} Or not.", name) == (f"Why.{CALLS[name]} Or not.", "", [], set())
+def test_a_header_straight_after_a_message_counts_if_its_call_ends_the_turn(name, thought):
+    call = write_calls(FORMATS[name], [OSLO]).lstrip()
+    assert recovered(thought + call, name) == ("Why.", "", [OSLO], {Slip.MISSING_CLOSER})
+    assert recovered(f"{thought}{call} Or not.", name) == (f"Why.{call} Or not.", "", [], set())
+    answer = FORMATS[name].channels.answer_header + "So."
+    assert recovered(answer + call, name) == ("", "So.", [OSLO], {Slip.MISSING_CLOSER})
+
+
+@pytest.mark.parametrize("name", ["deepseek-v31", "deepseek-v4", "step3"])
+def test_several_calls_may_all_have_other_bars(name):
+    calls = [OSLO, ("clock", {}), OSLO]
+    text = write_calls(FORMATS[name], calls).replace("｜", "||")
+    assert recovered(text, name) == ("", "", calls, {Slip.MISSPELT_MARKER})
 
 
 @pytest.mark.parametrize("name", some_of(TAG_FORMATS))

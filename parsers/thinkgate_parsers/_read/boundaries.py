@@ -4,7 +4,7 @@ import re
 
 from .._events import Slip
 from .._format.description import NAME, stripped
-from .cursor import SPACE, Malformed, Step
+from .cursor import Malformed, Step
 from .head import HeadReader
 from .spelling import is_tag
 from .state import ReaderState
@@ -138,9 +138,8 @@ class Boundaries:
         return self._state.take_loosely(self.section_closers)
 
     def _next_call(self) -> Step[bool]:
-        yield from self._cursor.read_while(SPACE)
-        section = yield from self._cursor.take(self.section_openers)
-        call = yield from self._cursor.take_spaced(self.call_openers)
+        section = yield from self._state.take_loosely(self.section_openers)
+        call = yield from self._state.take_loosely(self.call_openers)
         if section and self._format.section.listed and (yield from self._cursor.peek(("[",))):
             return True
         return bool(section or call) and (yield from self.call_begins())

@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 
 from .._events import Slip
-from .._format.description import NAME, Channels
+from .._format.description import NAME, Channels, stripped
 from .._format.thinking import Thinking
 from .calls import CallReader
 from .cursor import SPACE, Step, drop
@@ -136,13 +136,13 @@ class ChannelReader:
         if not header.strip():
             return True
         if ending:
-            return header.lstrip().startswith(self._header_starts())
+            return header.lstrip().startswith((*self._header_starts(), *stripped(self._channels.tool)))
         return cursor.truncated and cursor.hit_eof and (len(header.split()) < 2 or "<" in header)
 
     def _header_starts(self) -> tuple[str, ...]:
         """The first words of the headers of an answer and of a call."""
         channels = self._channels
-        headers = (channels.answer_header, channels.call_header.partition(NAME)[0], channels.tool)
+        headers = (channels.answer_header, channels.call_header.partition(NAME)[0])
         return tuple(words[0] for words in map(_WORDS.findall, headers) if words)
 
     def _destination(self, header: str) -> tuple[Destination, str]:
@@ -193,9 +193,7 @@ class ChannelReader:
         channels = self._channels
         markers = channels.close
         if state.recover:
-            markers += (channels.start,)
-        if state.recover and field is self._reasoning:
-            markers += self._header_starts()
+            markers += (channels.start, *self._header_starts())
         while marker := (yield from field.stream_before(markers)):
             if not (yield from field.is_quoted(marker)):
                 cursor.record()
@@ -236,4 +234,4 @@ class ChannelReader:
         destination, name = self._destination(header + ending)
         if destination is Destination.CALLS:
             return self._state.can_recover and (yield from self._calls.ends_turn(name))
-        return header + ending == channels.answer_header.strip()
+        return field is self._reasoning and header + ending == channels.answer_header.strip()

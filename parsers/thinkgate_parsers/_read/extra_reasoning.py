@@ -3,6 +3,7 @@
 from .._events import Slip
 from .._format.description import stripped
 from .cursor import Step
+from .mentions import SENTENCE_ENDS
 from .spelling import is_tag
 from .state import ReaderState
 
@@ -15,6 +16,7 @@ class ExtraReasoningReader:
         pair = state.format.reasoning if state.recover else None
         self._openers = tuple(filter(is_tag, stripped(*pair.open))) if pair else ()
         self._closers = tuple(filter(is_tag, stripped(*pair.close))) if pair else ()
+        self._closers += state.clipped(self._closers)
         self._tried_until = 0  # no text is tried as a block twice, which keeps the time linear
         self.markers = self._openers + self._closers
 
@@ -30,12 +32,12 @@ class ExtraReasoningReader:
         if (yield from cursor.peek((" ", ",", ".", ":"))):
             cursor.rewind()  # a sentence that goes on after the marker
         elif marker in self._closers:
-            if output.has_no_text or (yield from self._ends_answer()):
+            if output.has_no_text or (not self._is_in_sentence() and (yield from self._ends_answer())):
                 self._accept(Slip.STRAY_MARKER)
             else:
                 cursor.rewind()
         elif not output.is_at_line_start:
-            if (yield from cursor.take_spaced(self._closers)) and (yield from self._ends_answer()):
+            if not self._is_in_sentence() and (yield from cursor.take_spaced(self._closers)):
                 self._accept(Slip.STRAY_MARKER)  # an empty block
             else:
                 cursor.rewind()
@@ -46,11 +48,15 @@ class ExtraReasoningReader:
             self._tried_until = cursor.position
             cursor.rewind()
 
+    def _is_in_sentence(self) -> bool:
+        """Whether a marker here would be the next word of a sentence."""
+        line = self._output.quotes.line()
+        return line.endswith((" ", "(", ":")) and not line.rstrip().endswith(SENTENCE_ENDS)
+
     def _ends_answer(self) -> Step[bool]:
-        """Whether the marker just read is no word of a sentence, and only calls or the end of the turn follow it."""
+        """Whether only calls or the end of the turn follow. It consumes the same closer written again."""
         state = self._state
-        if self._output.quotes.line().endswith((" ", "(", ":")):
-            return False
+        yield from self._cursor.take(self._closers)
         if (yield from state.sees(self._cursor.peek_spaced(state.format.openers))):
             return True
         return (yield from state.sees(state.has_stopped()))

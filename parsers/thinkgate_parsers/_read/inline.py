@@ -171,7 +171,7 @@ class InlineReader:
             yield from self._try_last_calls()
 
     def _plain_invoke_calls(self) -> Step[None]:
-        """Reads calls in plain `<invoke>` tags, which count if they begin a line and end the turn."""
-        if self._may_hold_a_call and self._output.is_at_line_start and not self._output.is_in_quotation:
+        """Reads calls in plain `<invoke>` tags, which count if they end the turn."""
+        if self._may_hold_a_call and not self._output.is_in_quotation:
             state = replace(self._state, format=invoke_format(self._format), _spelling=None)
             yield from self._try_last_calls(Slip.OTHER_NOTATION, reader=CallReader(state), drops_cut=True)

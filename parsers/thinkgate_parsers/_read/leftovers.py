@@ -32,14 +32,20 @@ class LeftoverReader:
         state = self._state
         if not self._format.may_end_early:
             return
+        if state.in_draft_call:  # any text after a draft undoes it, so only what could pass for stray closers matters
+            if (yield from state.sees(self._value_closer_follows())):
+                raise Malformed
+            return
         has_every_closer = Slip.MISSING_CLOSER not in state.output.slips
         if has_every_closer and (yield from state.sees(self._markup_follows())):
             return
+        if self._cursor.has_reread_too_much:
+            raise Malformed
         if self._format.call.close:
             has_leftover = yield from self._take_endings(state.call_name, stops_at_call=state.awaits_call)
         else:
             has_leftover = yield from state.attempt(self._take_rest_of_literal())
-        if has_leftover or self._cursor.has_reread_too_much:
+        if has_leftover:
             raise Malformed
 
     def skip_rest_of_failed(self, name: str) -> Step[None]:
@@ -103,6 +109,13 @@ class LeftoverReader:
         if not format.call.close and (yield from cursor.peek(boundaries.turn_closers)):
             return True
         return (yield from boundaries.any_call_begins())
+
+    def _value_closer_follows(self) -> Step[bool]:
+        tags = self._format.arguments.tagged
+        yield from self._cursor.take_spaced(self._boundaries.section_closers)
+        if tags is None or KEY in tags.close:
+            return False
+        return bool((yield from self._cursor.peek_spaced(stripped(tags.close))))
 
     def _ends_in_value(self, text: str) -> bool:
         tags = self._format.arguments.tagged

@@ -13,7 +13,7 @@ from .state import ReaderState
 
 _CAPITALS = re.compile(r"[A-Z_]*")
 _BLANKS = re.compile(r"[ \t\r]*")
-_SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
+SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
 _SPECIAL_TOKENS = ("<|", "<\uff5c")
 _LINE_ENDS = ("", "\r", "\n")
 _AFTER_QUOTATION = " \t.,;:!?)]}*"
@@ -135,7 +135,7 @@ class Mentions:
         if before.isspace() and not ends_line:
             return False
         could_be_html = marker.startswith("</")
-        ends_text = before in _SENTENCE_ENDS or (ends_line and before.isalnum())
+        ends_text = before in SENTENCE_ENDS or (ends_line and before.isalnum())
         if ends_text and not could_be_html:
             return True
         self._cursor.record()

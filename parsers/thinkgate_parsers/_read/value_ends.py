@@ -351,7 +351,7 @@ class ValueEndReader:
 
     def _end_unbalanced(self) -> None:
         """Chooses among the other readings, now that the turn is over."""
-        if self._cursor.truncated or self._cursor.has_reread_too_much:
+        if self._cursor.truncated:
             raise Malformed
         mended = self._mended
         if mended and not (mended.key and mended.key in self._later_keys):
@@ -367,6 +367,8 @@ class ValueEndReader:
         self._keys.is_doubtful = True
 
     def _hold(self, end: End) -> None:
+        if self._cursor.has_reread_too_much:
+            raise Malformed
         if self._held_from is None:
             self._held_from = end.text_end
 
