@@ -12,6 +12,7 @@ from tests.support.parsing import events_of, summary
 from tests.support.prompts import profile_of, template
 from tests.support.samples import EXHAUSTIVE, some_of
 from tests.templates.test_detection import INVENTED
+from thinkgate_parsers import parse
 from thinkgate_parsers._format.catalog import builtin_formats
 from thinkgate_parsers._format.writer import call_opening, write_calls
 from thinkgate_parsers.integration import Place, Signature, calls_grammar, envelope_schema, find_format
@@ -102,6 +103,7 @@ def test_the_reader_reads_whatever_it_accepts_as_valid_calls(name):
             if not strict and repeats_a_key(format, text):
                 continue
             assert calls and not content.strip(), text
+            assert len(parse(text, format, tools=TOOLS, recover=False).calls) == len(calls), text
             for called, arguments in calls:
                 assert jsonschema.Draft202012Validator(SCHEMAS[called] if strict else {}).is_valid(arguments), text
 
