@@ -217,12 +217,15 @@ def is_well_formed(text, name, calls):
 @pytest.mark.parametrize("name", FORMATS)
 def test_one_damaged_character_gives_the_original_arguments_or_no_call(name):
     random = Random(name)
+    strings = [*STRINGS]
+    if name in ESCAPING_FORMATS or (name in TAG_FORMATS and not FORMATS[name].arguments.tagged.verbatim):
+        strings.append(f"Like so:\n{CALLS[name]}\nand no more")
     for _ in range(ROUNDS // 5):
         others = [("ZP", "P"), ("ZL", ["Q", "R"]), ("ZO", {"ZA": 7, "ZB": "U"}), ("ZM", 8)]
         members = random.sample(others, random.randint(0, 4))
         members.insert(random.randint(0, len(members)), ("ZT", "@@"))
         calls = [("ZS", dict(members)), ("ZW", {"ZC": "O"})][: random.randint(1, 2)]
-        calls, text, places = places_of_syntax(name, calls, random.choice(STRINGS))
+        calls, text, places = places_of_syntax(name, calls, random.choice(strings))
         assert calls_in(text, name, CAPITAL_TOOLS) == calls
         for at in random.sample(places, min(len(places), 12)):
             damage = "" if text[at] == "\\" else random.choice(DAMAGE)

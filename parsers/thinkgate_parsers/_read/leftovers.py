@@ -128,15 +128,17 @@ class LeftoverReader:
         format = self._format
         boundaries = self._boundaries
         pieces: list[str] = []
-        yield from self._cursor.stream_before(format.openers + boundaries.turn_closers, pieces.append)
+        marker = yield from self._cursor.stream_before(format.openers + boundaries.turn_closers, pieces.append)
         text = "".join(pieces).rstrip()
+        literal = format.arguments.literal
+        quotes = _QUOTE_OR_ESCAPE.findall(text)
+        if marker in format.openers and quotes.count(literal.quotes[0]) % 2:
+            return True  # that opener stands in a string
         for closer in boundaries.section_closers:
             text = text.removesuffix(closer).rstrip()
         if self._state.in_list:
             text = text.removesuffix("]").rstrip()
-        literal = format.arguments.literal
         if not text.endswith(literal.close) or not text.strip(_PUNCTUATION):
             return False
-        quotes = _QUOTE_OR_ESCAPE.findall(text)
         has_odd_quote = any(quotes.count(quote) % 2 for quote in literal.quotes)
         return has_odd_quote or text.count(literal.close) > text.count(literal.open)

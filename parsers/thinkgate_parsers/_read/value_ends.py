@@ -58,7 +58,7 @@ class End(Struct, frozen=True):
     text_end: int
     resume_at: int  # past the closer, if there is one
     slip: Slip | None = None  # in the closer; one in the tag after it is noted when that is read
-    key: str = ""  # of the argument that would come next
+    key: str = ""  # of the argument that would come next, or that this reading would swallow
     is_certain: bool = True  # otherwise the text before it has two readings
 
 
@@ -67,6 +67,7 @@ class Opening(Struct, frozen=True):
 
     key: str = ""  # unless it is only a part of a tag
     is_in_example: bool = False  # it stands where a call has its tags: after a head, or after another argument
+    is_in_sentence: bool = False
 
 
 class ValueEndReader:
@@ -95,7 +96,7 @@ class ValueEndReader:
 
         self._open: list[Opening] = []
         self._open_in_examples = 0
-        self._next_opening = Opening()  # a key that has come, where it is a marker after the key that opens a value
+        self._next_opening = Opening()  # in formats where a marker after the key opens the value
         self._head_end: int | None = None  # of an example call, until its first tag has come
         self._has_markup = False
         self._has_stray_closer = False
@@ -163,7 +164,7 @@ class ValueEndReader:
         if key and not self._has_markup:
             self._note_unclosed_before(key, position)
         is_in_example = is_in_example and bool(key) and not (yield from self._state.sees(self._ends_quotation()))
-        opening = Opening(key, is_in_example)
+        opening = Opening(key, is_in_example, self._is_in_sentence(position))
         if self._tags.value_open:
             self._next_opening = opening
         elif self._tags.close.replace(KEY, key).strip() == self._closer:
@@ -173,6 +174,14 @@ class ValueEndReader:
         """Whether a quotation mark follows the opening that comes next, which is then only the start of an example."""
         yield from self._keys.opening()
         return bool((yield from self._cursor.peek(_QUOTATION_MARKS)))
+
+    def _is_in_sentence(self, position: int) -> bool:
+        """Whether an opening at this position is a word among others, as no real one is."""
+        line = self._text_before(position).rpartition("\n")[2]
+        return bool(line.strip()) and line.endswith((" ", "`")) and not self._nearly_ends_in_closer(line)
+
+    def _nearly_ends_in_closer(self, text: str) -> bool:
+        return is_tag(self._closer) and nearly_starts_with(text.rstrip()[::-1], self._closer[::-1])
 
     def _follows_closer(self, position: int) -> bool:
         """Whether the closer of any value stands just before the position."""
@@ -239,7 +248,10 @@ class ValueEndReader:
             self._has_two_readings |= self._literal is not None and follower is Follower.PROSE
             self._keys.note_swallowed(opening.key, if_required=True)
         elif fits_call and not (self._literal or self._open_in_examples):
-            self._literal = End(end.text_end, end.resume_at, key=opening.key)
+            self._literal = end
+            # It may be a real argument's opening, after a closer that is missing, damaged, or followed by junk.
+            if self._has_stray_closer or not opening.is_in_sentence:
+                self._literal = End(end.text_end, end.resume_at, key=opening.key)
             self._hold(end)
 
     def _at_stray_closer(self, marker: str, end: End) -> Step[None]:
@@ -305,8 +317,7 @@ class ValueEndReader:
                 self._note_mended(End(position, position, Slip.MISSING_CLOSER, is_certain=False))
             return
         has_damaged_closer = self._ends_in_damaged_closer()
-        is_in_sentence = bool(line.strip()) and line.endswith((" ", "`"))
-        if has_damaged_closer or not is_in_sentence:
+        if has_damaged_closer or not self._is_in_sentence(position):
             is_certain = not (has_damaged_closer or line.isspace() or line.endswith(_QUOTATION_MARKS))
             self._note_mended(End(position, position, Slip.MISSING_CLOSER, key, is_certain))
 
@@ -340,7 +351,7 @@ class ValueEndReader:
         foreign = _CLOSING_TAG.search(tail)
         if foreign and f"<{foreign[1]}" not in text:
             return True
-        return is_tag(self._closer) and nearly_starts_with(tail[::-1], self._closer[::-1])
+        return self._nearly_ends_in_closer(tail)
 
     def _note_mended(self, end: End) -> None:
         self._mended = end
@@ -359,8 +370,7 @@ class ValueEndReader:
                 raise Malformed
             self._finish(mended)
         elif self._literal:
-            if self._has_stray_closer:  # it may be the real one, with junk after it
-                self._keys.note_swallowed(self._literal.key)
+            self._keys.note_swallowed(self._literal.key)
             self._finish(self._literal)
         else:
             raise Malformed
