@@ -1,7 +1,5 @@
 """The notations that models know from other models' output, and fall into."""
 
-from functools import lru_cache
-
 from .._format.description import NAME, PYTHON, Arguments, Call, Format, Notation, Section, Tags, TypeLabel
 
 _PARENTHESES = {"open": "(", "close": ")", "assign": "=", "bare_keys": True}
@@ -22,7 +20,6 @@ _INVOKE_SECTION = Section(
 )
 
 
-@lru_cache(maxsize=64)
 def keyword_arguments(own: Notation) -> Notation:
     """Arguments in parentheses, as in `f(a=1)`. A model whose quotes are special tokens keeps those."""
     if own.escapes == "none":

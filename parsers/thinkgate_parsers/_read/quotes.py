@@ -70,8 +70,9 @@ class Quotes:
         return self._line
 
     def _catch_up(self) -> None:
-        self._read("".join(self._unseen))
-        self._unseen.clear()
+        if self._unseen:
+            self._read("".join(self._unseen))
+            self._unseen.clear()
 
     def _read(self, text: str) -> None:
         self._names_token |= bool(_SPECIAL_TOKEN.search(text))
