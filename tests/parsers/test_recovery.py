@@ -533,6 +533,12 @@ def test_the_commonest_slips_are_reported_and_need_recovery_too(name, text, kind
     assert recovered(text, name, recover=False)[2] == []
 
 
+@pytest.mark.parametrize("arguments", [f'"parameters": {ARGUMENTS}', f'"arguments": {json.dumps(ARGUMENTS)}'])
+def test_an_envelopes_commonest_slips_are_read_for_a_tool_that_was_not_offered(arguments):
+    text = f'<tool_call>{{"name": "weather", {arguments}}}</tool_call>'
+    assert recovered(text, "hermes", tools=[CLOCK])[2] == [OSLO]
+
+
 @pytest.mark.parametrize(("name", "text", "kind"), some_of(DAMAGED))
 def test_with_recovery_off_a_slip_in_a_call_never_passes_for_a_faultless_reply(name, text, kind):
     _, content, calls = summary(run([text], name, recover=False)[0])

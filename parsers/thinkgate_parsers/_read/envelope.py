@@ -30,7 +30,7 @@ class EnvelopeReader:
         self._name = ""
         self._held: str | None = None  # arguments that could not be streamed
         self._streamed: range | None = None  # where in the text the others stand
-        self._is_renamed = False  # the arguments stand under the usual key of other formats
+        self._tolerated: list[Slip] = []
         self._other_keys: set[str] = set()
         self.ends_with_arguments = False
 
@@ -48,8 +48,8 @@ class EnvelopeReader:
                 raise Malformed
             self._state.start_call(HeadReader(self._state).accept(self._name, marked=marked))
             self._state.output.calls.arguments((self._held or "{}")[:-1])
-        if self._is_renamed:
-            self._state.tolerate(Slip.OTHER_NOTATION)
+        for kind in self._tolerated:
+            self._state.tolerate(kind)
         return self._name
 
     def _member(self, marked: bool) -> Step[None]:
@@ -78,8 +78,14 @@ class EnvelopeReader:
         else:
             value = yield from self._value()
             if value.startswith('"'):
-                self._state.tolerate(Slip.WRAPPED_ARGUMENTS)
+                self._tolerate(Slip.WRAPPED_ARGUMENTS)
             self._held = _as_object(value)
+
+    def _tolerate(self, kind: Slip) -> None:
+        """Keeps a slip until the call has started. Noted any sooner, it would demand an offered tool."""
+        if not self._state.recover:
+            raise Malformed
+        self._tolerated.append(kind)
 
     @property
     def _has_arguments(self) -> bool:
@@ -91,9 +97,7 @@ class EnvelopeReader:
         if key in envelope.name + envelope.arguments:
             return key
         if key in _USUAL_ARGUMENT_KEYS and not self._has_arguments:
-            if not self._state.recover:
-                raise Malformed
-            self._is_renamed = True
+            self._tolerate(Slip.OTHER_NOTATION)
             return envelope.arguments[0]
         if not self._state.can_recover:
             return key
