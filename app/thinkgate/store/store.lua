@@ -50,7 +50,7 @@ end
 
 function records.oldest_of(owner)
   while true do
-    local entry = call('ZRANGEBYLEX', by_owner, '[' .. owner .. '\0', '(' .. owner .. '\1', 'LIMIT', 0, 1)[1]
+    local entry = first_entry_of(owner, by_owner)
     if not entry then return nil end
     local id = string.match(entry, '%Z+$')
     if call('ZSCORE', ages, id) then return id end

@@ -19,6 +19,11 @@ local function refund(owner, name, bytes)
   if call('SREM', counted, name) == 1 then call('ZINCRBY', holdings, 0 - bytes, owner) end
 end
 
+-- `by_owner` is sorted by text, and each entry begins with its owner and a NUL.
+local function first_entry_of(owner, by_owner)
+  return call('ZRANGEBYLEX', by_owner, '[' .. owner .. '\0', '(' .. owner .. '\1', 'LIMIT', 0, 1)[1]
+end
+
 local function is_too_large(max_bytes)
   return tonumber(call('GET', size) or 0) > tonumber(max_bytes)
 end

@@ -39,7 +39,7 @@ function records.expired(since)
 end
 
 function records.oldest_of(owner)
-  local entry = call('ZRANGEBYLEX', by_owner, '[' .. owner .. '\0', '(' .. owner .. '\1', 'LIMIT', 0, 1)[1]
+  local entry = first_entry_of(owner, by_owner)
   return entry and key_in(entry)
 end
 
