@@ -21,8 +21,8 @@ class CallReader:
         self._leftovers = LeftoverReader(state, self._boundaries)
         self._call_openers, self._section_closers = self._boundaries.call_openers, self._boundaries.section_closers
         self._drops_text = False  # in the section being read
-        self._is_wrapped = False  # that section has its opener
-        self._has_opener = False  # so has the call being read, or it needs none
+        self._has_section_opener = False
+        self._has_call_opener = False  # or the format has none
         self._is_between_calls = False
         self._failed_at = 0  # no text is read a third time, which keeps the time linear
 
@@ -96,7 +96,7 @@ class CallReader:
             output.calls.index = first_index
         return real
 
-    def ends_turn(self, name: str) -> Step[bool]:
+    def last_call_follows(self, name: str) -> Step[bool]:
         """Whether a whole call follows a header that gave its `name`, and ends the turn. It is for a look ahead."""
         state = self._state
         calls = self._output.calls
@@ -143,9 +143,9 @@ class CallReader:
         state, cursor, format, section = self._state, self._cursor, self._format, self._format.section
         state.call_name = ""
         state.opener_confirmed = False
-        self._has_opener = False
+        self._has_call_opener = False
         opener = yield from self._boundaries.take_opener(self._boundaries.section_openers)
-        self._is_wrapped = bool(opener)
+        self._has_section_opener = bool(opener)
         if marked and section.open and not opener:
             if section.optional or format.channels:
                 state.tolerate(Slip.MISSING_WRAPPER)
@@ -171,7 +171,7 @@ class CallReader:
             self._state.call_name = ""
             self._is_between_calls = False
             opened = bool((yield from self._boundaries.take_opener(self._call_openers)))
-            self._has_opener = opened or not self._call_openers
+            self._has_call_opener = opened or not self._call_openers
             yield from self._body_reader.read(marked=marked, opened=opened, name=name)
             yield from self._leftovers.confirm_end()
             if not self._state.recover:  # the call must then not be complete before its section is known to be
@@ -194,7 +194,9 @@ class CallReader:
         punctuation = yield from cursor.take_spaced((",", "]") if self._state.in_list else ())
         if self._state.in_list and not punctuation:
             missing = ("]",)
-        elif punctuation == "," or not self._is_wrapped or (yield from cursor.peek_spaced(self._section_closers)):
+        elif (
+            punctuation == "," or not self._has_section_opener or (yield from cursor.peek_spaced(self._section_closers))
+        ):
             return ()
         if (yield from self._state.sees(self._boundaries.any_call_begins())) or (cursor.hit_eof and cursor.truncated):
             return ()
@@ -224,7 +226,7 @@ class CallReader:
         return False
 
     def _note_unclosed_section(self) -> None:
-        if self._is_wrapped and self._state.can_recover:
+        if self._has_section_opener and self._state.can_recover:
             self._state.tolerate_missing_closer(self._section_closers)
             if not self._state.in_draft_call:
                 self._output.report_slips()
@@ -329,7 +331,7 @@ class CallReader:
             return False
         if state.call_name in state.tools:
             return True
-        return state.opener_confirmed and self._has_opener and not self._output.slips
+        return state.opener_confirmed and self._has_call_opener and not self._output.slips
 
     def _undo_slips(self) -> None:
         """Goes back to a failed call's first slip in a literal, since reading on may have run into the next call."""

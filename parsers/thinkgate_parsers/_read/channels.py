@@ -233,5 +233,5 @@ class ChannelReader:
             return ending in channels.body
         destination, name = self._destination(header + ending)
         if destination is Destination.CALLS:
-            return self._state.can_recover and (yield from self._calls.ends_turn(name))
+            return self._state.can_recover and (yield from self._calls.last_call_follows(name))
         return field is self._reasoning and header + ending == channels.answer_header.strip()

@@ -40,7 +40,7 @@ class EnvelopeReader:
         yield from self._member(marked)
         while (yield from self._next_member()):
             yield from self._member(marked)
-        if self._other_keys.intersection(ValueSchema(self._state.tools.get(self._name)).keys):
+        if self._other_keys and self._other_keys.intersection(ValueSchema(self._state.tools.get(self._name)).keys):
             raise Malformed  # an argument stands beside the arguments, and would be lost
         if self._streamed is None:
             # With no arguments, other members may be the arguments themselves, or those under a damaged key.

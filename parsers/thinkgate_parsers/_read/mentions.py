@@ -15,7 +15,7 @@ _CAPITALS = re.compile(r"[A-Z_]*")
 _BLANKS = re.compile(r"[ \t\r]*")
 SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
 _SPECIAL_TOKENS = ("<|", "<\uff5c")
-_LINE_ENDS = ("", "\r", "\n")
+_AT_END_OF_LINE = ("", "\r", "\n")
 _AFTER_QUOTATION = " \t.,;:!?)]}*"
 
 
@@ -113,7 +113,7 @@ class Mentions:
         if not quoted or len(mark) == 3:
             return True
         following = yield from cursor.characters(1)
-        if following in _LINE_ENDS:
+        if following in _AT_END_OF_LINE:
             return True
         return not quoted[-1].isspace() and following in _AFTER_QUOTATION
 
