@@ -7,11 +7,11 @@ import re
 
 from tests.support.gbnf import Gbnf
 from thinkgate.config.schema import ModelConfig, StoreConfig, TraceConfig
+from thinkgate.core.context import Owner
 from thinkgate.core.errors import ApiError
 from thinkgate.core.events import Finish, Usage
-from thinkgate.core.memory import Claim, MemoryBudget
-from thinkgate.core.owners import Owner
-from thinkgate.core.template_source import TemplateSource
+from thinkgate.core.limits import Claim, MemoryBudget
+from thinkgate.core.prompt import TemplateSource
 from thinkgate.dialects.base import Exchange, Incoming
 from thinkgate.dialects.chat.dialect import ChatDialect
 from thinkgate.dialects.messages.dialect import MessagesDialect

@@ -1,4 +1,4 @@
-from thinkgate.cli import main
+from .cli import main
 
 if __name__ == "__main__":  # a child process imports this file too
     main()

@@ -12,7 +12,7 @@ from tests.support.client import ask
 from tests.support.samples import tool
 from tests.support.servers import eventually
 from thinkgate.cli.logs import LogFormatter
-from thinkgate.core import isolation
+from thinkgate.core import limits
 
 LETTERS = r"^\p{L}+$"
 RECURSIVE = {"$schema": "https://json-schema.org/draft/2020-12/schema", "properties": {"child": {"$ref": "#"}}}
@@ -66,21 +66,21 @@ async def test_odd_schemas_are_applied_or_refused(client, engine, caplog):
     ids=["pattern", "key pattern", "recursion"],
 )
 async def test_an_endless_check_is_ended(client, engine, monkeypatch, schema, answer):
-    monkeypatch.setattr(isolation, "_SLOW_SECONDS", 0.1)
-    monkeypatch.setattr(isolation, "_QUICK_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "_SLOW_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "_QUICK_SECONDS", 0.1)
     assert await status_of(client, engine, schema, answer) == 400
 
 
 async def test_a_long_ordinary_schema_earns_the_time_to_check_it(client, engine, monkeypatch):
-    monkeypatch.setattr(isolation, "_SLOW_SECONDS", 0.001)
-    monkeypatch.setattr(isolation, "_QUICK_SECONDS", 0.001)
-    monkeypatch.setattr(isolation, "_SECONDS_PER_MB", 10_000)
+    monkeypatch.setattr(limits, "_SLOW_SECONDS", 0.001)
+    monkeypatch.setattr(limits, "_QUICK_SECONDS", 0.001)
+    monkeypatch.setattr(limits, "_SECONDS_PER_MB", 10_000)
     properties = {f"p{at}": {} for at in range(300)}
     assert await status_of(client, engine, {"properties": properties}, {"p0": "a"}) == 200
 
 
 async def test_a_check_ends_when_its_client_leaves(client, engine, monkeypatch):
-    monkeypatch.setattr(isolation, "_QUICK_SECONDS", 100)
+    monkeypatch.setattr(limits, "_QUICK_SECONDS", 100)
     before = set(psutil.Process().children())
     asking = asyncio.create_task(status_of(client, engine, *BACKTRACKING))
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support.client import ask
 from tests.support.samples import HELLO, WEATHER, tool
 from tests.support.servers import call
-from thinkgate.core import offload
+from thinkgate.core import limits
 from thinkgate.core.json import MAX_VALUES
 from thinkgate.pipeline.generation import Generation
 
@@ -59,7 +59,7 @@ async def test_a_continued_message_with_many_choices_is_read_off_the_loop(client
 
 
 async def test_a_request_that_is_too_slow_to_render_is_refused(slow_template, monkeypatch):
-    monkeypatch.setattr(offload, "_LANES", [lane._replace(seconds=0.02) for lane in offload._LANES])
+    monkeypatch.setattr(limits, "_LANES", [lane._replace(seconds=0.02) for lane in limits._LANES])
     with pytest.raises(openai.BadRequestError, match="Preparing this request takes more than"):
         await ask(slow_template, "chat", exchanges(500))
 

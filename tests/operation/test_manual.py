@@ -9,9 +9,8 @@ from tests.support.parsing import read
 from tests.support.samples import ROOT
 from thinkgate.config.schema import Config, Limits, ModelConfig, StoreConfig, Timeouts, TraceConfig
 from thinkgate.core.completion import EngineRequest
-from thinkgate.core.constraints import JsonSchema
 from thinkgate.core.prompt import Prompt, Rendered
-from thinkgate.core.sampling import Sampling
+from thinkgate.core.request import JsonSchema, Sampling
 from thinkgate.engines.listing import ListedModel
 
 

@@ -5,9 +5,8 @@ from msgspec.structs import replace
 
 from tests.support.gbnf import Gbnf
 from tests.support.samples import CLOCK, WEATHER
-from thinkgate.core.constraints import Grammar, JsonSchema
 from thinkgate.core.prompt import Generated, Prompt, Rendered
-from thinkgate.core.request import Tool
+from thinkgate.core.request import Grammar, JsonSchema, Tool
 from thinkgate.pipeline.phases import Goal, Outcome, Phase, PhaseEnd, Purpose
 from thinkgate.pipeline.planner import first_phase, next_phase
 from thinkgate_parsers.integration import Point, Progress, Thinking, find_format

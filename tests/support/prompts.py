@@ -3,7 +3,7 @@
 import json
 
 from thinkgate.config.schema import ModelConfig
-from thinkgate.core.template_source import TemplateSource
+from thinkgate.core.prompt import TemplateSource
 from thinkgate.dialects.chat.decode import ChatBody, decode
 from thinkgate.templates.probing import Prober
 from thinkgate.templates.profile import build_profile

@@ -7,7 +7,7 @@ import pytest
 from tests.support.prompts import past_call, profile_of, prompt_of, template
 from tests.support.samples import CHATML, HELLO, needs_shared, public_templates, tool
 from thinkgate.core.errors import ApiError, SetupError
-from thinkgate.core.template_source import TemplateSource
+from thinkgate.core.prompt import TemplateSource
 from thinkgate.templates.template import Template, TemplateRefusal
 
 LOOP = [

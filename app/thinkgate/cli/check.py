@@ -11,9 +11,8 @@ from thinkgate_parsers.integration import starting_mode
 from ..config.schema import EVERY_MODEL, Config, ModelConfig
 from ..core.errors import ApiError, SetupError
 from ..core.events import Raw, message_of
-from ..core.memory import Claim, MemoryBudget
-from ..core.request import Request, TextPart, ThinkingOptions, Tool, Turn
-from ..core.sampling import Sampling
+from ..core.limits import Claim, MemoryBudget
+from ..core.request import Request, Sampling, TextPart, ThinkingOptions, Tool, Turn
 from ..models.model import Model
 from ..models.registry import ModelRegistry
 from ..pipeline.generation import Generation

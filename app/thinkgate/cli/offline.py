@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..config.file import decode_saved
 from ..config.schema import EVERY_MODEL, Config, ModelConfig
 from ..core.errors import ApiError, SetupError
-from ..core.images import Image
 from ..core.json import Json
 from ..core.prompt import Prompt
-from ..core.request import Request
-from ..core.saved_text import decode_saved
+from ..core.request import Image, Request
 from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
 from ..dialects.guessing import CHAT, MESSAGES, route_of

@@ -5,6 +5,7 @@ Where there is no schema, a number is read as JSON and YAML 1.2 write it: `1e-5`
 """
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -16,9 +17,21 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..core.errors import SetupError
-from ..core.saved_text import decode_saved
-from ..core.template_source import is_hub_id
+from ..core.prompt import is_hub_id
 from .schema import MAPPING, WORD, Config
+
+# Reads the text of a file as editors and shells save it. Windows PowerShell's `>` writes UTF-16, for one.
+
+
+def decode_saved(data: bytes, name: str) -> str:
+    """The text without its byte order mark. `name` is the file's, for an error."""
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise SetupError(f"{name}, line {line}: this is not UTF-8; save it as UTF-8") from None
+
 
 Location = tuple[str | int, ...]
 

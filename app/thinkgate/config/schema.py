@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Dis
 from thinkgate_parsers import Format
 from thinkgate_parsers.integration import MarkerPair, format_name
 
-from ..core.sampling import SamplingFields
+from ..core.request import SamplingFields
 
 EngineKind = Literal["auto", "vllm", "lmdeploy", "trtllm", "llamacpp", "sglang", "transformers", "generic"]
 Seconds = Annotated[float, Field(gt=0)]

@@ -4,10 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .constraints import Constraint
 from .json import Json
 from .prompt import Prompt
-from .sampling import Sampling
+from .request import Constraint, Sampling
 
 
 class SentRequest(Struct):

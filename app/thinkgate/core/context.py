@@ -1,9 +1,32 @@
 """What ties an engine's requests to the client's request that caused them, in logs, traces and caches."""
 
+import hashlib
 import itertools
 import re
 import secrets
+from collections.abc import Iterable
 from contextvars import ContextVar
+
+from msgspec import Struct
+
+# Whom stored responses and traces belong to.
+
+
+class Owner(Struct, frozen=True):
+    """A key's name, or else a key that has none. With no keys at all, everyone is the one whose id is empty."""
+
+    id: str = ""
+    name: str = ""
+    former_ids: tuple[str, ...] = ()  # those that its keys would have with no name
+
+
+def id_of_key(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()[:32]
+
+
+def named_owner(name: str, key_ids: Iterable[str]) -> Owner:
+    return Owner(f"name-{id_of_key(name.encode())}", name, tuple(key_ids))
+
 
 _TRACEPARENT = re.compile(rb"[\da-f]{2}-[\da-f]{32}-[\da-f]{16}-[\da-f]{2}(-[!-~]{0,200})?")
 _current: ContextVar[tuple[bytes, bytes] | None] = ContextVar("request", default=None)

@@ -12,7 +12,7 @@ from thinkgate_parsers import Message, fold
 from .completion import TokenLogprob
 from .json import Json
 from .prompt import Prompt
-from .sampling import Sampling
+from .request import Sampling
 
 
 class Logprobs(Struct, frozen=True):

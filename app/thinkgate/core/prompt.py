@@ -1,8 +1,12 @@
 """A prompt: what an engine is asked to continue, in segments that say who wrote each part."""
 
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
 from msgspec import Struct, structs
 
-from .images import Image
+from .request import Image, Sampling
 
 _MOST_TOKENS_OF_AN_IMAGE = 2**15
 
@@ -72,3 +76,26 @@ class Prompt(Struct, frozen=True):
                 segments.append(type(last)(last.text[:-length]))
             length = max(length - len(last.text), 0)
         return structs.replace(self, segments=tuple(segments))
+
+
+# A chat template as it is shipped. Files, the Hugging Face hub and some engines can each supply one.
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?|\w[\w.-]*)(@\S+)?")
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateSource:
+    """A template's text, and the facts about its model that came with it."""
+
+    origin: str
+    text: str
+    tool_text: str = ""  # a second template, for requests with tools
+    tokens: Mapping[str, str] = field(default_factory=dict, hash=False)  # bos_token and the like
+    special_tokens: tuple[str, ...] = ()
+    sampling: Sampling = field(default_factory=Sampling)
+    context_size: int | None = None
+
+
+def is_hub_id(reference: str) -> bool:
+    """Whether a reference that is no file or folder can name a repository, as `owner/name:quantization@revision`."""
+    return bool(_HUB_ID.fullmatch(reference)) and not reference.lower().endswith((".jinja", ".json", ".gguf"))

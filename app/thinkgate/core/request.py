@@ -1,15 +1,114 @@
 """The one request that every dialect decodes to. Nothing after this point knows which API the client used."""
 
-from typing import Literal
+import re
+import secrets
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
+from pydantic import BaseModel, Field
 
 from thinkgate_parsers import ToolCall
 
-from .constraints import ClientGrammar, Regex
-from .images import Image
 from .json import Json
-from .sampling import Sampling
+
+# Sampling settings, which a request, the configuration and a model's own files may each give.
+
+
+class Sampling(Struct, frozen=True):
+    """How to pick each token. A setting that is None is left to the engine."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: dict[str, float] | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The settings that are not None, by name."""
+        return {name: value for name, value in structs.asdict(self).items() if value is not None}
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        return self if defaults == _UNSET else structs.replace(defaults, **self.given())
+
+
+_UNSET = Sampling()
+
+
+class SamplingFields(BaseModel):
+    """The settings as users write them, with their bounds. A request's body and config.yaml share these."""
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, gt=0, le=100)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+
+    def as_sampling(self) -> Sampling:
+        """Also takes `seed` and `logit_bias` from a subclass that has them."""
+        return Sampling(*map(vars(self).get, Sampling.__struct_fields__))
+
+
+# What an engine can be told to hold its output to. Each engine lists the kinds that it takes, and spells them.
+
+
+@dataclass(frozen=True, slots=True)
+class JsonSchema:
+    """The output is one JSON value that fits the schema."""
+
+    schema: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """The output is a text that the grammar accepts."""
+
+    gbnf: str
+
+
+@dataclass(frozen=True, slots=True)
+class ClientGrammar(Grammar):
+    """A grammar that a client wrote. The gateway cannot check a reply against it, so it is never left out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Regex:
+    """The output is a text that a client's regular expression matches whole. It is never left out either."""
+
+    pattern: str
+
+
+Constraint = JsonSchema | Grammar | Regex
+
+
+# An image that has been checked, and the mark that holds its place in a text.
+
+# Letters and digits pass through any template unchanged, and a client cannot guess these.
+IMAGE_MARK = f"zqimage{secrets.token_hex(8)}z"
+NUMBERED_MARK = re.compile(f"{IMAGE_MARK}([0-9]+)z")
+
+
+class Image(Struct, frozen=True):
+    """An image whose type was read from its bytes, and which the gateway has encoded itself."""
+
+    media_type: str
+    base64: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
+
+
+def numbered_mark(number: int) -> str:
+    """Stands for one of a request's images, whose order may change while the conversation is adapted."""
+    return f"{IMAGE_MARK}{number}z"
+
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

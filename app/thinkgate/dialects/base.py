@@ -7,11 +7,11 @@ from typing import ClassVar, Literal
 from msgspec import Struct
 from pydantic import BaseModel
 
+from ..core.context import Owner
 from ..core.errors import ApiError
 from ..core.events import Event, Preparation, Usage
 from ..core.json import Json
-from ..core.memory import Claim
-from ..core.owners import Owner
+from ..core.limits import Claim
 from ..core.request import Request
 
 

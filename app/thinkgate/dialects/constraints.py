@@ -7,10 +7,9 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from thinkgate_parsers.integration import choice_grammar
 
-from ..core.constraints import ClientGrammar, Regex
 from ..core.errors import bad_request, unsupported
 from ..core.json import Json
-from ..core.request import AnswerGrammar, AnswerSchema
+from ..core.request import AnswerGrammar, AnswerSchema, ClientGrammar, Regex
 from .bodies import Entries, Options, read_json, without_nulls
 
 Binding = AnswerSchema | AnswerGrammar

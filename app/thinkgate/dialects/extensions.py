@@ -6,9 +6,8 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from ..core.errors import bad_request
 from ..core.json import Json
-from ..core.offload import offload
-from ..core.request import Effort, Request, ThinkingOptions, Tool, ToolChoice, Turn
-from ..core.sampling import SamplingFields
+from ..core.limits import offload
+from ..core.request import Effort, Request, SamplingFields, ThinkingOptions, Tool, ToolChoice, Turn
 from .base import Incoming
 from .bodies import NO_MEMBERS, Entries, Options, read_counted, validated
 from .constraints import Binding, ConstraintFields

@@ -3,7 +3,7 @@
 import msgspec
 from pydantic import BaseModel, Field
 
-from ..core.offload import offload
+from ..core.limits import offload
 from ..store.responses import Store
 from ..store.traces import with_request
 from .base import Incoming, Route

@@ -10,15 +10,12 @@ from typing import ClassVar
 from msgspec.structs import replace
 
 from ..core.completion import Delta, EngineRequest
-from ..core.constraints import Constraint, Grammar
 from ..core.context import cache_scope
 from ..core.errors import OVERFLOW, ApiError, PromptTooLong, unsupported
 from ..core.json import Json
-from ..core.offload import offload
-from ..core.prompt import Prompt, Rendered
-from ..core.request import Request
-from ..core.sampling import Sampling
-from ..core.template_source import TemplateSource
+from ..core.limits import offload
+from ..core.prompt import Prompt, Rendered, TemplateSource
+from ..core.request import Constraint, Grammar, Request, Sampling
 from .cache_salts import hide_cached_tokens, salt_fields
 from .completions import CompletionsDecoder
 from .http.client import EngineClient, StreamRequest

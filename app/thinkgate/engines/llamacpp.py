@@ -10,14 +10,11 @@ from msgspec import Struct, structs
 from thinkgate_parsers.integration import json_grammar
 
 from ..core.completion import Delta, EngineRequest, TokenCounts
-from ..core.constraints import Grammar, JsonSchema
 from ..core.errors import unsupported
-from ..core.images import IMAGE_MARK
-from ..core.isolation import isolated
 from ..core.json import Json
-from ..core.prompt import Prompt
-from ..core.sampling import Sampling
-from ..core.template_source import TemplateSource
+from ..core.limits import isolated
+from ..core.prompt import Prompt, TemplateSource
+from ..core.request import IMAGE_MARK, Grammar, JsonSchema, Sampling
 from .base import ALL_SAMPLING, Engine, EngineCapabilities
 from .http import failures
 from .http.client import StreamRequest

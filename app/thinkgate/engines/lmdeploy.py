@@ -11,12 +11,10 @@ from dataclasses import replace
 from msgspec import structs
 
 from ..core.completion import EngineRequest
-from ..core.constraints import JsonSchema, Regex
 from ..core.errors import ApiError, unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
-from ..core.request import Request
-from ..core.sampling import Sampling
+from ..core.request import JsonSchema, Regex, Request, Sampling
 from .base import KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities
 from .chat_route import CHAT, ChatDecoder
 from .generate_route import GENERATE, GenerateDecoder

@@ -7,8 +7,8 @@ some releases refuse where others lower it, and a constraint that the engine can
 from msgspec.structs import replace
 
 from ..core.completion import EngineRequest
-from ..core.constraints import Grammar, JsonSchema
 from ..core.errors import OVERFLOW, ApiError
+from ..core.request import Grammar, JsonSchema
 from .http import failures
 from .schemas import loosenings
 

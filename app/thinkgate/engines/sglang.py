@@ -5,12 +5,10 @@ from contextlib import suppress
 import msgspec
 
 from ..core.completion import EngineRequest
-from ..core.constraints import Grammar, JsonSchema, Regex
 from ..core.errors import unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt
-from ..core.request import Request
-from ..core.sampling import Sampling
+from ..core.request import Grammar, JsonSchema, Regex, Request, Sampling
 from .base import ALL_SAMPLING, Engine, EngineCapabilities, running_usage
 from .generate_route import GENERATE, GenerateDecoder
 from .http import failures

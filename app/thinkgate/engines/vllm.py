@@ -4,11 +4,10 @@ from collections.abc import AsyncGenerator
 from msgspec import structs
 
 from ..core.completion import Delta, EngineRequest
-from ..core.constraints import Grammar, JsonSchema, Regex
 from ..core.errors import unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
-from ..core.sampling import Sampling
+from ..core.request import Grammar, JsonSchema, Regex, Sampling
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
 from .chat_route import CHAT, ChatDecoder, ImagesThroughChat
 from .http.client import StreamRequest

@@ -4,7 +4,7 @@ import base64
 import re
 
 from ..config.schema import MB
-from ..core.images import Image
+from ..core.request import Image
 
 _SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),

@@ -13,7 +13,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx
 
-from ..core.memory import Claim
+from ..core.limits import Claim
 from .decoding import UnusableMedia, too_large
 
 FETCH_SECONDS = 20.0  # for all of a request's images together

@@ -9,10 +9,8 @@ from thinkgate_parsers.integration import MARKER, Thinking, starting_mode
 
 from ..config.schema import ModelConfig
 from ..core.errors import SetupError, unsupported
-from ..core.images import IMAGE_MARK
-from ..core.prompt import Prompt
-from ..core.sampling import Sampling
-from ..core.template_source import TemplateSource
+from ..core.prompt import Prompt, TemplateSource
+from ..core.request import IMAGE_MARK, Sampling
 from ..engines.base import Engine
 from ..templates.images import ImageStyle
 from ..templates.profile import TemplateProfile, build_profile

@@ -3,8 +3,7 @@
 import logging
 import time
 
-from ..core.images import Image
-from ..core.request import Request, TextPart, Turn
+from ..core.request import Image, Request, TextPart, Turn
 from ..engines.base import Engine
 from ..templates.profile import TemplateProfile
 from ..templates.rendering import render

@@ -15,8 +15,7 @@ from ..core.completion import EngineRequest
 from ..core.deadline import check_time
 from ..core.errors import ApiError, SetupError, bad_request, unavailable_model, unsupported
 from ..core.events import Batch, Preparation, Usage
-from ..core.memory import Claim
-from ..core.offload import offload
+from ..core.limits import Claim, offload
 from ..core.request import Request
 from ..models.chat_model import ChatModel
 from ..models.model import Model

@@ -11,10 +11,8 @@ from msgspec.structs import replace
 
 from ..config.schema import MB, Limits
 from ..core.errors import bad_request, unsupported
-from ..core.images import Image
-from ..core.memory import Claim
-from ..core.offload import offload
-from ..core.request import MediaPart, Part, Request, TextPart, Turn
+from ..core.limits import Claim, offload
+from ..core.request import Image, MediaPart, Part, Request, TextPart, Turn
 from ..media.decoding import UnusableMedia, from_bytes, from_data_url, is_data_url
 from ..media.fetching import ImageFetcher
 from ..models.chat_model import ChatModel

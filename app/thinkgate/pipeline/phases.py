@@ -10,10 +10,9 @@ from msgspec import Struct
 from thinkgate_parsers import Format
 from thinkgate_parsers.integration import Point, Progress, has_envelope
 
-from ..core.constraints import Constraint, Grammar, JsonSchema
 from ..core.json import Json
 from ..core.prompt import Prompt
-from ..core.request import Tool
+from ..core.request import Constraint, Grammar, JsonSchema, Tool
 
 
 class Goal(Struct, frozen=True, dict=True):

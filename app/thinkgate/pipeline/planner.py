@@ -54,8 +54,8 @@ from thinkgate_parsers.integration import (
     start_of_call,
 )
 
-from ..core.constraints import Grammar, JsonSchema
 from ..core.prompt import Generated, Prompt
+from ..core.request import Grammar, JsonSchema
 from .phases import Goal, Outcome, Phase, PhaseEnd, Purpose, UnwrittenGrammar
 
 _CALL_POINTS = (Point.CALL, Point.ARGUMENTS)

@@ -10,9 +10,8 @@ from thinkgate_parsers.integration import MarkingParser
 
 from ..core.completion import SentRequest
 from ..core.errors import ApiError
-from ..core.isolation import isolated
 from ..core.json import Json
-from ..core.offload import offload
+from ..core.limits import isolated, offload
 from ..core.prompt import Prompt
 from ..core.request import Tool
 from .cases import case_settings

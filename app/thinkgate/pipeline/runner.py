@@ -7,11 +7,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from ..core.completion import EngineRequest
-from ..core.constraints import Grammar
 from ..core.errors import OVERFLOW, ApiError
 from ..core.events import Batch, Event
-from ..core.isolation import isolated
-from ..core.offload import offload
+from ..core.limits import isolated, offload
+from ..core.request import Grammar
 from ..engines.base import Engine
 from .checks import ReplyChecker
 from .phases import Goal, Phase, PhaseEnd, UnwrittenGrammar

@@ -3,7 +3,7 @@
 import asyncio
 
 from ..config.schema import Config
-from ..core.memory import MemoryBudget
+from ..core.limits import MemoryBudget
 from ..models.registry import ModelRegistry
 from ..store.responses import Store
 from .keys import Keys

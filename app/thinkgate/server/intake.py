@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope
 
 from ..config.schema import MB, Limits
 from ..core.errors import ApiError, bad_request
-from ..core.memory import Claim
+from ..core.limits import Claim
 
 
 async def receive_body(scope: Scope, receive: Receive, limits: Limits) -> bytes:

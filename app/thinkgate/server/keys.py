@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..config.schema import ApiKey
-from ..core.owners import Owner, id_of_key, named_owner
+from ..core.context import Owner, id_of_key, named_owner
 
 _EVERYONE = Owner()
 

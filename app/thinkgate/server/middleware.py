@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..core.context import enter_request
 from ..core.errors import ApiError
-from ..core.memory import Claim
+from ..core.limits import Claim
 from ..dialects.base import Dialect
 from .gateway import Gateway
 from .request_log import CLIENT_LEFT, RequestLog

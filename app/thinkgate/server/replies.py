@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..core.events import Usage
-from ..core.memory import Claim
+from ..core.limits import Claim
 from ..dialects.base import Count, Encoder, Exchange, StreamEncoder
 from ..models.model import Model
 from ..pipeline.generation import Generation

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from msgspec.json import encode
 
+from ..core.context import Owner
 from ..core.errors import ApiError
 from ..core.events import Usage
 from ..core.json import Json
-from ..core.owners import Owner
 from ..pipeline.generation import Generation
 from .metrics import Metrics
 

@@ -9,10 +9,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.json import encode
 
+from ..core.context import Owner
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
-from ..core.offload import offload
-from ..core.owners import Owner
+from ..core.limits import offload
 from ..pipeline.recording import Recording
 from ..store.records import TraceRecord
 from ..store.responses import Store

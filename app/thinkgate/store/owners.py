@@ -9,8 +9,8 @@ import logging
 from collections import Counter
 from contextlib import suppress
 
+from ..core.context import Owner, id_of_key
 from ..core.errors import ApiError, SetupError
-from ..core.owners import Owner, id_of_key
 from .records import StoreBackend, Sweep
 
 log = logging.getLogger("thinkgate")

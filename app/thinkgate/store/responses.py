@@ -9,10 +9,10 @@ from typing import TypeVar
 from msgspec.json import encode
 
 from ..config.schema import MB, StoreConfig, TraceConfig
+from ..core.context import Owner
 from ..core.errors import ApiError, SetupError, unsupported
 from ..core.json import Json
-from ..core.offload import offload
-from ..core.owners import Owner
+from ..core.limits import offload
 from .backends import backends
 from .owners import StoredOwners
 from .records import StoreBackend, chain_of, owned, unavailable

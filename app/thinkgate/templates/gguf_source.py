@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct, field
 
 from ..core.errors import SetupError
-from ..core.sampling import Sampling
-from ..core.template_source import TemplateSource
+from ..core.prompt import TemplateSource
+from ..core.request import Sampling
 from .gguf import read_metadata
 from .public import no_template
 

@@ -16,8 +16,8 @@ from thinkgate_parsers import ToolCall
 from thinkgate_parsers.integration import MARKER, sample_id
 
 from ..core.errors import bad_request
-from ..core.images import NUMBERED_MARK, numbered_mark
 from ..core.json import Json
+from ..core.request import NUMBERED_MARK, numbered_mark
 from . import instructions
 from .parts import TextTurn
 

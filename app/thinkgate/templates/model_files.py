@@ -12,11 +12,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from ..config.file import decode_saved
 from ..core.errors import SetupError
 from ..core.json import Json
-from ..core.sampling import Sampling
-from ..core.saved_text import decode_saved
-from ..core.template_source import TemplateSource
+from ..core.prompt import TemplateSource
+from ..core.request import Sampling
 from .tokenizer_config import flags_special_tokens, named_templates, tokenizer_source
 
 log = logging.getLogger("thinkgate")

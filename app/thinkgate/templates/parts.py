@@ -4,8 +4,7 @@ from msgspec import Struct
 
 from thinkgate_parsers import ToolCall
 
-from ..core.images import Image, numbered_mark
-from ..core.request import Role, TextPart, Turn
+from ..core.request import Image, Role, TextPart, Turn, numbered_mark
 
 
 class TextTurn(Struct, frozen=True):

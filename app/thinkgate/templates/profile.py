@@ -21,7 +21,7 @@ from thinkgate_parsers.integration import (
 
 from ..config.schema import ModelConfig
 from ..core.errors import SetupError
-from ..core.template_source import TemplateSource
+from ..core.prompt import TemplateSource
 from .capabilities import TemplateCapabilities
 from .escaping import Escaper
 from .images import ImageStyle, probe_images

@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from thinkgate_parsers.integration import Thinking, stripped, thinking_mode, write_calls
 
 from ..core.errors import bad_request, unsupported
-from ..core.images import Image
 from ..core.json import MAX_VALUES, Json, check_size
 from ..core.prompt import Prefilled, Prompt, Rendered
-from ..core.request import Request, Tool
+from ..core.request import Image, Request, Tool
 from . import instructions
 from .adapting import adapt_messages, completed_definition
 from .images import split_at_images, with_images_out_of_results, with_placeholders

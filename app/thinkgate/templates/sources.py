@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from ..core.errors import SetupError
-from ..core.template_source import TemplateSource, is_hub_id
+from ..core.prompt import TemplateSource, is_hub_id
 from .gguf import MAX_METADATA
 from .gguf_source import gguf_models, gguf_source, pick_gguf
 from .model_files import ModelFiles, read_json, read_text

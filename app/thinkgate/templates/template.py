@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 
 from ..core.errors import SetupError
 from ..core.json import Json
-from ..core.template_source import TemplateSource
+from ..core.prompt import TemplateSource
 from .sandbox import Sandbox
 
 _plain_json = json.JSONEncoder(ensure_ascii=False).encode

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.errors import SetupError
 from ..core.json import Json
-from ..core.template_source import TemplateSource
+from ..core.prompt import TemplateSource
 
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 # <|im_end|>, <｜User｜> and [INST], but not <think> or <table>, which are added tokens too and which people do write.

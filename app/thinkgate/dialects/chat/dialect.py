@@ -1,6 +1,6 @@
 """The route of Chat Completions."""
 
-from ...core.offload import offload
+from ...core.limits import offload
 from ...core.request import Request
 from ..base import Exchange, Incoming, Route
 from ..extensions import read_body

@@ -2,7 +2,7 @@
 
 from ...core.errors import ApiError, unsupported
 from ...core.json import Json
-from ...core.offload import offload
+from ...core.limits import offload
 from ...core.request import Request
 from ..base import Count, Dialect, Exchange, Incoming, Route
 from ..extensions import read_body

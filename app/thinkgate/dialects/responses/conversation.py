@@ -4,8 +4,7 @@ from msgspec.json import decode
 
 from ...core.errors import ApiError, bad_request
 from ...core.json import Json
-from ...core.memory import Claim
-from ...core.offload import offload
+from ...core.limits import Claim, offload
 from ...store.responses import Store
 from ..base import Incoming
 from .decode import ResponsesBody

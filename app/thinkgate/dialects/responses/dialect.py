@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
-from ...core.offload import offload
+from ...core.limits import offload
 from ...core.request import Request
 from ...store.responses import Store
 from ..base import Count, Exchange, Incoming, Route

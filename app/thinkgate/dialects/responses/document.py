@@ -6,7 +6,7 @@ import time
 
 from ...core.events import Usage
 from ...core.json import Json
-from ...core.sampling import Sampling
+from ...core.request import Sampling
 from .decode import ResponsesBody
 
 _ECHOED = (

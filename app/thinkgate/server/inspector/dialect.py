@@ -9,7 +9,7 @@ from sse_starlette import ServerSentEvent
 from ...core.errors import ApiError, bad_request
 from ...core.events import Event, Preparation, Usage
 from ...core.json import Json
-from ...core.offload import offload
+from ...core.limits import offload
 from ...dialects.base import Dialect, Exchange, Incoming, Route, StreamEncoder
 from ...dialects.bodies import read_json
 from ...dialects.guessing import route_of

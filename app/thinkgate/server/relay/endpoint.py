@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...core.context import cache_scope
 from ...core.errors import ApiError, SetupError, unavailable_model
-from ...core.offload import offload
+from ...core.limits import offload
 from ...dialects.openai import error_fields
 from ...engines.base import Engine
 from ...engines.cache_salts import salt_fields
