@@ -13,8 +13,7 @@ from ..config.schema import StoreConfig, TraceConfig
 from ..core.errors import SetupError
 from ..core.json import Json
 from ..pipeline.cases import case_of
-from ..store.responses import Store
-from ..store.traces import with_request
+from ..store.responses import Store, with_request
 from .settings import store_of
 
 _WHATEVER_IS_LEFT = TraceConfig(keep="none", retention_days=1e6)

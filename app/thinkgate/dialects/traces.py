@@ -4,8 +4,7 @@ import msgspec
 from pydantic import BaseModel, Field
 
 from ..core.limits import offload
-from ..store.responses import Store
-from ..store.traces import with_request
+from ..store.responses import Store, with_request
 from .base import Incoming, Route
 from .bodies import validated
 from .openai import OpenAIDialect

@@ -15,8 +15,7 @@ from ..core.json import Json
 from ..core.limits import offload
 from ..pipeline.recording import Recording
 from ..store.records import TraceRecord
-from ..store.responses import Store
-from ..store.traces import new_trace_key
+from ..store.responses import Store, new_trace_key
 from .request_log import RequestLog
 
 log = logging.getLogger("thinkgate")

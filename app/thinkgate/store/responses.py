@@ -2,26 +2,220 @@
 
 import asyncio
 import logging
+import re
+import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 from msgspec.json import encode
+from platformdirs import user_data_path
 
 from ..config.schema import MB, StoreConfig, TraceConfig
-from ..core.context import Owner
+from ..core.context import Owner, id_of_key
 from ..core.errors import ApiError, SetupError, unsupported
 from ..core.json import Json
 from ..core.limits import offload
-from .backends import backends
-from .owners import StoredOwners
-from .records import StoreBackend, chain_of, owned, unavailable
-from .traces import TraceStore
+from .records import StoreBackend, Sweep, TraceBackend, TraceRecord, chain_of, owned, unavailable
+from .sqlite import SqliteBackend, SqliteTraces
+
+# Chooses the backends that a store's URL stands for.
+
+
+def backends(url: str | None) -> tuple[StoreBackend | None, TraceBackend | None]:
+    if url == "none":
+        return None, None
+    if url is None or "://" not in url:
+        path = Path(url) if url else user_data_path("thinkgate", appauthor=False) / "responses.db"
+        return SqliteBackend(path), SqliteTraces(path.parent / f"{path.name}.traces")
+    try:
+        from .redis import RedisBackend, RedisTraces
+    except ImportError:
+        raise SetupError('a Redis store needs the redis extra: pip install ".[redis]" in the checkout') from None
+    try:
+        return RedisBackend(url), RedisTraces(url)
+    except ValueError:
+        raise SetupError("store: this is not a valid Redis URL") from None
+
+
+# Says under which ids an owner's responses and traces are stored.
+#
+# A key with no name stores under its own hash. When it is given a name, that name adopts the hash, for good.
+# So the key's past stays with its first name, even if the key itself is later handed to someone else.
+# Whoever has the key then goes on under a new id, which is derived from the last, and may be adopted in its turn.
+
+log = logging.getLogger("thinkgate")
+
+
+class StoredOwners:
+    """The owners of one store. The store's own record says what a name has adopted, and not the configuration."""
+
+    def __init__(self, backend: StoreBackend | None) -> None:
+        self._backend = backend
+        self._names: dict[str, str] = {}  # those that have keys now, by their ids
+        self._waiting: list[Owner] = []  # those whose adoptions may still have to be recorded, the earliest first
+
+    def set_named(self, owners: list[Owner]) -> None:
+        self._names = {owner.id: owner.name for owner in owners}
+        self._waiting += [owner for owner in owners if owner not in self._waiting]
+
+    async def adopt(self) -> None:
+        """Gives each name what its keys stored before they had one. If the store is down, that waits."""
+        if not (self._backend and self._waiting):
+            return
+        owners = [*self._waiting]
+        with suppress(ApiError, SetupError):
+            adopters = await self._backend.former_owners()
+            for owner in owners:
+                for former in owner.former_ids:
+                    while (adopters.get(former) or await self._backend.adopt(former, owner.id)) != owner.id:
+                        former = _next_id(former)
+            self._waiting = [owner for owner in self._waiting if owner not in owners]
+
+    async def id_of(self, owner: Owner) -> str:
+        """The id under which the owner stores now."""
+        if owner.name or not (self._backend and self._names):
+            return owner.id
+        await self.adopt()
+        adopters = await self._backend.former_owners()
+        own_id = owner.id
+        while adopters.get(own_id) in self._names:
+            own_id = _next_id(own_id)
+        return own_id
+
+    async def ids_of(self, owner: Owner) -> list[str]:
+        """Every id under which the owner may read."""
+        if not (self._backend and owner.name):
+            return [await self.id_of(owner)]
+        await self.adopt()
+        adopters = await self._backend.former_owners()
+        return [owner.id, *(former for former, adopter in adopters.items() if adopter == owner.id)]
+
+    def log_evictions(self, sweep: Sweep, records: str, limit: str) -> None:
+        for owner_id, count in Counter(sweep.evicted_from).items():
+            name = self._names.get(owner_id, "an owner with no name")
+            log.warning("warning: %s is reached, so the oldest %s of %s were removed: %d", limit, records, name, count)
+
+
+def _next_id(former: str) -> str:
+    return id_of_key(f"the key after {former}".encode())  # no key has a space
+
+
+# Stored traces, with their own retention and size cap.
+#
+# A trace is written some time after its reply, and perhaps by another process than the one that deletes that reply.
+# So a deletion leaves a mark in the store, which refuses the trace if it comes later. No trace may wait longer than a
+# mark lasts.
+
+_DAY = 86400
+_MARK_LASTS = 3600  # seconds
+_LONGEST_WAIT = _MARK_LASTS / 2  # the rest is for clocks that differ
+_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+def new_trace_key() -> str:
+    return _first_key_at(time.time()) + secrets.token_hex(4)
+
+
+def with_request(document: bytes) -> bytes:
+    """A stored trace as its readers get it: with the client's body as JSON too, unless it was not JSON."""
+    fields = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
+    try:
+        request = msgspec.json.decode(msgspec.json.decode(fields["request_text"]), type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        request = fields["request_text"]
+    return msgspec.json.encode(fields | {"request": request})
+
+
+class TraceStore:
+    """The traces in a backend. `owners` are the ids of those whose traces the caller may read, or None for all."""
+
+    def __init__(self, backend: TraceBackend | None, config: TraceConfig, stored_owners: StoredOwners) -> None:
+        if backend is None and config.keep != "none":
+            raise SetupError("traces are kept in the store, so they do not go with `store: none`")
+        self._backend, self.config = backend, config
+        self._stored_owners = stored_owners
+        self._max_bytes, self._unswept = int(config.max_mb * MB), 0
+
+    async def save(self, record: TraceRecord) -> None:
+        assert self._backend
+        if len(record.document) > self._max_bytes:
+            raise ApiError(413, "It is larger than traces.max_mb.")
+        if record.key < _first_key_at(time.time() - _LONGEST_WAIT):
+            raise ApiError(503, "It waited too long to be written.")
+        await self._backend.save(record)
+        self._unswept += len(record.document)
+        if self._unswept > self._max_bytes // 100:
+            self._unswept = 0
+            await self._sweep(self._backend)
+
+    async def keys(self, name: str, owners: Sequence[str] | None) -> list[str]:
+        """The traces of a request's id, a reply's id or a trace's own key, the newest first."""
+        if not (self._backend and _ID.fullmatch(name)):
+            return []
+        found = [
+            key for owner in ((None,) if owners is None else owners) for key in await self._backend.keys(name, owner)
+        ]
+        return sorted({key for key in found if key >= self._since()}, reverse=True)
+
+    async def document(self, name: str, owners: Sequence[str] | None) -> bytes:
+        keys = await self.keys(name, owners)
+        if self._backend and keys and (document := await self._backend.document(keys[0])):
+            return document
+        raise _missing_trace(name)
+
+    async def summaries(self, owners: Sequence[str], after: str | None, limit: int) -> list[bytes]:
+        """The newest first. With `after`, only those that are older than the trace of that name."""
+        if not (bounds := await self.keys(after, owners) if after else ["~"]):
+            raise _missing_trace(after or "")
+        found: list[tuple[str, bytes]] = []
+        for owner in owners:
+            found += await self._backend.summaries(owner, self._since(), bounds[-1], limit) if self._backend else ()
+        return [summary for _, summary in sorted(found, reverse=True)[:limit]]
+
+    async def delete(self, reply_id: str) -> None:
+        """Deletes the trace of a reply, whether or not it has been written yet."""
+        if self._backend and (self.config.keep != "none" or self._backend.exists()):
+            now = time.time()
+            await self._backend.delete(reply_id, now, now - _MARK_LASTS)
+            await self._backend.erase_deleted()
+
+    async def tidy(self) -> None:
+        """Removes what has expired, even if no traces are recorded any more."""
+        if self._backend:
+            await self._sweep(self._backend)
+            await self._backend.erase_deleted()
+
+    async def close(self) -> None:
+        if self._backend:
+            await self._backend.close()
+
+    async def _sweep(self, backend: TraceBackend) -> None:
+        has_more = True
+        while has_more:
+            sweep = await backend.sweep(self._since(), self._max_bytes)
+            self._stored_owners.log_evictions(sweep, "traces", "traces.max_mb")
+            has_more = sweep.has_more
+
+    def _since(self) -> str:
+        return _first_key_at(max(time.time() - self.config.retention_days * _DAY, 0))
+
+
+def _first_key_at(seconds: float) -> str:
+    return f"trace_{int(seconds * 1e6):014x}"
+
+
+def _missing_trace(name: str) -> ApiError:
+    message = f"No trace has the id '{name[:200]}'. It may have expired, or `traces:` may not keep such a request."
+    return ApiError(404, message, code="trace_not_found")
+
 
 T = TypeVar("T")
 
-log = logging.getLogger("thinkgate")
-_DAY = 86400
 _SWEEP_EVERY = 60.0
 
 
