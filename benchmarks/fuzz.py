@@ -10,8 +10,8 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate"]):
-    from thinkgate.engines.completions import CompletionsDecoder
-    from thinkgate.engines.http.sse import FrameReader
+    from thinkgate.engines.client import FrameReader
+    from thinkgate.engines.frames import CompletionsDecoder
     from thinkgate_parsers import CallStart, fold
     from thinkgate_parsers._events import merged
     from thinkgate_parsers._format.catalog import builtin_formats

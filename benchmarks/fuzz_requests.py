@@ -16,7 +16,7 @@ from thinkgate.dialects.base import Exchange, Incoming
 from thinkgate.dialects.chat.dialect import ChatDialect
 from thinkgate.dialects.messages.dialect import MessagesDialect
 from thinkgate.dialects.responses.dialect import ResponsesDialect
-from thinkgate.engines.schemas import loosenings
+from thinkgate.engines.attempts import loosenings
 from thinkgate.pipeline.media import replace_media
 from thinkgate.store.responses import Store
 from thinkgate.templates.profile import build_profile

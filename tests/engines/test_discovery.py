@@ -11,7 +11,7 @@ from tests.support.habits import COMPLETIONS, CONTEXT
 from tests.support.prompts import template
 from tests.support.samples import CALLS, CHATML, HELLO, OSLO, WEATHER
 from tests.support.servers import call, gateway, run, serving
-from thinkgate.engines.http import transport
+from thinkgate.engines import transport
 from thinkgate.models import upstream
 
 OTHER_TEMPLATE = template()

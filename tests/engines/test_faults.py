@@ -8,8 +8,8 @@ import pytest
 from tests.support.client import ask, every_way
 from tests.support.samples import HELLO, WEATHER
 from tests.support.servers import call, eventually
-from thinkgate.engines.completions import CompletionsDecoder
-from thinkgate.engines.http.sse import FrameReader
+from thinkgate.engines.client import FrameReader
+from thinkgate.engines.frames import CompletionsDecoder
 
 BREAKS = {
     "drops": {"drop": True},

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.client import ask
 from tests.support.samples import HELLO, tool
-from thinkgate.engines.logprobs import LogprobReader
+from thinkgate.engines.frames import LogprobReader
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
 TOOLS = [tool("get_weather", city="string", days="integer"), tool("get_time", zone="string")]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.client import ask
 from tests.support.grammar import compiles, is_constrained, schema_in
 from tests.support.samples import hermes, tool
-from thinkgate.engines.schemas import loosenings
+from thinkgate.engines.attempts import loosenings
 
 constraining_engines = pytest.mark.parametrize("kind", ["vllm", "sglang", "trtllm", "llamacpp", "lmdeploy"])
 SET = {"type": "array", "items": {"type": "integer", "multipleOf": 5}, "uniqueItems": True, "maxItems": 3}

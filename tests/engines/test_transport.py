@@ -6,8 +6,8 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from thinkgate.engines.http import transport
-from thinkgate.engines.http.transport import Transport
+from thinkgate.engines import transport
+from thinkgate.engines.transport import Transport
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"

@@ -18,7 +18,7 @@ from ..dialects.chat import decode as chat
 from ..dialects.guessing import CHAT, MESSAGES, route_of
 from ..dialects.messages import decode as messages
 from ..dialects.responses import decode as responses
-from ..engines.listing import DEFAULT_MODEL
+from ..engines.base import DEFAULT_MODEL
 from ..models.registry import ModelRegistry
 from ..models.vision import SAMPLE_IMAGE
 from ..pipeline.cases import Case

@@ -1,13 +1,15 @@
 """What every engine is asked, and the conservative way to ask it. Each subclass states only how its engine differs."""
 
+import hashlib
 import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from msgspec.structs import replace
+import msgspec
+from msgspec import structs
 
 from ..core.completion import Delta, EngineRequest
 from ..core.context import cache_scope
@@ -16,13 +18,91 @@ from ..core.json import Json
 from ..core.limits import offload
 from ..core.prompt import Prompt, Rendered, TemplateSource
 from ..core.request import Constraint, Grammar, Request, Sampling
-from .cache_salts import hide_cached_tokens, salt_fields
-from .completions import CompletionsDecoder
-from .http.client import EngineClient, StreamRequest
-from .listing import ListedModel, list_models
+from .attempts import Attempts
+from .client import EngineClient, StreamRequest, recorded
+from .frames import CompletionsDecoder
 from .own_fields import OwnFields, for_phase, refuse_harmful
-from .recording import recorded
-from .retries import Attempts
+
+# Reads an engine's /v1/models.
+
+DEFAULT_MODEL = "default"  # a name for an engine's base model, whatever the engine calls it
+
+
+@dataclass(frozen=True, slots=True)
+class ListedModel:
+    """One entry of /v1/models. Servers differ in what they fill in, so only the id is certain."""
+
+    id: str
+    owner: str = ""
+    root: str = ""  # the model's folder or Hugging Face id
+    parent: str = ""  # an adapter's base model
+    context_size: int | None = None
+    status: str = field(default="", compare=False)  # such as "loaded", on servers that load models on demand
+
+
+async def list_models(client: EngineClient) -> dict[str, ListedModel]:
+    entries = (await client.request_json("/v1/models", optional=False)).get("data")
+    models = [_read(entry) for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+    if models and models[0].owner == "lmdeploy":  # it lists its adapters after its model, with nothing to mark them
+        models[1:] = [replace(adapter, parent=models[0].id) for adapter in models[1:]]
+    return {model.id: model for model in models if model.id}
+
+
+def base_model(models: dict[str, ListedModel]) -> ListedModel | None:
+    """The one model that all entries are adapters of, or other names for. None if the server has several."""
+    bases = [model for model in models.values() if not model.parent]
+    return bases[0] if len({model.root or model.id for model in bases}) == 1 else None
+
+
+def _read(entry: Json) -> ListedModel:
+    size = entry.get("max_model_len") or _member(entry.get("meta"), "n_ctx")
+    return ListedModel(
+        id=_text(entry.get("id")),
+        owner=_text(entry.get("owned_by")),
+        root=_text(entry.get("root")),
+        parent=_text(entry.get("parent")),
+        context_size=size if isinstance(size, int) else None,
+        status=_text(_member(entry.get("status"), "value")),
+    )
+
+
+def _member(value: object, key: str) -> Any:
+    return value.get(key) if isinstance(value, dict) else None
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+# Keeps owners apart in an engine's prefix cache.
+#
+# A shared cache tells one owner how far a prompt agrees with another's, by `cached_tokens` and by its speed.
+# An engine that takes a salt shares a prefix only among requests with the same one. For any other, the count is hidden.
+
+
+def salt_fields(scope: str, given: Json, names: tuple[str, ...]) -> Json:
+    """The fields with these names, each salted for one owner. A salt in `given` divides that owner's share further."""
+    if not scope:
+        return {}
+    return {name: _salt(scope, given.get(name) or "") for name in names}
+
+
+def hide_cached_tokens(deltas: list[Delta]) -> None:
+    for delta in deltas:
+        if delta.counts:
+            delta.counts.cached = 0
+
+
+def _salt(scope: str, given: object) -> str | list[str]:
+    """It always has one length, so that no text which an engine joins to it can make it another owner's."""
+    if isinstance(given, list):  # SGLang takes one for each prompt of a batch
+        return [_digest(scope, each) for each in given]
+    return _digest(scope, given)
+
+
+def _digest(scope: str, given: object) -> str:
+    return hashlib.sha256(msgspec.json.encode([scope, given])).hexdigest()
+
 
 OPENAI_SAMPLING = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
 ALL_SAMPLING = (*OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
@@ -145,7 +225,7 @@ class Engine:
         shares_cache = self.shares_cache
         while True:
             asked = await self._request_for(attempts.request)
-            sent = replace(asked, body=self.extra_body | asked.body) if self.extra_body else asked
+            sent = structs.replace(asked, body=self.extra_body | asked.body) if self.extra_body else asked
             stream = self.open_stream(sent)
             try:
                 async with aclosing(stream if request.sent is None else recorded(stream, request, asked)) as stream:

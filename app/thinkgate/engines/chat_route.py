@@ -14,11 +14,10 @@ from ..core.completion import Delta, EngineRequest, TokenCounts
 from ..core.errors import ApiError
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
+from . import failures
 from .base import Engine
-from .completions import FrameUsage, finish_of
-from .http import failures
-from .http.client import StreamRequest
-from .logprobs import LogprobReader
+from .client import StreamRequest
+from .frames import FrameUsage, LogprobReader, finish_of
 
 CHAT = "/v1/chat/completions"
 PRINT_FIRST_MESSAGE = "{% set c = messages[0].content %}{{ c if c is string else c[0].text }}"

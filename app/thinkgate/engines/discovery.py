@@ -6,9 +6,8 @@ import httpx
 
 from ..config.schema import ModelConfig
 from ..core.errors import ApiError, SetupError
-from .base import Engine
-from .http.client import EngineClient
-from .listing import DEFAULT_MODEL, ListedModel, base_model, list_models
+from .base import DEFAULT_MODEL, Engine, ListedModel, base_model, list_models
+from .client import EngineClient
 from .llamacpp import LlamaCpp
 from .lmdeploy import Lmdeploy
 from .sglang import Sglang

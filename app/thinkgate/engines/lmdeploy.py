@@ -17,8 +17,8 @@ from ..core.prompt import Prompt, Rendered
 from ..core.request import JsonSchema, Regex, Request, Sampling
 from .base import KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities
 from .chat_route import CHAT, ChatDecoder
-from .generate_route import GENERATE, GenerateDecoder
-from .http.client import StreamRequest
+from .client import StreamRequest
+from .frames import GENERATE, GenerateDecoder
 from .own_fields import LMDEPLOY
 
 _RAW_CHAT: Json = {"messages": [], "tool_choice": "none", "return_token_ids": True}  # "none" turns a tool parser off

@@ -9,10 +9,10 @@ from ..core.errors import unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Grammar, JsonSchema, Regex, Request, Sampling
+from . import failures
 from .base import ALL_SAMPLING, Engine, EngineCapabilities, running_usage
-from .generate_route import GENERATE, GenerateDecoder
-from .http import failures
-from .http.client import StreamRequest
+from .client import StreamRequest
+from .frames import GENERATE, GenerateDecoder
 from .own_fields import SGLANG
 
 _KEPT_FROM_THE_PROMPT = 5  # its longest prompt is this much shorter than its longest prompt and reply together

@@ -5,9 +5,8 @@ from msgspec import structs
 from ..core.completion import EngineRequest
 from ..core.json import Json
 from ..core.prompt import Prompt
-from .base import EngineCapabilities
+from .base import EngineCapabilities, ListedModel
 from .chat_route import PRINT_FIRST_MESSAGE, ImagesThroughChat
-from .listing import ListedModel
 from .own_fields import TRANSFORMERS
 
 _IN_GENERATION_CONFIG = ("top_k", "min_p", "repetition_penalty")

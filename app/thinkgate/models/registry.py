@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from ..config.schema import EVERY_MODEL, MB, Config
 from ..core.errors import ApiError, SetupError, bad_request
-from ..engines.http.client import EngineClient
-from ..engines.listing import DEFAULT_MODEL, base_model, list_models
+from ..engines.base import DEFAULT_MODEL, base_model, list_models
+from ..engines.client import EngineClient
 from .chat_model import NoTemplateError
 from .model import Model
 

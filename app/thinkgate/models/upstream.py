@@ -12,10 +12,9 @@ from contextlib import suppress
 
 from ..config.schema import ModelConfig
 from ..core.errors import ApiError, SetupError
-from ..engines.base import Engine
+from ..engines.base import Engine, list_models
+from ..engines.client import EngineClient
 from ..engines.discovery import discover
-from ..engines.http.client import EngineClient
-from ..engines.listing import list_models
 from .single_flight import SingleFlight
 
 _TRUSTED_FOR = 30.0  # seconds

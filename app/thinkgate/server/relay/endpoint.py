@@ -11,8 +11,7 @@ from ...core.context import cache_scope
 from ...core.errors import ApiError, SetupError, unavailable_model
 from ...core.limits import offload
 from ...dialects.openai import error_fields
-from ...engines.base import Engine
-from ...engines.cache_salts import salt_fields
+from ...engines.base import Engine, salt_fields
 from ...models.model import Model
 from ..gateway import Gateway
 from ..intake import receive_body

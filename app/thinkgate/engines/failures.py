@@ -6,7 +6,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from ...core.errors import OVERFLOW, ApiError
+from ..core.errors import OVERFLOW, ApiError
 
 _OVERFLOW_WORDING = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum context length|maximum model length|model context length"

@@ -2,8 +2,8 @@
 
 import ssl
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,14 +11,75 @@ import httpx
 import msgspec
 from msgspec import Struct
 
-from ...config.schema import ModelConfig
-from ...core.completion import Delta
-from ...core.context import engine_headers
-from ...core.errors import SetupError
-from ...core.json import Json
+from ..config.schema import ModelConfig
+from ..core.completion import Delta, EngineRequest, SentRequest
+from ..core.context import engine_headers
+from ..core.errors import ApiError, SetupError
+from ..core.json import Json
 from . import failures
-from .sse import FrameDecoder, FrameReader
 from .transport import ResponseBody, Transport, header_lines, request_line
+
+# Reads an engine's server-sent events. Lines are split as bytes, since text splitters also break at U+2028.
+
+# Turns one frame's JSON into a delta. It raises ApiError for an error frame, and ValueError for anything unreadable.
+FrameDecoder = Callable[[bytes], Delta]
+
+
+class FrameReader:
+    """The reader of one stream. It keeps a failure in `error`, so that the deltas before it still reach the client."""
+
+    def __init__(self, decode: FrameDecoder, max_frame: int) -> None:
+        self._decode, self._max_frame = decode, max_frame
+        self._partial = bytearray()
+        self.error: ApiError | None = None
+        self.finished = False  # a delta has had a finish reason
+        self.done = False  # [DONE] has come
+
+    def feed(self, data: bytes) -> list[Delta]:
+        lines, deltas = data.split(b"\n"), []
+        if self._partial or lines[-1]:
+            self._join_partial(lines)
+        for line in filter(None, lines):
+            if self.error:
+                break
+            if len(line) > self._max_frame:
+                self._refuse_size()
+            elif line.startswith(b"data:"):
+                try:
+                    delta = self._decode(line[5:])
+                except (ValueError, RecursionError):
+                    self._read_other(line[5:].strip())
+                except ApiError as error:
+                    self.error = error
+                else:
+                    deltas.append(delta)
+                    if delta.finish:
+                        self.finished = True
+            elif line.startswith(b"error:"):
+                self.error = failures.from_reply(200, line[6:])
+            elif line.strip() and not line.startswith((b":", b"event:", b"id:", b"retry:")):
+                self.error = failures.broken("it sent a line that is not part of an event stream")
+        if self._partial and len(self._partial) > self._max_frame and not self.error:
+            self._refuse_size()
+        return deltas
+
+    def _join_partial(self, lines: list[bytes]) -> None:
+        """Completes the first line with what was left from the last read, and keeps the last line for the next."""
+        rest = lines.pop()
+        if lines:
+            lines[0] = bytes(self._partial) + lines[0]
+            self._partial.clear()
+        self._partial += rest
+
+    def _read_other(self, payload: bytes) -> None:
+        if payload == b"[DONE]":
+            self.done = True
+        elif payload:
+            self.error = failures.broken("it sent a frame that is not a valid completion")
+
+    def _refuse_size(self) -> None:
+        self.error = failures.broken(f"it sent a frame of more than {self._max_frame} bytes (limits.frame_mb)")
+
 
 _USAGE_WAIT = 5.0  # how long a finished stream may take to add its usage and end
 _CLOSE_WAIT = 2.0
@@ -180,3 +241,27 @@ def _tls(config: ModelConfig) -> ssl.SSLContext:
         )
     except OSError as error:
         raise SetupError(f"upstream_ca: {config.upstream_ca} cannot be used: {error}") from None
+
+
+# Notes what an engine is sent and what it answers, for a trace.
+
+_PROMPT_FIELDS = ("prompt", "text", "messages", "chat_template", "chat_template_kwargs", "image_data", "input_ids")
+
+
+async def recorded(
+    stream: AsyncGenerator[list[Delta], None], request: EngineRequest, asked: StreamRequest
+) -> AsyncGenerator[list[Delta], None]:
+    """The same stream, noted in `request.sent`."""
+    assert request.sent is not None
+    fields = {name: value for name, value in asked.body.items() if name not in _PROMPT_FIELDS}
+    request.sent.append(note := SentRequest(asked.path, fields, request.prompt.reply))
+    try:
+        async with aclosing(stream):
+            async for deltas in stream:
+                for delta in deltas:
+                    note.texts.append(delta.text or "")
+                    note.finish = delta.finish or note.finish
+                yield deltas
+    except ApiError as error:
+        note.error = error.message
+        raise

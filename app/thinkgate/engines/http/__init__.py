@@ -1,1 +1,0 @@
-"""HTTP to an engine: the connection pool, the event stream, and what failures mean."""
