@@ -11,7 +11,7 @@ from thinkgate.cli import _arguments, parse
 from thinkgate.cli.offline import read_case, read_request
 from thinkgate.config.file import read_config
 from thinkgate.core.errors import SetupError
-from thinkgate.templates.sources import load_source
+from thinkgate.sources.files import load_source
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from thinkgate.templates import sources
+from thinkgate.sources.files import _from_hub, load_source
 
 _API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?")
 _FILE = re.compile(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
@@ -112,5 +112,5 @@ def running_hub():
 
 def fetched(reference):
     """What a gateway that has just started would load."""
-    sources._from_hub.cache_clear()
-    return sources.load_source(reference)
+    _from_hub.cache_clear()
+    return load_source(reference)

@@ -13,10 +13,9 @@ from thinkgate.core.errors import ApiError
 from thinkgate.core.request import Request, TextPart, Turn
 from thinkgate.pipeline.filters import filters_for
 from thinkgate.pipeline.restoring import Unescape
-from thinkgate.templates.escaping import Escaper
-from thinkgate.templates.parts import TextTurn
+from thinkgate.templates.adapting import TextTurn
+from thinkgate.templates.escaping import Escaper, TemplateWords
 from thinkgate.templates.rendering import render
-from thinkgate.templates.words import TemplateWords
 from thinkgate_parsers import CallArguments, CallEnd, CallStart, Reasoning, Text
 
 Z = "\u200b"

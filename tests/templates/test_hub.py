@@ -6,7 +6,7 @@ from huggingface_hub import constants
 from tests.support.gguf import gguf_file
 from tests.support.hub import ADDED, MODEL, OTHER_TOKEN, TOKEN, fetched
 from thinkgate.core.errors import SetupError
-from thinkgate.hub.repository import HubRepository
+from thinkgate.sources.hub import HubRepository
 
 
 @pytest.fixture(params=["silent", "closing", 503, "offline"])

@@ -2,7 +2,7 @@
 
 from jinja2.sandbox import SandboxedEnvironment
 
-from thinkgate.templates.sandbox import Sandbox
+from thinkgate.templates.template import Sandbox
 
 EXPRESSIONS = [
     *("d.a", "d.b", "d.b is defined", "d.b.c", "d.none", "d.items is callable", "d['items']", "d._own", "d.get('a')"),

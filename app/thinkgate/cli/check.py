@@ -16,10 +16,10 @@ from ..core.request import Request, Sampling, TextPart, ThinkingOptions, Tool, T
 from ..models.model import Model
 from ..models.registry import ModelRegistry
 from ..pipeline.generation import Generation
+from ..sources.files import load_source
 from ..templates.probing import sample_tool
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
-from ..templates.sources import load_source
 from .settings import NO_ENGINE, configure
 
 _WHY = {

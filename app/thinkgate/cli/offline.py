@@ -23,9 +23,9 @@ from ..models.registry import ModelRegistry
 from ..models.vision import SAMPLE_IMAGE
 from ..pipeline.cases import Case
 from ..pipeline.media import replace_media
+from ..sources.files import load_source
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
-from ..templates.sources import load_source
 from .settings import NO_ENGINE
 
 STANDARD_INPUT = "-"

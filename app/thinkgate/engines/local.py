@@ -110,7 +110,7 @@ def _transformers_serve(model: str) -> tuple[list[str], Path]:
 
 
 def _download(model: str) -> Path:
-    from ..hub.repository import HubRepository
+    from ..sources.hub import HubRepository
 
     log.info("Fetching %s from Hugging Face, unless it is cached ...", model)
     return HubRepository(model).folder(_MODEL_FILES, _OTHER_COPIES)

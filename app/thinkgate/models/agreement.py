@@ -10,8 +10,8 @@ from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
 from ..engines.base import Engine
+from ..sources.files import SUPPLY_ONE
 from ..templates.profile import TemplateProfile
-from ..templates.sources import SUPPLY_ONE
 from ..templates.template import TemplateRefusal
 from .chat_model import ChatModel, NoTemplateError
 

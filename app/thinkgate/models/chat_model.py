@@ -12,9 +12,9 @@ from ..core.errors import SetupError, unsupported
 from ..core.prompt import Prompt, TemplateSource
 from ..core.request import IMAGE_MARK, Sampling
 from ..engines.base import Engine
+from ..sources.files import SUPPLY_ONE, load_source, source_from_tokenizer_config
 from ..templates.images import ImageStyle
 from ..templates.profile import TemplateProfile, build_profile
-from ..templates.sources import SUPPLY_ONE, load_source, source_from_tokenizer_config
 from .vision import Vision
 
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/(\w+)/?$")

@@ -4,8 +4,8 @@ import asyncio
 
 from ..config.schema import ModelConfig
 from ..engines.base import Engine
+from ..sources.files import load_source
 from ..templates.profile import build_profile
-from ..templates.sources import load_source
 from .agreement import check_agreement
 from .chat_model import ChatModel, load_chat_model
 from .single_flight import SingleFlight

@@ -5,10 +5,14 @@ one, and the engine's prefix cache holds. The exception is reasoning that is wri
 at the next user message, as it does in templates that print reasoning themselves.
 """
 
+import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from itertools import groupby
+from typing import Literal
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from thinkgate_parsers import Format, ToolCall
@@ -16,10 +20,125 @@ from thinkgate_parsers.integration import native_id, write_calls
 
 from ..core.deadline import check_time
 from ..core.json import MAX_NESTING, Json, count_values
+from ..core.request import Image, Role, TextPart, Turn, numbered_mark
 from . import instructions
-from .capabilities import TemplateCapabilities
-from .parts import TextTurn
-from .preambles import with_text_in_call
+
+# What a template can print, which decides the repairs that a conversation needs.
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateCapabilities:
+    """What probing found out about one template. Each default means that it takes a conversation as OpenAI sends it."""
+
+    content: Literal["text", "parts"] = "text"
+    no_tools: Literal["none", "empty"] = "none"
+    needs_reasoning_key: bool = False
+    system: Literal["native", "user"] = "native"
+    tools: Literal["native", "explained", "described"] = "native"
+    schemas: Literal["whole", "repeated"] = "whole"
+    calls: Literal["object", "string", "written"] = "object"
+    results: Literal["native", "user"] = "native"
+    parallel: Literal["native", "split"] = "native"
+    alternates: bool = False
+    bridges_results: bool = False
+    needs_user: bool = False
+    late_system: Literal["native", "user"] = "native"
+    call_text: Literal["beside", "preamble", "before"] = "beside"
+    empty_reply: Literal["native", "dropped"] = "native"
+    reasoning: Literal["field", "part", "written", "dropped"] = "field"
+
+    def without_tools(self) -> list[Json] | None:
+        return [] if self.no_tools == "empty" else None
+
+    def repairs(self) -> list[str]:
+        changed = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return [_REPAIRS[capability] for capability in changed if capability in _REPAIRS]
+
+
+_REPAIRS: dict[tuple[str, object], str] = {
+    ("content", "parts"): "text is passed as a list of content parts",
+    ("no_tools", "empty"): "it needs an empty list when there are no tools",
+    ("needs_reasoning_key", True): "every assistant message gets a reasoning field",
+    ("system", "user"): "system text goes at the start of the first user message",
+    ("tools", "explained"): "it lists tools but no call syntax, so the gateway explains that",
+    ("tools", "described"): "it prints no tools, so the gateway describes them",
+    ("schemas", "repeated"): "it drops parts of some schemas, so such a tool's description repeats its schema in full",
+    ("calls", "string"): "past arguments are passed as a JSON string",
+    (
+        "calls",
+        "written",
+    ): "it prints past calls wrongly or not at all, so the gateway writes them into the assistant's text",
+    ("results", "user"): "tool results are sent as user text",
+    ("parallel", "split"): "parallel calls become one call and its result at a time",
+    ("alternates", True): "roles must alternate, so neighbours are joined and gaps are filled",
+    ("bridges_results", True): "a short assistant message goes between a tool result and a user message",
+    ("needs_user", True): "a conversation with no user message gets one",
+    ("late_system", "user"): "a system message in mid-conversation is sent in place, as user text",
+    ("call_text", "preamble"): "text beside a call is written before it, under the format's header for that",
+    ("call_text", "before"): "text beside a call becomes a message of its own",
+    ("empty_reply", "dropped"): "it refuses an empty past reply or leaves it open, so that is left out",
+    ("reasoning", "part"): "past reasoning is passed as a content part",
+    ("reasoning", "written"): "the open tool loop's reasoning is written into the assistant's text",
+    ("reasoning", "dropped"): "it has no place for past reasoning, so the model does not see it",
+}
+
+
+# Turns a message's parts into the one string that a template prints.
+
+
+class TextTurn(Struct, frozen=True):
+    """A turn whose content is one string."""
+
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    name: str = ""
+
+
+def as_text(turn: Turn, images: list[Image]) -> TextTurn:
+    """Each image is added to `images`, and leaves its mark in the text. A newline parts two texts, and nothing else."""
+    if len(turn.content) == 1 and type(only := turn.content[0]) is TextPart:
+        return TextTurn(turn.role, only.text, turn.reasoning, turn.calls, turn.call_id, turn.name)
+    pieces, follows_text = [], False
+    for part in turn.content:
+        if isinstance(part, Image):
+            pieces.append(numbered_mark(len(images)))
+            images.append(part)
+        else:
+            assert isinstance(part, TextPart), "pipeline/media.py has replaced all other media"
+            pieces += ("\n", part.text) if follows_text else (part.text,)
+        follows_text = isinstance(part, TextPart)
+    return TextTurn(turn.role, "".join(pieces), turn.reasoning, turn.calls, turn.call_id, turn.name)
+
+
+# Gives the text before a past call its own message, for a template with channels that has no place for it.
+#
+# Such a template would print the text as reasoning, or as the final answer, and then drop the reasoning of the whole
+# tool
+# loop. So the text passes through the template inside the call's name, between two marks, and is then moved to its
+# place.
+
+_MARK = secrets.token_hex(16)
+
+
+def with_text_in_call(turn: TextTurn) -> TextTurn:
+    first, *others = turn.calls
+    marked = ToolCall(first.id, first.name + _MARK + turn.content + _MARK, first.arguments)
+    return replace(turn, content="", calls=(marked, *others))
+
+
+def place_preambles(rendered: str, format: Format) -> str:
+    """Moves each text to a message before its call. A result's header may repeat the name, and there it is dropped."""
+    if not (channels := format.channels):
+        return rendered
+    pieces = rendered.split(_MARK)
+    for at in range(1, len(pieces), 2):
+        before, start, header = pieces[at - 1].rpartition(channels.start)
+        message = start and start + channels.preamble_header + pieces[at] + channels.close[0]
+        pieces[at - 1 : at + 1] = before + message + start + header, ""
+    return "".join(pieces)
 
 
 def adapt_messages(

@@ -19,7 +19,7 @@ from ..core.errors import bad_request
 from ..core.json import Json
 from ..core.request import NUMBERED_MARK, numbered_mark
 from . import instructions
-from .parts import TextTurn
+from .adapting import TextTurn
 
 _READ_BY_ENGINES = ("<image>", "<IMAGE_TOKEN>")  # SGLang and LMDeploy take these for placeholders, in any model
 _LLAMA_SERVERS = "<__media__>"  # in builds that do not choose one at random

@@ -12,10 +12,8 @@ from ..core.json import MAX_VALUES, Json, check_size
 from ..core.prompt import Prefilled, Prompt, Rendered
 from ..core.request import Image, Request, Tool
 from . import instructions
-from .adapting import adapt_messages, completed_definition
+from .adapting import TextTurn, adapt_messages, as_text, completed_definition, place_preambles
 from .images import split_at_images, with_images_out_of_results, with_placeholders
-from .parts import TextTurn, as_text
-from .preambles import place_preambles
 from .profile import UNKNOWN_FORMAT, TemplateProfile
 from .template import TemplateRefusal
 

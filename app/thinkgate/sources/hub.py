@@ -2,20 +2,109 @@
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+from urllib.parse import quote, unquote
 
 import huggingface_hub
-from huggingface_hub import constants
-from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled, RevisionNotFoundError
+from huggingface_hub import constants, get_token
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
 from ..core.errors import SetupError
-from .failures import cause_of
-from .heads import Download, SavedHeads
+
+# Says why Hugging Face did not give a repository, and what to do about it.
+
+_MISSING = "there is no such repository, or it is private and needs an HF_TOKEN that may read it"
+
+
+def cause_of(error: BaseException) -> str:
+    """A clause that names the cause."""
+    match error:
+        case GatedRepoError() if get_token():
+            return "it is gated, and the account of HF_TOKEN or the saved login has no access; ask on the model's page"
+        case GatedRepoError():
+            return "it is gated; accept its terms on the model's page, and set HF_TOKEN"
+        case RevisionNotFoundError():
+            return "it has no such branch, tag or commit"
+        case RepositoryNotFoundError():
+            return _MISSING
+        case HfHubHTTPError() if error.response.status_code == 401:
+            return "the hub did not accept the token; check HF_TOKEN" if get_token() else _MISSING
+        case HfHubHTTPError():
+            status = f"{constants.ENDPOINT} answered with status {error.response.status_code}"
+            return f"{status} ({_one_line(error.server_message)})" if error.server_message else status
+        case HFValidationError():
+            return "that is not a valid repository name"
+        case OfflineModeIsEnabled():
+            return "HF_HUB_OFFLINE is set, and the cache lacks it"
+    if error.__cause__:  # the client wraps what went wrong, often in an error about the cache
+        return cause_of(error.__cause__)
+    if isinstance(error.__context__ or error, TimeoutError):
+        return f"{constants.ENDPOINT} did not answer in time"
+    return f"the download from {constants.ENDPOINT} failed: {_one_line(str(error)) or type(error).__name__}"
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:200].rstrip(".")
+
+
+# The head of a file is as much of its start as a reader took. The hub's client knows only whole files.
+
+
+class Download(io.RawIOBase):
+    """A response's body as a file, which remembers all that has arrived."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self.received = bytearray()
+        self._chunks, self._position = chunks, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position == len(self.received):
+            self.received += next(self._chunks, b"")
+        data = self.received[self._position : self._position + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class SavedHeads:
+    """The heads of one revision's files, in the part of Hugging Face's cache that is meant for other libraries."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self._folder = Path(constants.HF_ASSETS_CACHE, "thinkgate", quote(f"{name}@{revision or 'main'}", safe="@"))
+
+    def find(self, commit: str | None) -> dict[str, Path]:
+        """Each file's head at a commit, or its newest head if the commit is not known."""
+        heads = {}
+        for path in sorted(self._folder.glob("*.head"), key=os.path.getmtime):
+            saved_commit, _, name = unquote(path.stem).partition("/")
+            if commit in (None, saved_commit):
+                heads[name] = path
+        return heads
+
+    def save(self, commit: str, name: str, head: bytearray) -> None:
+        path = self._folder / (quote(f"{commit}/{name}", safe="") + ".head")
+        unfinished = path.with_suffix(f".{os.urandom(4).hex()}")  # another worker may be saving or reading it too
+        self._folder.mkdir(parents=True, exist_ok=True)
+        unfinished.write_bytes(head)
+        unfinished.replace(path)
+
 
 log = logging.getLogger("thinkgate")
 

@@ -1,0 +1,1 @@
+"""Where a chat template comes from: a file, a folder, a GGUF file or Hugging Face."""
