@@ -13,8 +13,7 @@ from ..core.errors import ApiError, SetupError
 from ..core.events import Raw, message_of
 from ..core.limits import Claim, MemoryBudget
 from ..core.request import Request, Sampling, TextPart, ThinkingOptions, Tool, Turn
-from ..models.model import Model
-from ..models.registry import ModelRegistry
+from ..models.registry import Model, ModelRegistry
 from ..pipeline.generation import Generation
 from ..sources.files import load_source
 from ..templates.probing import sample_tool

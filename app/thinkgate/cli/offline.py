@@ -19,8 +19,8 @@ from ..dialects.guessing import CHAT, MESSAGES, route_of
 from ..dialects.messages import decode as messages
 from ..dialects.responses import decode as responses
 from ..engines.base import DEFAULT_MODEL
+from ..models.chat_model import SAMPLE_IMAGE
 from ..models.registry import ModelRegistry
-from ..models.vision import SAMPLE_IMAGE
 from ..pipeline.cases import Case
 from ..pipeline.media import replace_media
 from ..sources.files import load_source

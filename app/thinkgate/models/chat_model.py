@@ -1,21 +1,65 @@
 """Joins a chat template to an engine."""
 
+import calendar
+import logging
 import os
 import re
+import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from thinkgate_parsers.integration import MARKER, Thinking, starting_mode
 
 from ..config.schema import ModelConfig
-from ..core.errors import SetupError, unsupported
-from ..core.prompt import Prompt, TemplateSource
-from ..core.request import IMAGE_MARK, Sampling
+from ..core.errors import ApiError, SetupError, unsupported
+from ..core.json import Json
+from ..core.prompt import Prompt, Rendered, TemplateSource
+from ..core.request import IMAGE_MARK, Image, Request, Sampling, TextPart, Turn
 from ..engines.base import Engine
 from ..sources.files import SUPPLY_ONE, load_source, source_from_tokenizer_config
 from ..templates.images import ImageStyle
 from ..templates.profile import TemplateProfile, build_profile
-from .vision import Vision
+from ..templates.rendering import render
+from ..templates.template import TemplateRefusal
+from .upstream import SingleFlight
+
+# Finds out whether a model can be shown images, the first time that a request has one.
+
+log = logging.getLogger("thinkgate")
+_ASK_AGAIN_AFTER = 30.0  # seconds; the engine may have been restarted with the flag that it lacked
+_NO_PLACEHOLDER = "its chat template prints no placeholder for one. If it does see, set `image_placeholder:`"
+# A white strip of 256 by 32 pixels. Some processors refuse a thinner one, and some cut a square into many tiles.
+SAMPLE_IMAGE = Image(
+    "image/png",
+    "iVBORw0KGgoAAAANSUhEUgAAAQAAAAAgAQAAAADV0ptJAAAAFklEQVR42mP4TwAwjCoYVTCqYKQqAAA/aPwuqUTQyAAAAABJRU5ErkJggg==",
+)
+
+
+class Vision:
+    """One model's ability to see, on one engine."""
+
+    def __init__(self, engine: Engine, profile: TemplateProfile) -> None:
+        self._engine, self._profile = engine, profile
+        self._fault, self._expires = "", 0.0
+        self._asking = SingleFlight[str]()
+
+    async def fault(self) -> str:
+        """Why the model cannot be shown an image, or nothing if it can."""
+        if not self._profile.images.placeholder:
+            return _NO_PLACEHOLDER
+        if time.monotonic() > self._expires:
+            self._fault = await self._asking.run(self._ask)
+            self._expires = time.monotonic() + _ASK_AGAIN_AFTER if self._fault else float("inf")
+        return self._fault
+
+    async def _ask(self) -> str:
+        question = Request("", [Turn("user", (SAMPLE_IMAGE, TextPart("What is this?")))])
+        fault = await self._engine.image_fault(render(self._profile, question))
+        if fault and fault != self._fault:  # an image in a tool's result becomes a note, and no client hears the cure
+            log.warning("warning: %s cannot be shown images: %s.", self._engine.model, fault)
+        return fault
+
 
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/(\w+)/?$")
 
@@ -131,3 +175,78 @@ def _reference(model_path: str) -> str:
         raise SetupError(f"{model_path} is not a model folder")
     cached = _IN_HUB_CACHE.search(model_path)
     return "{}/{}@{}".format(*cached.groups()) if cached and not path.is_dir() else model_path
+
+
+# Checks that an engine will read the gateway's prompts as its own. A model answers a wrong prompt as usual.
+
+_QUESTION = "zqquestion"
+_USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>")  # for a bare template, which spells none
+_MOST_MARKERS = 8
+_WORD = re.compile(r"[^\W\d]+")
+_DATE_WORDS = {*calendar.month_name, *calendar.month_abbr, *calendar.day_name, *calendar.day_abbr}
+
+
+async def check_agreement(chat: ChatModel) -> None:
+    """Raises a SetupError with the cure. An engine that cannot answer these questions is given the benefit."""
+    try:
+        await _check_tokenizer(chat.engine, chat.profile)
+        if not chat.config.template:
+            await _check_template(chat)
+    except ApiError as error:
+        if error.code not in ("engine_error", "engine_refused"):
+            raise
+
+
+async def _check_tokenizer(engine: Engine, profile: TemplateProfile) -> None:
+    """Mistral's own tokenizer never makes a control token of text, so it reads `[INST]` as so many characters.
+
+    Some models' markers are plain text. But a tokenizer that adds a BOS has control tokens, and should read that one.
+    """
+
+    async def length(text: str) -> int | None:
+        return await engine.tokenized_length(Prompt((Rendered(text),), lacks_bos=True))
+
+    if await length("a") != 2:  # one for the BOS
+        return
+    markers = list(dict.fromkeys(re.findall(MARKER, _sample_prompt(profile))))[:_MOST_MARKERS]
+    for word in filter(None, (profile.source.tokens.get("bos_token"), *markers, *_USUAL_BOS)):
+        if (await length(word) or 0) <= 2:
+            return
+    raise SetupError(
+        f"the engine ({engine.kind}) reads the control tokens in a prompt as plain text, as Mistral's own tokenizer "
+        f"does, so each prompt would be spoilt. {engine.tokenizer_advice}, or serve a GGUF file with llama-server"
+    )
+
+
+async def _check_template(chat: ChatModel) -> None:
+    """An engine may have a template of its operator's, and not hand it out. Then its own prompts differ from ours."""
+    engine = chat.engine
+    if chat.profile.format.channels:  # engines write such prompts in code, whatever template they have
+        return
+    engines = await engine.own_prompt(_messages(), chat.config.template_kwargs)
+    ours = _sample_prompt(chat.profile)
+    if _QUESTION not in engines or _QUESTION not in ours or _words(engines) == _words(ours):
+        return
+    cure = "If it was started with default template kwargs, give them under `template_kwargs:`"
+    if not engine.tokenizer_config:
+        cure += f". If with a template of its own: {engine.template_advice}"
+    raise NoTemplateError(
+        f"the engine ({engine.kind}) renders a chat otherwise than the template from {chat.profile.source.origin} "
+        f"does. {cure}. Or else choose the template yourself. {SUPPLY_ONE}"
+    )
+
+
+def _messages() -> list[Json]:
+    return [{"role": "user", "content": _QUESTION}]
+
+
+def _sample_prompt(profile: TemplateProfile) -> str:
+    """What the template prints by itself, with none of the gateway's repairs."""
+    with suppress(TemplateRefusal):
+        return profile.template.render(_messages(), None, True, {})
+    return ""
+
+
+def _words(prompt: str) -> list[str]:
+    """What is compared of a prompt. Tokenizers change spaces, and two hosts need not agree on the date."""
+    return [word for word in _WORD.findall(prompt) if word not in _DATE_WORDS]

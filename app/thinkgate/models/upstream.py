@@ -8,14 +8,37 @@ connection too, so the fingerprint is also asked for at intervals.
 
 import asyncio
 import time
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 from ..config.schema import ModelConfig
 from ..core.errors import ApiError, SetupError
 from ..engines.base import Engine, list_models
 from ..engines.client import EngineClient
 from ..engines.discovery import discover
-from .single_flight import SingleFlight
+
+# Lets requests that need the same slow answer share one attempt at it.
+
+T = TypeVar("T")
+
+
+class SingleFlight(Generic[T]):
+    """At most one running attempt. A caller that arrives meanwhile waits for that one's result, or its error."""
+
+    def __init__(self) -> None:
+        self._task: asyncio.Task[T] | None = None
+
+    async def run(self, attempt: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(attempt())
+            self._task.add_done_callback(lambda task: task.cancelled() or task.exception())  # all its callers may leave
+        return await asyncio.shield(self._task)
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
 
 _TRUSTED_FOR = 30.0  # seconds
 _LISTING_WAIT = 1.0  # one silent engine must not hold up the list of all models

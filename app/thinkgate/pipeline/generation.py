@@ -18,7 +18,7 @@ from ..core.events import Batch, Preparation, Usage
 from ..core.limits import Claim, offload
 from ..core.request import Request
 from ..models.chat_model import ChatModel
-from ..models.model import Model
+from ..models.registry import Model
 from ..templates.rendering import render
 from .checks import check_schemas
 from .filters import filters_for

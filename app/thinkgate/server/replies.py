@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from ..core.events import Usage
 from ..core.limits import Claim
 from ..dialects.base import Count, Encoder, Exchange, StreamEncoder
-from ..models.model import Model
+from ..models.registry import Model
 from ..pipeline.generation import Generation
 from .gateway import Gateway
 from .request_log import RequestLog

@@ -11,7 +11,7 @@ from ..config.schema import EVERY_MODEL
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..models.chat_model import NoTemplateError
-from ..models.model import Model
+from ..models.registry import Model
 from .gateway import Gateway
 
 _READY_WAIT = 3.0

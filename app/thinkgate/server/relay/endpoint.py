@@ -12,7 +12,7 @@ from ...core.errors import ApiError, SetupError, unavailable_model
 from ...core.limits import offload
 from ...dialects.openai import error_fields
 from ...engines.base import Engine, salt_fields
-from ...models.model import Model
+from ...models.registry import Model
 from ..gateway import Gateway
 from ..intake import receive_body
 from ..request_log import RequestLog
