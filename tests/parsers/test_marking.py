@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.samples import WEATHER
 from thinkgate.core.prompt import Prompt, Rendered
-from thinkgate.pipeline.cases import Case, case_settings
-from thinkgate.pipeline.parsing import ParserSettings
+from thinkgate.pipeline.reader import ParserSettings
+from thinkgate.pipeline.recording import Case, case_settings
 from thinkgate_parsers import fold
 from thinkgate_parsers._format.catalog import builtin_formats
 from thinkgate_parsers.integration import write_calls

@@ -7,8 +7,7 @@ from tests.support.gbnf import Gbnf
 from tests.support.samples import CLOCK, WEATHER
 from thinkgate.core.prompt import Generated, Prompt, Rendered
 from thinkgate.core.request import Grammar, JsonSchema, Tool
-from thinkgate.pipeline.phases import Goal, Outcome, Phase, PhaseEnd, Purpose
-from thinkgate.pipeline.planner import first_phase, next_phase
+from thinkgate.pipeline.planner import Goal, Outcome, Phase, PhaseEnd, Purpose, first_phase, next_phase
 from thinkgate_parsers.integration import Point, Progress, Thinking, find_format
 
 TOOLS = (Tool(WEATHER["function"]), Tool(CLOCK["function"]))

@@ -11,8 +11,7 @@ from tests.support.prompts import SHOW_TOOLS, past_call, profile_of, prompt_of, 
 from tests.support.samples import CHATML, EXHAUSTIVE, HELLO, needs_shared, public_templates
 from thinkgate.core.errors import ApiError
 from thinkgate.core.request import Request, TextPart, Turn
-from thinkgate.pipeline.filters import filters_for
-from thinkgate.pipeline.restoring import Unescape
+from thinkgate.pipeline.filters import Unescape, filters_for
 from thinkgate.templates.adapting import TextTurn
 from thinkgate.templates.escaping import Escaper, TemplateWords
 from thinkgate.templates.rendering import render

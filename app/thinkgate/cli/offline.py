@@ -21,8 +21,8 @@ from ..dialects.responses import decode as responses
 from ..engines.base import DEFAULT_MODEL
 from ..models.chat_model import SAMPLE_IMAGE
 from ..models.registry import ModelRegistry
-from ..pipeline.cases import Case
 from ..pipeline.media import replace_media
+from ..pipeline.recording import Case
 from ..sources.files import load_source
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render

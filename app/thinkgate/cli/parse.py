@@ -11,7 +11,7 @@ from ..config.schema import ModelConfig
 from ..core.prompt import Prompt
 from ..core.request import Request, TextPart, Turn
 from ..dialects.chat.encode import ReplyStyle, assistant_message
-from ..pipeline.restoring import Unescape
+from ..pipeline.filters import Unescape
 from .offline import choose_model, load_profile, read_case, read_completion, read_request, render_offline
 from .settings import NO_ENGINE, configure
 

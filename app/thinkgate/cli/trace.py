@@ -12,7 +12,7 @@ from pathlib import Path
 from ..config.schema import StoreConfig, TraceConfig
 from ..core.errors import SetupError
 from ..core.json import Json
-from ..pipeline.cases import case_of
+from ..pipeline.recording import case_of
 from ..store.responses import Store, with_request
 from .settings import store_of
 

@@ -2,22 +2,181 @@
 
 from collections.abc import Callable, Iterator
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from thinkgate_parsers import CallAbort, CallStart, Reasoning, Text
+from thinkgate_parsers import CallAbort, CallArguments, CallStart, Format, Reasoning, Text
 from thinkgate_parsers import Event as ParserEvent
-from thinkgate_parsers.integration import Point, SteerableParser, Thinking
+from thinkgate_parsers.integration import MarkingParser, Point, SteerableParser, Thinking
 
-from ..core.completion import Delta
+from ..core.completion import Delta, TokenLogprob
+from ..core.deadline import check_time
 from ..core.errors import bad_output
-from ..core.events import Event, Finish, Raw
-from ..core.prompt import Prompt
+from ..core.events import Event, Finish, Logprobs, Raw, Usage
+from ..core.json import Json
+from ..core.prompt import Generated, Prefilled, Prompt
 from ..core.request import Request
 from .filters import Filter, StopStrings, TextBesideCalls
-from .logprobs import LogprobMatcher
-from .phases import Goal, Outcome, Phase, PhaseEnd, Purpose
-from .transcript import Transcript
-from .usage import UsageCounter
+from .planner import Goal, Outcome, Phase, PhaseEnd, Purpose
+
+# Gives the answer's text the log probabilities of its own tokens, and none of a marker's or the reasoning's.
+
+
+class LogprobMatcher:
+    """Pairs tokens with Text events, which the parser may emit later than the tokens came."""
+
+    def __init__(self, alternatives: int) -> None:
+        self._alternatives = alternatives
+        self._waiting: list[TokenLogprob] = []  # tokens whose text the parser still holds, or has dropped as markup
+
+    def attach(self, tokens: list[TokenLogprob] | None, events: list[Event]) -> list[Event]:
+        """Takes one delta's tokens, and gives its events with a Logprobs before their text."""
+        for token in tokens or ():
+            self._waiting.append(structs.replace(token, alternatives=token.alternatives[: self._alternatives]))
+        texts = [event for event in events if isinstance(event, Text)]
+        if texts:
+            at = events.index(texts[0])
+            return [*events[:at], Logprobs(self._covering("".join(event.text for event in texts))), *events[at:]]
+        if any(isinstance(event, Reasoning | CallArguments) for event in events):
+            self.discard_waiting()
+        return events
+
+    def discard_waiting(self) -> None:
+        self._waiting.clear()
+
+    def _covering(self, text: str) -> list[TokenLogprob]:
+        """Takes the waiting tokens that spell the text, and drops those before them."""
+        spelt = b"".join(token.utf8 for token in self._waiting)
+        wanted = text.encode()
+        # The text may begin with the held-back end of a token that has gone out already.
+        wanted = wanted if wanted in spelt else wanted.lstrip()
+        start = spelt.find(wanted)
+        start, end = (start, start + len(wanted)) if start >= 0 else (0, len(spelt))
+        covering, later, position = [], [], 0
+        for token in self._waiting:
+            if position >= end:
+                later.append(token)
+            elif position >= start or position + len(token.utf8) > start:
+                covering.append(token)
+            position += len(token.utf8)
+        self._waiting = later
+        return covering
+
+
+# Sets a parser up for a reply. A trace keeps the same settings, so that the reply can be parsed again.
+
+_PREFILL_PIECE = 512  # characters
+
+
+class ParserSettings(Struct, frozen=True):
+    """All that decides how a reply's text is read, but for its prompt."""
+
+    format: Format
+    tools: list[Json]
+    whole_calls: bool
+    recover: bool
+    only_offered: bool = False
+    first_call_index: int = 0
+    marks_spans: bool = False
+
+    def parser(self, prompt: Prompt) -> SteerableParser:
+        """A parser that has read what the prompt has of the reply."""
+        parser = (MarkingParser if self.marks_spans else SteerableParser)(
+            self.format,
+            prompt=prompt.conversation,
+            tools=self.tools,
+            whole_calls=self.whole_calls,
+            recover=self.recover,
+        )
+        parser.mark_messages()
+        parser.number_calls_from(self.first_call_index)
+        if self.only_offered:
+            parser.accept_only_offered()
+        if reply := prompt.reply:
+            parser.prefill_in_pieces(_timed_pieces(reply))
+        return parser
+
+
+def _timed_pieces(text: str) -> Iterator[str]:
+    for start in range(0, len(text), _PREFILL_PIECE):
+        check_time()
+        yield text[start : start + _PREFILL_PIECE]
+
+
+# Keeps the text of a reply as it grows, for the prompts of its later phases.
+
+
+class Transcript:
+    """A prompt, and all that has been written after it."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self._prompt = prompt
+        self._generated: list[str] = []  # since the last prefill or engine request began
+
+    @property
+    def prompt(self) -> Prompt:
+        """The prompt with the reply so far. Each engine request's text is a segment of its own."""
+        return self._prompt.extended(Generated("".join(self._generated)))
+
+    def begin_phase(self, prefill: str) -> None:
+        self._prompt, self._generated = self.prompt.extended(Prefilled(prefill)), []
+
+    def add(self, text: str) -> None:
+        self._generated.append(text)
+
+    def drop_tail(self, length: int) -> str:
+        """Removes the last characters, and gives them."""
+        prompt = self.prompt
+        self._prompt, self._generated = prompt.without_tail(length), []
+        return prompt.reply[-length:] if length else ""
+
+    def rewind(self) -> None:
+        """Removes what the last engine request wrote."""
+        self._generated = []
+
+
+# Counts one choice's tokens over all of its phases.
+
+
+class UsageCounter:
+    """The counts of one choice.
+
+    A delta may hold any number of tokens, and the engine's running count says how many. Where it gives none, a delta
+    counts as one token, and the reasoning keeps its share when the engine's total comes.
+    """
+
+    __slots__ = ("_first_phase", "_is_estimate", "_reasoning", "generated", "usage")
+
+    def __init__(self) -> None:
+        self.usage = Usage()  # of the phases that have ended
+        self.generated = self._reasoning = 0  # in this phase
+        self._first_phase, self._is_estimate = True, False
+
+    def add(self, delta: Delta) -> None:
+        if (counts := delta.counts) and self._first_phase:  # later prompts hold text that is already counted
+            self.usage.prompt, self.usage.cached = counts.prompt, counts.cached
+        if counts and counts.completion:
+            if self._is_estimate:
+                self._reasoning = round(self._reasoning * counts.completion / self.generated)
+            self.generated, self._is_estimate = counts.completion, False
+        elif delta.text is not None:
+            self.generated += 1
+            self._is_estimate = True
+
+    def mark_reasoning(self, but: int = 0) -> None:
+        """Counts all of this phase so far as reasoning, but for its last few tokens."""
+        self._reasoning = self.generated - but
+
+    @property
+    def reasoning(self) -> int:
+        """The reasoning's tokens so far, in all phases."""
+        return self.usage.reasoning + self._reasoning
+
+    def end_phase(self) -> None:
+        self.usage.reasoning = self.reasoning
+        self.usage.completion += self.generated
+        self.generated = self._reasoning = 0
+        self._first_phase = self._is_estimate = False
+
 
 # The ends that the gateway brings about.
 INTERRUPTIONS = (PhaseEnd.PAUSED, PhaseEnd.BUDGET_SPENT, PhaseEnd.STOPPED, PhaseEnd.RAMBLED)

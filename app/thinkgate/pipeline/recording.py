@@ -1,24 +1,129 @@
 """Keeps all that happens in one generation, for a trace and for the inspector. docs/traces.md gives the fields."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, Literal
 
 from msgspec import structs
+from pydantic import BaseModel, ConfigDict
 
-from thinkgate_parsers.integration import MarkingParser
+from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Event, Format, Reasoning, Text
+from thinkgate_parsers.integration import MarkingParser, SteerableParser, merged, stripped
 
 from ..core.completion import SentRequest
 from ..core.errors import ApiError
 from ..core.json import Json
 from ..core.limits import isolated, offload
-from ..core.prompt import Prompt
+from ..core.prompt import Generated, Prefilled, Prompt, Rendered
 from ..core.request import Tool
-from .cases import case_settings
-from .parsing import ParserSettings
-from .reader import ReplyReader
-from .reading import parts_of_reply, spans_of
-from .validation import arguments_miss
+from .checks import arguments_miss
+from .reader import ParserSettings, ReplyReader
+
+# A case: a reply's text and how it was parsed, without the conversation. It is small enough for a bug report.
+
+_LONGEST_HEADER = 200  # characters
+
+
+class CaseTool(BaseModel):
+    """What the parser needs of a tool."""
+
+    name: str
+    parameters: Any = None
+
+
+class Case(BaseModel):
+    """The file that `thinkgate trace --case` writes."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    version: Literal[1] = 1
+    text: str
+    cut: bool = False
+    prompt_end: str = ""
+    prefill: str = ""  # what the client wrote of the reply
+    recover: bool = True
+    only_offered: bool = False
+    tools: list[CaseTool] = []
+    format: Format
+
+    def parser(self) -> SteerableParser:
+        tools = [tool.model_dump() for tool in self.tools]
+        settings = ParserSettings(self.format, tools, True, self.recover, self.only_offered)
+        return settings.parser(Prompt((Rendered(self.prompt_end), Prefilled(self.prefill))))
+
+
+def case_settings(settings: ParserSettings, prompt: Prompt) -> Json:
+    """All of a case but its text."""
+    return {
+        "prompt_end": _end_of(prompt.conversation, settings.format),
+        "prefill": prompt.reply,
+        "recover": settings.recover,
+        "only_offered": settings.only_offered,
+        "tools": [{"name": tool["name"], "parameters": tool.get("parameters")} for tool in settings.tools],
+        "format": settings.format.model_dump(mode="json", exclude_defaults=True),
+    }
+
+
+def case_of(trace: Json) -> Json:
+    """The case for a trace's first choice that has a problem, or else for its first."""
+    index = next((problem["choice"] for problem in trace["problems"] if "choice" in problem), 0)
+    choice, settings = trace["reply"]["choices"][index], trace["parser"]
+    text = "".join(span["text"] for span in choice["spans"])[len(settings["prefill"]) :]
+    return {"version": 1, "text": text, "cut": choice["finish"] in ("length", None), **settings}
+
+
+def _end_of(conversation: str, format: Format) -> str:
+    """As little of a prompt's end as gives the same thinking mode."""
+    if channels := format.channels:
+        _, start, header = conversation[-_LONGEST_HEADER:].rpartition(channels.start)
+        return start and start + header
+    markers = stripped(*format.reasoning.open, *format.reasoning.close) if format.reasoning else ()
+    return max(filter(conversation[-1000:].rstrip().endswith, markers), key=len, default="")
+
+
+# Describes how one choice was read: what became of each span of its text, and the parts that the client got.
+
+
+def spans_of(prompt: Prompt, parser: MarkingParser) -> list[Json]:
+    """The text of the prompt's reply, divided wherever its kind or its writer changes. A recovery has no text."""
+    segments = [segment for segment in prompt.segments if not isinstance(segment, Rendered)]
+    text, ends, spans = prompt.reply, [*accumulate(len(segment.text) for segment in segments)], parser.spans()
+    slips: dict[int, list[Json]] = {}
+    for recovery in parser.placed_recoveries():
+        slip = {"kind": "recovery", "text": "", "slip": str(recovery.kind)}
+        slips.setdefault(min(recovery.position, len(text)), []).append(slip)
+    span_ends = [span.end for span in spans]
+    cuts = sorted({0, *ends, *slips, *(min(edge, len(text)) for span in spans for edge in (span.start, span.end))})
+    described = slips.get(0, [])
+    for start, end in pairwise(cuts):
+        at = bisect_right(span_ends, start)
+        kind = spans[at].kind if at < len(spans) and spans[at].start <= start else "markup"
+        by_model = isinstance(segments[bisect_right(ends, start)], Generated)
+        described += [{"kind": kind, "text": text[start:end], "by_model": by_model}, *slips.get(end, ())]
+    return described
+
+
+def parts_of_reply(events: list[Event]) -> list[Json]:
+    """The reasoning, the content and the calls, in order. A call's `status` says how it ended."""
+    parts: list[Json] = []
+    for event in merged(events):
+        is_in_call = bool(parts) and parts[-1].get("status") == "unfinished"
+        match event:
+            case Reasoning(text) | Text(text) if text:
+                parts.append({"type": "reasoning" if isinstance(event, Reasoning) else "content", "text": text})
+            case CallStart():
+                parts.append({"type": "call", "id": event.id, "name": event.name, "text": "", "status": "unfinished"})
+            case CallArguments(text) if is_in_call:
+                parts[-1]["text"] += text
+            case CallEnd() if is_in_call:
+                parts[-1]["status"] = "complete"
+            case CallAbort(cut=cut) if is_in_call:
+                parts[-1]["status"] = "cut" if cut else "malformed"
+    return parts
+
 
 _MOST_CHECKED = 64  # calls
 _CUT_IN = {"reasoning": "its reasoning", "content": "its answer", "cut": "a call, which must not be run"}

@@ -4,7 +4,7 @@ Theory of operation
 -------------------
 To escape a word is to put a zero-width space after its first character. Words are found with any such spaces in them
 ignored, and one that has a space there already always gets another. Taking one away therefore gives back the client's
-own text, which `pipeline/restoring.py` does to whatever the model writes.
+own text, which `pipeline/filters.py` does to whatever the model writes.
 
 A marker can also come together while the template renders: from the end of one text and the start of the next, or
 around a word that the template removes. Whether it will is not known beforehand, so a seam is put at each such place.
