@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER
-from thinkgate.cli import _arguments, parse
-from thinkgate.cli.offline import read_case, read_request
+from thinkgate.cli import _arguments
+from thinkgate.cli.offline import read_case, read_request, run_parse
 from thinkgate.config.file import read_config
 from thinkgate.core.errors import SetupError
 from thinkgate.sources.files import load_source
@@ -20,7 +20,7 @@ ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
 def parsed(monkeypatch, capsysbinary):
     def parsed(data, *flags):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
-        parse.run(_arguments(["parse", *map(str, flags)]))
+        run_parse(_arguments(["parse", *map(str, flags)]))
         return json.loads(capsysbinary.readouterr().out)
 
     return parsed

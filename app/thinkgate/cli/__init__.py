@@ -12,6 +12,14 @@ from ..core.errors import ApiError, SetupError
 from .logs import start_logging
 
 DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM3-3B"
+# A command's module is imported when it runs, so that `--help` and the offline commands do not load the server.
+_COMMANDS = {
+    "serve": (".serve", "run"),
+    "check": (".check", "run"),
+    "render": (".offline", "run_render"),
+    "parse": (".offline", "run_parse"),
+    "trace": (".offline", "run_trace"),
+}
 _SOURCES = ("config", "upstream", "local")
 _FLAGS: dict[str, dict[str, Any]] = {
     "config": {"metavar": "FILE", "help": "a YAML file with any number of models and engines"},
@@ -104,8 +112,9 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     start_logging(as_json=(sys.argv[1:] if argv is None else argv)[:1] == ["serve"] and not sys.stderr.isatty())
     arguments = _arguments(argv)
+    module, function = _COMMANDS[arguments.command]
     try:
-        sys.exit(import_module(f".{arguments.command}", __package__).run(arguments))
+        sys.exit(getattr(import_module(module, __package__), function)(arguments))
     except (SetupError, ApiError) as error:
         sys.exit(f"thinkgate: {error}")
     except KeyboardInterrupt:

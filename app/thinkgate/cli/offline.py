@@ -2,31 +2,40 @@
 
 import asyncio
 import json
+import re
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
+from thinkgate_parsers import CallAbort, Event, Parser, fold
+from thinkgate_parsers.integration import find_format
+
 from ..config.file import decode_saved
-from ..config.schema import EVERY_MODEL, Config, ModelConfig
+from ..config.schema import EVERY_MODEL, Config, ModelConfig, StoreConfig, TraceConfig
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..core.prompt import Prompt
-from ..core.request import Image, Request
+from ..core.request import Image, Request, TextPart, Turn
 from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
+from ..dialects.chat.encode import ReplyStyle, assistant_message
 from ..dialects.guessing import CHAT, MESSAGES, route_of
 from ..dialects.messages import decode as messages
 from ..dialects.responses import decode as responses
 from ..engines.base import DEFAULT_MODEL
 from ..models.chat_model import SAMPLE_IMAGE
 from ..models.registry import ModelRegistry
+from ..pipeline.filters import Unescape
 from ..pipeline.media import replace_media
-from ..pipeline.recording import Case
+from ..pipeline.recording import Case, case_of
 from ..sources.files import load_source
+from ..store.responses import Store, with_request
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
-from .settings import NO_ENGINE
+from .settings import NO_ENGINE, configure, store_of
 
 STANDARD_INPUT = "-"
 
@@ -133,3 +142,132 @@ def render_offline(profile: TemplateProfile, request: Request) -> Prompt:
 
     fault = "" if profile.images.placeholder else "its chat template prints no placeholder for one"
     return render(profile, asyncio.run(replace_media(request, fault, load)))
+
+
+# `thinkgate render`.
+
+
+def run_render(arguments: Namespace) -> int:
+    request = read_request(arguments.request)
+    profile = load_profile(configure(arguments, needs_engine=False), arguments.model or request.model)
+    sys.stdout.buffer.write(
+        render_offline(profile, request).text.encode()
+    )  # exactly, since a prompt's last bytes matter
+    return 0
+
+
+# `thinkgate parse`.
+
+
+def run_parse(arguments: Namespace) -> int:
+    events = _replay(arguments.case) if arguments.case else _parse_input(arguments)
+    for event in events:
+        if isinstance(event, CallAbort):
+            fate = "cut, and is dropped" if event.cut else "malformed, and stays text"
+            print(f"thinkgate: a call was {fate}", file=sys.stderr)
+    message = assistant_message(fold(events), ReplyStyle())
+    sys.stdout.buffer.write(json.dumps(message, ensure_ascii=False, indent=2).encode() + b"\n")
+    return 0
+
+
+def _replay(path: str) -> list[Event]:
+    case = read_case(path)
+    parser = case.parser()
+    events = parser.feed(case.text) + parser.finish(cut=case.cut)
+    for recovery in parser.recoveries:
+        print(f"thinkgate: a slip was recovered: {recovery.kind}", file=sys.stderr)
+    return events
+
+
+def _parse_input(arguments: Namespace) -> list[Event]:
+    request = (
+        read_request(arguments.request) if arguments.request else Request("", [Turn("user", (TextPart("Hello"),))])
+    )
+    config = configure(arguments, needs_engine=False)
+    name = arguments.model or request.model
+    settings = choose_model(config, name)[1]
+    profile = None
+    if _has_template(settings, arguments.parser):
+        profile = load_profile(config, name)
+    format = profile.format if profile else find_format(arguments.parser)
+    prompt = render_offline(profile, request) if profile else Prompt(())
+    ending = prompt.conversation
+    if arguments.thinking and format.reasoning:
+        ending = getattr(format.reasoning, "open" if arguments.thinking == "open" else "close")[0]
+    text = read_completion()
+    tools = [tool.definition for tool in request.tools] if arguments.request else None
+    parser = Parser(format, prompt=ending, tools=tools, whole_calls=True, recover=settings.recover)
+    parser.prefill(prompt.reply)
+    events = parser.feed(text) + parser.finish(cut=arguments.cut)
+    if profile and prompt.escaped:
+        unescape = Unescape(profile.escaper.tree, answers_in_json=request.answer_schema is not None)
+        events = unescape.apply(events, final=True)
+    return events
+
+
+def _has_template(settings: ModelConfig, parser: str | None) -> bool:
+    """A format that is named needs none."""
+    return bool(settings.template) or settings.upstream != NO_ENGINE or parser in (None, "auto")
+
+
+# `thinkgate trace`.
+
+_WHATEVER_IS_LEFT = TraceConfig(keep="none", retention_days=1e6)
+_FACTS = ("id", "reply_id", "trace_id", "key", "path", "status", "model", "engine", "format", "thinking", "finish")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a client's text must not drive the operator's terminal
+
+
+def run_trace(arguments: Namespace) -> int:
+    document = asyncio.run(_find(store_of(arguments), arguments.id))
+    if arguments.case:
+        _write_case(json.loads(document), Path(arguments.case))
+    elif arguments.json:
+        sys.stdout.buffer.write(with_request(document) + b"\n")
+    else:
+        text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], "\n".join(_lines(json.loads(document))))
+        sys.stdout.buffer.write(text.encode() + b"\n")
+    return 0
+
+
+async def _find(config: StoreConfig, name: str) -> bytes:
+    store = Store(config, _WHATEVER_IS_LEFT)
+    try:
+        if older := (await store.traces.keys(name, None))[1:]:
+            print(f"thinkgate: this is the newest with that id. The others are {', '.join(older)}", file=sys.stderr)
+        return await store.traces.document(name, None)
+    finally:
+        await store.close()
+
+
+def _write_case(trace: Json, path: Path) -> None:
+    if not trace["reply"]:
+        raise SetupError("this request was refused before it reached the model, so there is no text to replay")
+    try:
+        path.write_text(json.dumps(case_of(trace), ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    print(f"Wrote {path}. It has the reply's text and the tools' schemas, so read it before you share it.")
+    print(f"To replay it: thinkgate parse --case {path}")
+
+
+def _lines(trace: Json) -> Iterator[str]:
+    yield f"{'time':<10}{datetime.fromtimestamp(trace['time'], UTC):%Y-%m-%d %H:%M:%S} UTC, {trace['ms']} ms"
+    yield from (f"{name:<10}{trace[name]}" for name in _FACTS if trace.get(name))
+    yield from (f"{'problem':<10}{problem['message']}" for problem in trace["problems"])
+    yield from _section("request", trace["request_text"])
+    yield from _section("prompt", trace["prompt"])
+    for number, request in enumerate(trace["engine_requests"], 1):
+        title = f"engine request {number}"
+        yield from _section(f"{title}, to {request['path']}", json.dumps(request["fields"], ensure_ascii=False))
+        yield from _section(f"{title} continues", request["continues"])
+        yield from _section(
+            f"{title} gave ({request['error'] or request['finish'] or 'closed'})", request["raw"] or " "
+        )
+    for index, choice in enumerate(trace["reply"]["choices"] if trace["reply"] else ()):
+        for part in choice["parts"]:
+            what = f"call to {part['name']} ({part['status']})" if part["type"] == "call" else part["type"]
+            yield from _section(f"choice {index}: {what}", part["text"] or " ")
+
+
+def _section(title: str, text: str) -> tuple[str, ...]:
+    return ("", f"--- {title} ---", text) if text else ()

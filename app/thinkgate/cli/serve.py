@@ -25,9 +25,8 @@ from ..server.gateway import Gateway
 from ..server.listener import BACKLOG, HttpServer, run_loop
 from ..server.metrics import SHARED_FOLDER
 from .logs import start_logging
-from .reloading import Reloadable, Reloader
 from .settings import NO_ENGINE, configure
-from .workers import Workers, follow
+from .workers import Reloadable, Reloader, Workers, follow
 
 log = logging.getLogger("thinkgate")
 _LEVELS = ("debug", "info", "warning", "error")

@@ -6,12 +6,15 @@ uvicorn's own supervisor kills a worker that is silent for five seconds, as each
 import asyncio
 import logging
 import multiprocessing
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from typing import Protocol
 
 from ..config.schema import Config
 from ..core.errors import SetupError
@@ -86,3 +89,81 @@ async def follow(pipe: Connection, gateway: Gateway) -> None:
         except SetupError as error:
             log.error("A worker's reload failed, and it keeps its models: %s", error)
     signal.raise_signal(signal.SIGTERM)
+
+
+# SIGHUP: reads the configuration again, and takes its keys and models.
+#
+# The keys are taken first, and at once. Models depend on engines and downloads, which may stall or fail, and nothing
+# of that kind may keep a removed key working.
+
+
+class Reloadable(Protocol):
+    """What a reload changes: a gateway, or the parent of several."""
+
+    def take_keys(self, config: Config) -> None: ...
+
+    async def take_models(self, config: Config) -> None:
+        """Raises, and keeps the old ones, if they cannot be served."""
+
+
+class Reloader:
+    """Answers SIGHUP. From the moment that it is made, a signal waits for `run`."""
+
+    def __init__(self) -> None:
+        self._had_terminal = os.isatty(2)
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+
+    async def run(self, config: Config, read: Callable[[], Config], target: Reloadable) -> None:
+        """`config` is the one that the gateway started with."""
+        if sys.platform == "win32":
+            return
+        came = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, came.set)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+        loading: asyncio.Task[None] | None = None
+        async with asyncio.TaskGroup() as group:
+            while await came.wait():
+                came.clear()
+                if self._had_terminal and not os.isatty(2):  # it was closed, which is the signal's other meaning
+                    signal.raise_signal(signal.SIGTERM)
+                    return
+                new = await _read_again(config, read)
+                if new is None:
+                    continue
+                target.take_keys(new)
+                if new.api_keys != config.api_keys:
+                    log.info("The API keys have changed, and there are now %d", len(new.api_keys))
+                config = config.with_keys_of(new)
+                if loading:
+                    loading.cancel()  # an earlier reload's models, if they are not ready yet
+                loading = group.create_task(_load_models(target, config, new))
+
+
+async def _read_again(old: Config, read: Callable[[], Config]) -> Config | None:
+    try:
+        new = await asyncio.to_thread(read)
+        if old.api_keys and not new.api_keys:
+            raise SetupError("it would remove the last API key; put another in its place, or restart the gateway")
+        return new
+    except SetupError as error:
+        log.error("The reload failed, and nothing has changed: %s", error)
+    except Exception:
+        log.exception("The reload failed, and nothing has changed")
+    return None
+
+
+async def _load_models(target: Reloadable, old: Config, new: Config) -> None:
+    try:
+        await target.take_models(new)
+    except SetupError as error:
+        log.error("The reload took the keys but failed on the models, which stay as they were: %s", error)
+        return
+    except Exception:
+        log.exception("The reload took the keys but failed on the models, which stay as they were")
+        return
+    log.info("Reloaded, with %d keys and these models: %s", len(new.api_keys), ", ".join(new.models))
+    applied = old.with_models_of(new)
+    fixed = [key for key in Config.model_fields if getattr(applied, key) != getattr(new, key)]
+    if fixed:
+        log.warning("warning: a change to %s takes effect only after a restart", ", ".join(fixed))
