@@ -19,10 +19,9 @@ from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Image, Request, TextPart, Turn
-from ..dialects.bodies import read_json, validated
+from ..dialects.base import CHAT, MESSAGES, read_json, route_of, validated
 from ..dialects.chat import decode as chat
 from ..dialects.chat.encode import ReplyStyle, assistant_message
-from ..dialects.guessing import CHAT, MESSAGES, route_of
 from ..dialects.messages import decode as messages
 from ..dialects.responses import decode as responses
 from ..engines.base import DEFAULT_MODEL

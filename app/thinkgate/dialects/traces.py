@@ -5,8 +5,7 @@ from pydantic import BaseModel, Field
 
 from ..core.limits import offload
 from ..store.responses import Store, with_request
-from .base import Incoming, Route
-from .bodies import validated
+from .base import Incoming, Route, validated
 from .openai import OpenAIDialect
 
 

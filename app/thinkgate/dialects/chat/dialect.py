@@ -3,7 +3,7 @@
 from ...core.limits import offload
 from ...core.request import Request
 from ..base import Exchange, Incoming, Route
-from ..extensions import read_body
+from ..fields import read_body
 from ..openai import OpenAIDialect
 from .decode import ChatBody, decode
 from .encode import ChunkEncoder, CompletionEncoder, ReplyStyle

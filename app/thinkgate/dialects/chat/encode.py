@@ -14,9 +14,8 @@ from ...core.events import Event, Finish, Logprobs, Raw, Usage, message_of
 from ...core.json import Json
 from ...core.request import Request
 from ..base import Encoder, StreamEncoder
-from ..custom_tools import custom_input
 from ..openai import error_fields, logprob_entries
-from ..unfinished_calls import last_fragment
+from ..turns import custom_input, last_fragment
 
 _DONE = b"data: [DONE]\n\n"
 _UNFINISHED = b'},"logprobs":null,"finish_reason":null}]}\n\n'

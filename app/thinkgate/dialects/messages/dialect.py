@@ -5,10 +5,9 @@ from ...core.json import Json
 from ...core.limits import offload
 from ...core.request import Request
 from ..base import Count, Dialect, Exchange, Incoming, Route
-from ..extensions import read_body
+from ..fields import read_body
 from .decode import MessagesBody, decode
-from .encode import MessageEncoder
-from .errors import error_document
+from .encode import MessageEncoder, error_document
 
 
 class MessagesDialect(Dialect):

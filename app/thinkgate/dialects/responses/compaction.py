@@ -11,9 +11,9 @@ from ...core.events import Event, Finish, Usage, message_of
 from ...core.json import Json
 from ...core.request import Request, TextPart, ToolChoice, Turn
 from ..base import Encoder
-from ..packing import COMPACTION, pack
-from .document import usage_fields
-from .items import TOOL_LISTS, as_listed, kind_of
+from ..turns import COMPACTION, pack
+from .decode import TOOL_LISTS, as_listed, kind_of
+from .encode import usage_fields
 
 _ASK = (
     "Write a summary of this conversation, from which you could go on without seeing your own messages or the tools' "

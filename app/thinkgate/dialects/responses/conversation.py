@@ -7,8 +7,7 @@ from ...core.json import Json
 from ...core.limits import Claim, offload
 from ...store.responses import Store
 from ..base import Incoming
-from .decode import ResponsesBody
-from .items import kind_of
+from .decode import ResponsesBody, kind_of
 
 _MOST_ITEMS, _MOST_REFERENCES = 50_000, 10_000
 

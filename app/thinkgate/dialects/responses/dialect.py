@@ -11,15 +11,13 @@ from ...core.json import Json
 from ...core.limits import offload
 from ...core.request import Request
 from ...store.responses import Store
-from ..base import Count, Exchange, Incoming, Route
-from ..bodies import validated
-from ..extensions import read_body
+from ..base import Count, Exchange, Incoming, Route, validated
+from ..fields import read_body
 from ..openai import OpenAIDialect
 from .compaction import CompactionEncoder, summary_request
 from .conversation import conversation, opened
-from .decode import ResponsesBody, decode
+from .decode import ResponsesBody, as_listed, decode
 from .encode import ResponseEncoder
-from .items import as_listed
 from .tools import Toolbox
 
 

@@ -7,11 +7,8 @@ from msgspec.json import decode, encode
 
 from ...core.errors import bad_output
 from ...core.json import Json
-from ..custom_tools import custom_input
-from ..packing import ENCRYPTED_CONTENT, pack
-from ..unfinished_calls import last_fragment
-from .client_tools import CLIENT_TOOLS
-from .tools import Target
+from ..turns import ENCRYPTED_CONTENT, custom_input, last_fragment, pack
+from .tools import CLIENT_TOOLS, Target
 
 
 class EventWriter:

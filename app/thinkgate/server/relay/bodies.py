@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ...core.errors import bad_request
 from ...core.json import Json, check_size
-from ...dialects.bodies import read_counted, read_json
+from ...dialects.base import read_counted, read_json
 
 _MODEL_PART = re.compile(
     rb'(\r\ncontent-disposition: *form-data; *name="?model"?\r\n(?:.+\r\n){0,8}\r\n)(.*)\r\n', re.I
