@@ -12,8 +12,7 @@ from tests.support.samples import CHATML, HELLO
 from tests.support.servers import call
 from thinkgate.config.schema import Config
 from thinkgate.core.events import Usage
-from thinkgate.server.relay.endpoint import RELAYED
-from thinkgate.server.relay.responses import ResponseFilter
+from thinkgate.server.relay import RELAYED, ResponseFilter
 
 VECTORS = {
     "object": "list",

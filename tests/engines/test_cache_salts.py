@@ -8,7 +8,7 @@ from tests.support.client import ask
 from tests.support.pictures import RED, looking_at
 from tests.support.servers import call
 from thinkgate.core.events import Usage
-from thinkgate.server.relay.responses import ResponseFilter
+from thinkgate.server.relay import ResponseFilter
 
 ANN, BOB = {"name": "ann", "key": "key-ann"}, {"name": "bob", "key": "key-bob"}
 ANN_AGAIN = {"name": "ann", "key": "key-ann-2"}

@@ -22,7 +22,7 @@ from .inspector.dialect import InspectorDialect
 from .inspector.page import page_routes
 from .middleware import RequestMiddleware
 from .openapi import openapi_document
-from .relay.endpoint import Relay
+from .relay import Relay
 from .routing import dialect_routes, with_short_cuts
 from .status import status_routes
 

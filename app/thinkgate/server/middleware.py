@@ -15,8 +15,8 @@ from ..core.errors import ApiError
 from ..core.limits import Claim
 from ..dialects.base import Dialect
 from .gateway import Gateway
+from .keys import site_refusal
 from .request_log import CLIENT_LEFT, RequestLog
-from .sites import site_refusal
 
 _CLIENT_ID = re.compile(rb"[\w.:-]{1,128}")
 _ID_HEADERS = (b"x-request-id", b"request-id")  # where the SDKs of OpenAI and of Anthropic look

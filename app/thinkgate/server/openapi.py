@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from ..core.json import Json
 from ..dialects.base import Route
-from .relay.endpoint import RELAYED
+from .relay import RELAYED
 
 _SCHEMAS = "#/components/schemas/{model}"
 _RELAYED_BODY = {"type": "object", "properties": {"model": {"type": "string"}}}
