@@ -259,7 +259,7 @@ class Engine:
         """The length of a prompt's text, if the engine can tell that without generating a token."""
         return None
 
-    async def with_figures(self, overflow: ApiError, prompt: Prompt) -> ApiError:
+    async def with_token_counts(self, overflow: ApiError, prompt: Prompt) -> ApiError:
         """The overflow with the lengths of the prompt and the context, if those are its cause and can be had."""
         with suppress(ApiError):
             if self.context_size and (tokens := await self.tokenized_length(prompt) or 0) > self.context_size:

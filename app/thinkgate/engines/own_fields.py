@@ -42,7 +42,7 @@ class OwnFields:
     passed: frozenset[str] = frozenset()
     refused: Mapping[str, str] = field(default_factory=dict)
 
-    def sort(self, fields: Json) -> tuple[Json, list[str]]:
+    def partition(self, fields: Json) -> tuple[Json, list[str]]:
         """The fields to pass on, and the names of those that are ignored. It raises for one that is refused."""
         for name in fields.keys() & self.refused.keys():
             if _has_effect(name, fields[name]):

@@ -66,7 +66,7 @@ class ChoiceRunner:
                     if error.code != OVERFLOW:
                         raise
                     if not usage.completion:
-                        raise await self._engine.with_figures(error, self._base.prompt) from None
+                        raise await self._engine.with_token_counts(error, self._base.prompt) from None
                     # A later phase's prompt holds the reply so far, so its overflow is only the context running out.
                     reader.end = PhaseEnd.TRUNCATED
                 finally:
@@ -160,7 +160,7 @@ class Generation:
             report=recording.report if recording else None,
         )
         self.recording = recording
-        own_fields, self.ignored_fields = chat.engine.capabilities.own_fields.sort(request.other_fields)
+        own_fields, self.ignored_fields = chat.engine.capabilities.own_fields.partition(request.other_fields)
         self._engine = chat.engine
         self._runners: list[ChoiceRunner] = []
         for index in range(request.n):
