@@ -11,7 +11,7 @@ from thinkgate.config.schema import Config, Limits, ModelConfig, StoreConfig, Ti
 from thinkgate.core.completion import EngineRequest
 from thinkgate.core.prompt import Prompt, Rendered
 from thinkgate.core.request import JsonSchema, Sampling
-from thinkgate.engines.base import ListedModel
+from thinkgate.engines.listing import ListedModel
 
 
 def page(name):

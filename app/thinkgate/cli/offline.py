@@ -24,7 +24,7 @@ from ..dialects.chat import decode as chat
 from ..dialects.chat.encode import ReplyStyle, assistant_message
 from ..dialects.messages import decode as messages
 from ..dialects.responses import decode as responses
-from ..engines.base import DEFAULT_MODEL
+from ..engines.listing import DEFAULT_MODEL
 from ..models.chat_model import SAMPLE_IMAGE
 from ..models.registry import ModelRegistry
 from ..pipeline.filters import Unescape

@@ -4,9 +4,9 @@ import hashlib
 import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 from msgspec import structs
@@ -21,58 +21,8 @@ from ..core.request import Constraint, Grammar, Request, Sampling
 from .attempts import Attempts
 from .client import EngineClient, StreamRequest, recorded
 from .frames import CompletionsDecoder
+from .listing import ListedModel, list_models
 from .own_fields import OwnFields, for_phase, refuse_harmful
-
-# Reads an engine's /v1/models.
-
-DEFAULT_MODEL = "default"  # a name for an engine's base model, whatever the engine calls it
-
-
-@dataclass(frozen=True, slots=True)
-class ListedModel:
-    """One entry of /v1/models. Servers differ in what they fill in, so only the id is certain."""
-
-    id: str
-    owner: str = ""
-    root: str = ""  # the model's folder or Hugging Face id
-    parent: str = ""  # an adapter's base model
-    context_size: int | None = None
-    status: str = field(default="", compare=False)  # such as "loaded", on servers that load models on demand
-
-
-async def list_models(client: EngineClient) -> dict[str, ListedModel]:
-    entries = (await client.request_json("/v1/models", optional=False)).get("data")
-    models = [_read(entry) for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
-    if models and models[0].owner == "lmdeploy":  # it lists its adapters after its model, with nothing to mark them
-        models[1:] = [replace(adapter, parent=models[0].id) for adapter in models[1:]]
-    return {model.id: model for model in models if model.id}
-
-
-def base_model(models: dict[str, ListedModel]) -> ListedModel | None:
-    """The one model that all entries are adapters of, or other names for. None if the server has several."""
-    bases = [model for model in models.values() if not model.parent]
-    return bases[0] if len({model.root or model.id for model in bases}) == 1 else None
-
-
-def _read(entry: Json) -> ListedModel:
-    size = entry.get("max_model_len") or _member(entry.get("meta"), "n_ctx")
-    return ListedModel(
-        id=_text(entry.get("id")),
-        owner=_text(entry.get("owned_by")),
-        root=_text(entry.get("root")),
-        parent=_text(entry.get("parent")),
-        context_size=size if isinstance(size, int) else None,
-        status=_text(_member(entry.get("status"), "value")),
-    )
-
-
-def _member(value: object, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
 
 # Keeps owners apart in an engine's prefix cache.
 #

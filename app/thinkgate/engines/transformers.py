@@ -5,8 +5,9 @@ from msgspec import structs
 from ..core.completion import EngineRequest
 from ..core.json import Json
 from ..core.prompt import Prompt
-from .base import EngineCapabilities, ListedModel
+from .base import EngineCapabilities
 from .chat_route import PRINT_FIRST_MESSAGE, ImagesThroughChat
+from .listing import ListedModel
 from .own_fields import TRANSFORMERS
 
 _IN_GENERATION_CONFIG = ("top_k", "min_p", "repetition_penalty")

@@ -2,8 +2,9 @@ from ..core.completion import EngineRequest
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Grammar, JsonSchema, Regex
-from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, ListedModel, running_usage
+from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
 from .chat_route import ImagesThroughChat
+from .listing import ListedModel
 from .own_fields import TRTLLM
 
 

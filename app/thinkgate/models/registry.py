@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from ..config.schema import EVERY_MODEL, MB, Config, ModelConfig
 from ..core.errors import ApiError, SetupError, bad_request
-from ..engines.base import DEFAULT_MODEL, Engine, base_model, list_models
+from ..engines.base import Engine
 from ..engines.client import EngineClient
+from ..engines.listing import DEFAULT_MODEL, base_model, list_models
 from ..sources.files import load_source
 from ..templates.profile import build_profile
 from .chat_model import ChatModel, NoTemplateError, check_agreement, load_chat_model

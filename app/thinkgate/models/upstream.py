@@ -14,9 +14,10 @@ from typing import Any, Generic, TypeVar
 
 from ..config.schema import ModelConfig
 from ..core.errors import ApiError, SetupError
-from ..engines.base import Engine, list_models
+from ..engines.base import Engine
 from ..engines.client import EngineClient
 from ..engines.discovery import discover
+from ..engines.listing import list_models
 
 # Lets requests that need the same slow answer share one attempt at it.
 
