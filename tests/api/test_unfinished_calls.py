@@ -12,7 +12,7 @@ from tests.support.client import ask, followed_by
 from tests.support.messages import Asker, blocks, sdk_for
 from tests.support.samples import HELLO, hermes, tool
 from tests.support.servers import call
-from thinkgate.dialects.turns import last_fragment
+from thinkgate.dialects.tools import last_fragment
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 REMOVE = tool("remove", path="string", only="array")["function"]

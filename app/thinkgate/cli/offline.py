@@ -19,7 +19,8 @@ from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Image, Request, TextPart, Turn
-from ..dialects.base import CHAT, MESSAGES, read_json, route_of, validated
+from ..dialects.base import CHAT, MESSAGES, route_of
+from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
 from ..dialects.chat.encode import ReplyStyle, assistant_message
 from ..dialects.messages import decode as messages

@@ -23,7 +23,7 @@ from ..core.errors import SetupError
 from ..engines.local import local_engine
 from ..server.gateway import Gateway
 from ..server.listener import BACKLOG, HttpServer, run_loop
-from ..server.metrics import SHARED_FOLDER
+from ..server.log import SHARED_FOLDER
 from .logs import start_logging
 from .settings import NO_ENGINE, configure
 from .workers import Reloadable, Reloader, Workers, follow

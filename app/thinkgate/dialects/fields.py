@@ -23,7 +23,8 @@ from ..core.request import (
     ToolChoice,
     Turn,
 )
-from .base import NO_MEMBERS, Entries, Incoming, Options, read_counted, read_json, validated, without_nulls
+from .base import Incoming
+from .bodies import NO_MEMBERS, Entries, Options, read_counted, read_json, validated, without_nulls
 
 # The many ways in which a body can constrain the answer. Each engine has its own spelling, and all are taken.
 

@@ -10,7 +10,8 @@ from ..core.deadline import check_time
 from ..core.errors import ApiError, bad_request, unsupported
 from ..core.json import Json
 from ..core.request import MediaPart, Part, TextPart
-from .base import NO_ENTRIES, Dialect, Entries
+from .base import Dialect
+from .bodies import NO_ENTRIES, Entries
 from .fields import ExtensionFields
 
 Content = str | Entries[Json | str] | None

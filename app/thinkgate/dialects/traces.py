@@ -5,7 +5,8 @@ from pydantic import BaseModel, Field
 
 from ..core.limits import offload
 from ..store.responses import Store, with_request
-from .base import Incoming, Route, validated
+from .base import Incoming, Route
+from .bodies import validated
 from .openai import OpenAIDialect
 
 

@@ -7,7 +7,7 @@ from ..core.limits import MemoryBudget
 from ..models.registry import ModelRegistry
 from ..store.responses import Store
 from .keys import Keys
-from .metrics import Metrics
+from .log import Metrics
 from .tracing import Tracer
 
 

@@ -16,7 +16,7 @@ from ..core.limits import Claim
 from ..dialects.base import Dialect
 from .gateway import Gateway
 from .keys import site_refusal
-from .request_log import CLIENT_LEFT, RequestLog
+from .log import CLIENT_LEFT, RequestLog
 
 _CLIENT_ID = re.compile(rb"[\w.:-]{1,128}")
 _ID_HEADERS = (b"x-request-id", b"request-id")  # where the SDKs of OpenAI and of Anthropic look

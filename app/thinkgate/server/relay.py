@@ -19,13 +19,13 @@ from ..core.errors import ApiError, SetupError, bad_request, unavailable_model
 from ..core.events import Usage
 from ..core.json import Json, check_size
 from ..core.limits import offload
-from ..dialects.base import read_counted, read_json
+from ..dialects.bodies import read_counted, read_json
 from ..dialects.openai import error_fields
 from ..engines.base import Engine, salt_fields
 from ..models.registry import Model
 from .gateway import Gateway
 from .intake import receive_body
-from .request_log import RequestLog
+from .log import RequestLog
 from .supervision import supervise
 
 # Checks a request that is relayed, finds the model's name in it, and puts the engine's name for it there.

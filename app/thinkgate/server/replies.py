@@ -18,7 +18,7 @@ from ..dialects.base import Count, Encoder, Exchange, StreamEncoder
 from ..models.registry import Model
 from ..pipeline.generation import Generation
 from .gateway import Gateway
-from .request_log import RequestLog
+from .log import RequestLog
 from .supervision import supervise
 
 _STREAM_HEADERS = EventSourceResponse(iter(())).raw_headers

@@ -16,7 +16,7 @@ from ..core.limits import offload
 from ..pipeline.recording import Recording
 from ..store.records import TraceRecord
 from ..store.responses import Store, new_trace_key
-from .request_log import RequestLog
+from .log import RequestLog
 
 log = logging.getLogger("thinkgate")
 _MOST_WAITING = 128 * 2**20  # bytes

@@ -11,10 +11,11 @@ from ...core.deadline import check_time
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Effort, Request, Role, TextPart, Tool, ToolChoice, Turn
-from ..base import NO_ENTRIES, Entries, Options, validated
+from ..bodies import NO_ENTRIES, Entries, Options, validated
 from ..fields import Stops, TokenLimit, format_binding
 from ..openai import Content, SharedFields, parts_of
-from ..turns import INPUT, as_function, force_tool, function_tool, json_text, offer_tools, text_of, without_mark
+from ..tools import INPUT, as_function, force_tool, function_tool, offer_tools, without_mark
+from ..turns import json_text, text_of
 
 _THOUGHTS = ("thinking", "reasoning")
 _ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}

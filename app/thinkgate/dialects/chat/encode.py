@@ -15,7 +15,7 @@ from ...core.json import Json
 from ...core.request import Request
 from ..base import Encoder, StreamEncoder
 from ..openai import error_fields, logprob_entries
-from ..turns import custom_input, last_fragment
+from ..tools import custom_input, last_fragment
 
 _DONE = b"data: [DONE]\n\n"
 _UNFINISHED = b'},"logprobs":null,"finish_reason":null}]}\n\n'

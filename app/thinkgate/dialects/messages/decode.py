@@ -12,9 +12,10 @@ from ...core.deadline import check_time
 from ...core.errors import ApiError, bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Effort, MediaPart, Part, Request, TextPart, ThinkingOptions, Tool, ToolChoice, Turn
-from ..base import NO_ENTRIES, NO_MEMBERS, Entries, Options, refused, validated
+from ..bodies import NO_ENTRIES, NO_MEMBERS, Entries, Options, refused, validated
 from ..fields import ExtensionFields, Stops, ThinkingSwitch, format_binding
-from ..turns import SIGNATURE, call_turn, force_tool, function_tool, merge_replies, offer_tools, text_of, unpack
+from ..tools import force_tool, function_tool, offer_tools
+from ..turns import SIGNATURE, call_turn, merge_replies, text_of, unpack
 from .encode import thread_refusal
 
 # A Messages request's tools, some of which the model is not shown until the conversation has named them.

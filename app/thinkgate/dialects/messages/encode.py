@@ -23,7 +23,8 @@ from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Usage
 from ...core.json import Json
 from ...core.request import Request, Tool
 from ..base import StreamEncoder
-from ..turns import SIGNATURE, last_fragment, pack
+from ..tools import last_fragment
+from ..turns import SIGNATURE, pack
 
 # Errors in Anthropic's shape.
 

@@ -12,20 +12,11 @@ from pydantic import BaseModel
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Request, TextPart, Tool, ToolChoice, Turn
-from ..base import NO_ENTRIES, NO_MEMBERS, Entries, Options, refused, validated, without_nulls
+from ..bodies import NO_ENTRIES, NO_MEMBERS, Entries, Options, refused, validated, without_nulls
 from ..fields import ReasoningOptions, Stops, TokenLimit, format_binding
 from ..openai import Content, SharedFields, parts_of
-from ..turns import (
-    COMPACTION,
-    ENCRYPTED_CONTENT,
-    INPUT,
-    call_turn,
-    force_tool,
-    json_text,
-    merge_replies,
-    offer_tools,
-    unpack,
-)
+from ..tools import INPUT, force_tool, offer_tools
+from ..turns import COMPACTION, ENCRYPTED_CONTENT, call_turn, json_text, merge_replies, unpack
 from .tools import CLIENT_TOOLS, Toolbox, flat_name
 
 # Reads the reasoning items that clients send back.

@@ -11,7 +11,8 @@ from ...core.json import Json
 from ...core.limits import offload
 from ...core.request import Request
 from ...store.responses import Store
-from ..base import Count, Exchange, Incoming, Route, validated
+from ..base import Count, Exchange, Incoming, Route
+from ..bodies import validated
 from ..fields import read_body
 from ..openai import OpenAIDialect
 from .compaction import CompactionEncoder, summary_request

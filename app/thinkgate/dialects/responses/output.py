@@ -7,7 +7,8 @@ from msgspec.json import decode, encode
 
 from ...core.errors import bad_output
 from ...core.json import Json
-from ..turns import ENCRYPTED_CONTENT, custom_input, last_fragment, pack
+from ..tools import custom_input, last_fragment
+from ..turns import ENCRYPTED_CONTENT, pack
 from .tools import CLIENT_TOOLS, Target
 
 

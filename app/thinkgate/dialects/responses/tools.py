@@ -10,7 +10,7 @@ from ...core.deadline import check_time
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Tool
-from ..turns import as_function, function_tool
+from ..tools import as_function, function_tool
 
 # OpenAI's built-in tools that the client runs. A model is shown each as a function, whose calls become items.
 

@@ -10,7 +10,8 @@ from ...core.errors import ApiError, bad_request
 from ...core.events import Event, Preparation, Usage
 from ...core.json import Json
 from ...core.limits import offload
-from ...dialects.base import Dialect, Exchange, Incoming, Route, StreamEncoder, read_json, route_of
+from ...dialects.base import Dialect, Exchange, Incoming, Route, StreamEncoder, route_of
+from ...dialects.bodies import read_json
 from ...dialects.openai import OpenAIDialect
 
 

@@ -17,7 +17,7 @@ _HEADERS = {"content-security-policy": _POLICY, "cache-control": "no-cache", "x-
 
 def page_routes() -> list[Route]:
     routes = []
-    for file in files(__package__).joinpath("static").iterdir():
+    for file in files("thinkgate.server").joinpath("static").iterdir():
         if media_type := _TYPES.get(PurePath(file.name).suffix):
             path = "/" if file.name == "index.html" else f"/inspector/{file.name}"
             routes.append(Route(path, partial(_send, file.read_bytes(), media_type)))
