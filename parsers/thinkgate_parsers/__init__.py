@@ -3,9 +3,8 @@
 The names below are the public API. Every module of the package may change.
 """
 
-from ._events import CallAbort, CallArguments, CallEnd, CallStart, Event, Reasoning, Text
+from ._events import CallAbort, CallArguments, CallEnd, CallStart, Event, Message, Reasoning, Text, ToolCall, fold
 from ._format.description import Format
-from ._message import Message, ToolCall, fold
 from ._read.parser import Parser, parse
 
 __all__ = [

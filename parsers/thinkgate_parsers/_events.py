@@ -1,8 +1,10 @@
 """What a parser reports. An event is final: nothing later corrects or withdraws it."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import StrEnum, auto
 from itertools import groupby
+from typing import assert_never
 
 from msgspec import Struct
 
@@ -94,3 +96,49 @@ def merged(events: Iterable[Event]) -> list[Event]:
         else:
             result.extend(group)
     return result
+
+
+# Events folded into one assistant message.
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A complete call. `arguments` is a JSON object, as text."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """An assistant's whole reply."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: tuple[ToolCall, ...] = ()
+
+
+def fold(events: Iterable[Event]) -> Message:
+    """The message that the events add up to. Only calls that ended are kept."""
+    reasoning: list[str] = []
+    content: list[str] = []
+    calls: list[ToolCall] = []
+    call_id = name = arguments = ""
+    for event in merged(events):
+        match event:
+            case Reasoning(text):
+                reasoning.append(text)
+            case Text(text):
+                content.append(text)
+            case CallStart():
+                call_id, name = event.id, event.name
+            case CallArguments(text):
+                arguments = text
+            case CallEnd():
+                calls.append(ToolCall(call_id, name, arguments))
+            case CallAbort():
+                pass
+            case _:
+                assert_never(event)
+    return Message("".join(reasoning), "".join(content), tuple(calls))

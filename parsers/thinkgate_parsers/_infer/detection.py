@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
+from .._events import Message
 from .._format.catalog import builtin_formats
 from .._format.description import Format, MarkerPair, stripped
-from .._message import Message
 from .learning import learn_format, learn_reasoning
 from .samples import ANSWER, MARKER, Renderer, SampleCall, TemplateSamples, same_calls
 

@@ -31,8 +31,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from .._events import Message
 from .._format.description import ID, INDEX, KEY, NAME, NUMBER, PLACEHOLDERS, Format, MarkerPair, stripped
-from .._message import Message
 from .samples import (
     ANSWER,
     MARKER,

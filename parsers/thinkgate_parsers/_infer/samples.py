@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
+from .._events import Message, ToolCall
 from .._format.description import Format
-from .._message import Message, ToolCall
 from .._read.parser import parse
 
 QUESTION, ANSWER, THOUGHT = "zq_question", "zq_answer", "zq_thought"
