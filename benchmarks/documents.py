@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from thinkgate_parsers import parse
-from thinkgate_parsers._format.catalog import find_format
+from thinkgate_parsers._format.description import find_format
 from thinkgate_parsers._format.writer import write_calls
 from thinkgate_parsers._read.spelling import is_tag
 

@@ -14,7 +14,7 @@ with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate"]):
     from thinkgate.engines.frames import CompletionsDecoder
     from thinkgate_parsers import CallStart, fold
     from thinkgate_parsers._events import merged
-    from thinkgate_parsers._format.catalog import builtin_formats
+    from thinkgate_parsers._format.description import builtin_formats
     from thinkgate_parsers._format.writer import write_calls
     from thinkgate_parsers._read.steerable import SteerableParser
 

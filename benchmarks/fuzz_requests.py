@@ -22,7 +22,7 @@ from thinkgate.store.responses import Store
 from thinkgate.templates.profile import build_profile
 from thinkgate.templates.rendering import render
 from thinkgate_parsers import Parser
-from thinkgate_parsers._format.catalog import builtin_formats
+from thinkgate_parsers._format.description import builtin_formats
 from thinkgate_parsers.integration import Place, Signature, calls_grammar, envelope_schema, json_grammar
 
 from .rig import TEMPLATE

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from thinkgate_parsers import Parser, fold
-from thinkgate_parsers._format.catalog import find_format
+from thinkgate_parsers._format.description import find_format
 from thinkgate_parsers._format.writer import write_calls
 
 FORMATS = ("hermes", "qwen-xml", "glm", "deepseek-v32", "gemma4", "harmony")

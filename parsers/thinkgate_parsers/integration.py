@@ -5,11 +5,10 @@ The two are released together, so this module may change in any release. Other p
 """
 
 from ._events import MessageStart, merged
-from ._format.catalog import find_format, format_name
-from ._format.description import MarkerPair, stripped
-from ._format.ids import native_id, next_index
+from ._format.description import MarkerPair, find_format, format_name, stripped
 from ._format.json_schema import resolve_reference
 from ._format.prefills import (
+    Thinking,
     call_closers,
     end_of_call,
     end_of_reasoning,
@@ -18,9 +17,10 @@ from ._format.prefills import (
     rule_out_reasoning,
     start_of_answer,
     start_of_call,
+    starting_mode,
+    thinking_mode,
 )
-from ._format.thinking import Thinking, starting_mode, thinking_mode
-from ._format.writer import write_calls
+from ._format.writer import native_id, next_index, write_calls
 from ._grammar.calls import Place, Signature, calls_grammar
 from ._grammar.envelopes import envelope_schema
 from ._grammar.gbnf import choice_grammar

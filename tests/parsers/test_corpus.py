@@ -11,8 +11,7 @@ from canitoolcall.results import Observation, ParsedToolCall, ParseResult
 from tests.support.parsing import events_of
 from tests.support.samples import EXHAUSTIVE
 from thinkgate_parsers import fold
-from thinkgate_parsers._format.catalog import find_format
-from thinkgate_parsers._format.description import MarkerPair
+from thinkgate_parsers._format.description import MarkerPair, find_format
 
 FAMILIES = load_families()
 # The fixtures name a model but bring no template, so the test has to say which format each one writes.

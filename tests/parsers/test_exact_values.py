@@ -9,8 +9,7 @@ import pytest
 from tests.support.parsing import events_of, read, summary
 from tests.support.samples import CALLS, CLOCK, EXHAUSTIVE, OSLO, WEATHER, some_of, tool
 from thinkgate_parsers import CallArguments, CallEnd, Parser, parse
-from thinkgate_parsers._format.catalog import builtin_formats
-from thinkgate_parsers._format.description import KEY, stripped
+from thinkgate_parsers._format.description import KEY, builtin_formats, stripped
 from thinkgate_parsers._format.writer import write_calls
 
 FORMATS = builtin_formats()

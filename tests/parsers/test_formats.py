@@ -13,7 +13,7 @@ from tests.support.parsing import events_of, read, summary
 from tests.support.samples import CALLS, OSLO, ROOT, some_of, tool
 from thinkgate_parsers import CallArguments, CallEnd, CallStart, Format, Parser
 from thinkgate_parsers._events import merged
-from thinkgate_parsers._format.catalog import aliases, builtin_formats, format_name
+from thinkgate_parsers._format.description import aliases, builtin_formats, format_name
 from thinkgate_parsers._format.writer import write_calls
 
 FORMATS = builtin_formats()

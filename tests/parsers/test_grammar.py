@@ -13,7 +13,7 @@ from tests.support.prompts import profile_of, template
 from tests.support.samples import EXHAUSTIVE, some_of
 from tests.templates.test_detection import INVENTED
 from thinkgate_parsers import parse
-from thinkgate_parsers._format.catalog import builtin_formats
+from thinkgate_parsers._format.description import builtin_formats
 from thinkgate_parsers._format.writer import call_opening, write_calls
 from thinkgate_parsers.integration import Place, Signature, calls_grammar, envelope_schema, find_format
 

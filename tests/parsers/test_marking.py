@@ -7,7 +7,7 @@ from thinkgate.core.prompt import Prompt, Rendered
 from thinkgate.pipeline.reader import ParserSettings
 from thinkgate.pipeline.recording import Case, case_settings
 from thinkgate_parsers import fold
-from thinkgate_parsers._format.catalog import builtin_formats
+from thinkgate_parsers._format.description import builtin_formats
 from thinkgate_parsers.integration import write_calls
 
 FORMATS = builtin_formats()

@@ -9,8 +9,7 @@ from tests.support.parsing import summary
 from tests.support.samples import CALLS, CLOCK, EXHAUSTIVE, OSLO, ROOT, WEATHER, some_of, tool
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Parser, Text, parse
 from thinkgate_parsers._events import Slip
-from thinkgate_parsers._format.catalog import builtin_formats
-from thinkgate_parsers._format.description import KEY, NAME, canonical
+from thinkgate_parsers._format.description import KEY, NAME, builtin_formats, canonical
 from thinkgate_parsers._format.writer import write_calls
 from thinkgate_parsers._read.spelling import is_tag
 from thinkgate_parsers._read.state import Point

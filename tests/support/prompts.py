@@ -8,7 +8,7 @@ from thinkgate.dialects.chat.decode import ChatBody, decode
 from thinkgate.templates.probing import Prober
 from thinkgate.templates.profile import build_profile
 from thinkgate.templates.rendering import render
-from thinkgate_parsers._format.catalog import find_format
+from thinkgate_parsers._format.description import find_format
 from thinkgate_parsers._infer.learning import learn_format
 from thinkgate_parsers._infer.samples import TemplateSamples
 

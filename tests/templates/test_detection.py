@@ -10,7 +10,7 @@ from tests.support.samples import CALLS, HELLO, OSLO, SHARED, WEATHER, needs_sha
 from thinkgate.cli.check import as_yaml
 from thinkgate.core.errors import ApiError
 from thinkgate_parsers import Format
-from thinkgate_parsers._format.catalog import builtin_formats
+from thinkgate_parsers._format.description import builtin_formats
 
 EACH = "{% for c in calls %}"
 PAIRS = "{% for k, v in c.arguments.items() %}"

@@ -16,10 +16,10 @@ from enum import Enum, auto
 from typing import Any
 
 from .._format.description import ID, INDEX, NAME, NUMBER, Envelope, Format, Head, canonical
+from .._format.json_schema import ANY, Shape, Shapes
 from .._format.writer import envelope_of
 from .gbnf import GAP, Rules, choice, literal, marker, optional, repeat, sequence
 from .literals import LiteralGrammar, json_space
-from .shapes import ANY, Shape, Shapes
 from .tags import TagGrammar
 
 _COUNT = repeat("[0-9]", 1, 6)

@@ -4,11 +4,11 @@ import json
 import re
 
 from .._format.description import JSON, Notation
+from .._format.json_schema import ANY, Shape, Shapes, bounds_of, count_of, extras_of, items_of, members_of
 from .._format.writer import write_literal
 from .gbnf import Rules, choice, in_order, literal, optional, repeat, sequence
 from .numbers import decimals, integers
 from .patterns import pattern_of
-from .shapes import ANY, Shape, Shapes, bounds_of, count_of, extras_of, items_of, members_of
 
 _HEX = "[0-9a-fA-F]"
 # A character of the basic plane, or a pair of surrogates. One surrogate alone is not text.

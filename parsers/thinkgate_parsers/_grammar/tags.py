@@ -5,11 +5,11 @@ its own closer, the opener of a tag and the closer of the call.
 """
 
 from .._format.description import JSON, KEY, NAME, Format, Tags, stripped
+from .._format.json_schema import ANY, Shape, Shapes, count_of, extras_of, items_of, members_of
 from .._format.writer import write_key
 from .gbnf import GAP, Rules, choice, in_order, literal, marker, optional, repeat, sequence
 from .literals import BARE_KEY, LiteralGrammar
 from .patterns import pattern_of
-from .shapes import ANY, Shape, Shapes, count_of, extras_of, items_of, members_of
 
 _SHORTEST_BAN = 3  # an opener such as "<" is too common to keep out, and no reader ends a value at it
 

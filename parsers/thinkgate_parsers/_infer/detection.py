@@ -6,8 +6,7 @@ from functools import cache
 from typing import Literal
 
 from .._events import Message
-from .._format.catalog import builtin_formats
-from .._format.description import Format, MarkerPair, stripped
+from .._format.description import Format, MarkerPair, builtin_formats, stripped
 from .learning import learn_format, learn_reasoning
 from .samples import ANSWER, MARKER, Renderer, SampleCall, TemplateSamples, same_calls
 

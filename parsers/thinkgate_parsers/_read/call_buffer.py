@@ -2,7 +2,7 @@
 
 from .._events import CallArguments, CallEnd, CallStart, Event
 from .._format.description import Format
-from .._format.ids import new_id
+from .._format.writer import new_id
 from .wrapped import WrappedArguments
 
 

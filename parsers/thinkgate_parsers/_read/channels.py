@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from .._events import Slip
 from .._format.description import NAME, Channels, stripped
-from .._format.thinking import Thinking
+from .._format.prefills import Thinking
 from .calls import CallReader
 from .cursor import SPACE, Step, drop
 from .mentions import Mentions, drop_the_rest

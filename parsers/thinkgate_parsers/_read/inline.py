@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .._events import Slip
 from .._format.description import NAME, PLACEHOLDERS, MarkerPair, stripped
-from .._format.thinking import Thinking
+from .._format.prefills import Thinking
 from .calls import CallReader
 from .cursor import SPACE, Step
 from .extra_reasoning import ExtraReasoningReader

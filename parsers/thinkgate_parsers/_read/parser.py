@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._events import CallAbort, CallEnd, CallStart, Event, Message, fold, merged
-from .._format.catalog import find_format
-from .._format.description import Format
-from .._format.thinking import Thinking, starting_mode
+from .._format.description import Format, find_format
+from .._format.prefills import Thinking, starting_mode
 from .channels import ChannelReader, open_message
 from .cursor import Cursor
 from .inline import InlineReader

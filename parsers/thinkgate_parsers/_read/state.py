@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from .._events import Recovery, Slip
 from .._format.description import Format
-from .._format.thinking import Thinking
+from .._format.prefills import Thinking
 from .cursor import SPACE, Cursor, Malformed, Step, T
 from .output import Output
 from .spelling import Spelling, clipped, near_misses, spelling_of

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from .._events import Event, Recovery
-from .._format.thinking import Thinking
+from .._format.prefills import Thinking
 from .parser import Parser
 from .state import Pause, Point
 
