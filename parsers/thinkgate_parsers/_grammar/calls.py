@@ -15,12 +15,96 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from .._format.description import ID, INDEX, NAME, NUMBER, Envelope, Format, Head, canonical
-from .._format.json_schema import ANY, Shape, Shapes
-from .._format.writer import envelope_of
-from .gbnf import GAP, Rules, choice, literal, marker, optional, repeat, sequence
-from .literals import LiteralGrammar, json_space
-from .tags import TagGrammar
+from .._format.description import ID, INDEX, JSON, KEY, NAME, NUMBER, Envelope, Format, Head, Tags, canonical, stripped
+from .._format.json_schema import ANY, Shape, Shapes, count_of, extras_of, items_of, members_of
+from .._format.writer import envelope_of, write_key
+from .gbnf import GAP, Rules, choice, in_order, literal, marker, optional, repeat, sequence
+from .values import BARE_KEY, LiteralGrammar, json_space, pattern_of
+
+# Grammars for arguments that are written as a pair of tags each.
+#
+# A text value is not escaped, so the grammar has to end it where the reader will. It therefore keeps out of the value
+# its own closer, the opener of a tag and the closer of the call.
+
+_SHORTEST_BAN = 3  # an opener such as "<" is too common to keep out, and no reader ends a value at it
+
+
+class TagGrammar:
+    """The writer of the rules for one tool's tagged arguments."""
+
+    def __init__(self, rules: Rules, format: Format, tags: Tags, shapes: Shapes) -> None:
+        self._rules, self._tags, self._shapes = rules, tags, shapes
+        self._json = LiteralGrammar(rules, JSON, shapes)
+        ends = [end.partition(NAME)[0] for end in stripped(tags.open, *format.call.close)]
+        ends += stripped(*tags.verbatim.open) if tags.verbatim else ()
+        self._banned = [end for end in ends if len(end) >= _SHORTEST_BAN or not tags.close.strip()]
+
+    def arguments(self, shape: Shape) -> str:
+        members = [(self._member(key, schema), required) for key, schema, required in members_of(shape)]
+        extras = extras_of(shape)
+        return in_order(self._rules, members, "" if extras is None else self._member(None, extras), "")
+
+    def free_arguments(self, shape: Shape) -> str:
+        """Any arguments in any order. Where a closer repeats its key, only the declared keys can be written."""
+        declared = [self._member(key, schema if self._tags.item else ANY) for key, schema, _ in members_of(shape)]
+        members = [*filter(None, [*declared, self._member(None, ANY)])]
+        return repeat(choice(*members)) if members else ""
+
+    def _member(self, key: str | None, schema: object) -> str:
+        """One pair of tags. With None, the key is the model's choice."""
+        tags = self._tags
+        if key is None and KEY in tags.close:
+            return ""
+
+        def make() -> str:
+            closer = tags.close.replace(KEY, key or "")
+            values = choice(*(self._labelled(shape, closer.strip()) for shape in self._shapes.of(schema)))
+            name = BARE_KEY if key is None else literal(write_key(tags, key))
+            opener = sequence(
+                GAP if closer.strip() and not tags.item else "",
+                literal(tags.open.lstrip()),
+                name,
+                literal(tags.key_end),
+            )
+            return sequence(opener, values, literal(closer.rstrip() or closer))
+
+        return self._rules.named((self._shapes, "tag", key, id(schema)), make)
+
+    def _labelled(self, shape: Shape, closer: str) -> str:
+        tags, label = self._tags, ""
+        if tags.type:
+            kind = shape["type"].replace("integer", "number")
+            label = (tags.type.string if kind == "string" else tags.type.other or kind) + tags.type.end
+        opener = sequence(GAP, marker(tags.value_open.rstrip())) if tags.value_open else ""
+        padding = optional(literal(tags.padding))
+        return sequence(literal(label), opener, padding, self._value(shape, closer), padding)
+
+    def _value(self, shape: Shape, closer: str) -> str:
+        if shape["type"] == "string":
+            return literal(shape["const"]) if "const" in shape else self._text(shape, closer)
+        if self._tags.item and "const" not in shape:
+            if shape["type"] == "object" and members_of(shape):
+                return self.arguments(shape)
+            first, rest = items_of(shape)
+            if shape["type"] == "array" and rest is not None and not first:
+                least, most = count_of(shape, "minItems") or 0, count_of(shape, "maxItems")
+                return repeat(self._member(self._tags.item, rest), least, most)
+        return self._json.shaped(shape)
+
+    def _text(self, shape: Shape, closer: str) -> str:
+        banned = [*self._banned, *filter(None, [closer])]
+        firsts = {string[0] for string in banned}
+        text = pattern_of(shape, self._rules, lambda character: None if character in firsts else character)
+        if text is not None:
+            return text
+        text = self._rules.text_without(banned)
+        if not (verbatim := self._tags.verbatim):
+            return text
+        wrapped = sequence(
+            literal(verbatim.open[0]), self._rules.text_without(verbatim.close), literal(verbatim.close[0])
+        )
+        return choice(text, wrapped)
+
 
 _COUNT = repeat("[0-9]", 1, 6)
 _PLACEHOLDERS = {ID: repeat("[a-zA-Z0-9_]", 1, 40), INDEX: _COUNT, NUMBER: _COUNT}
@@ -136,3 +220,34 @@ class _CallWriter:
 
 def _json_text(text: str) -> str:
     return literal(json.dumps(text, ensure_ascii=False))
+
+
+# A JSON Schema for a whole call, for an engine that takes a schema but no grammar.
+
+
+def envelope_schema(format: Format, tools: Sequence[Signature]) -> dict[str, Any] | None:
+    """The schema of the one object that holds a call's name and arguments, or None if the format has no such object.
+
+    A schema for the arguments alone would forbid the token `}}`, and the model would write some other in its place.
+    """
+    if not (envelope := envelope_of(format)):
+        return None
+    definitions, calls = {}, []
+    for number, tool in enumerate(tools):
+        path = f"#/$defs/tool{number}"
+        definitions[f"tool{number}"] = _moved(tool.parameters, path) if tool.strict else {"type": "object"}
+        named = {envelope.name[0]: {"const": tool.name}, envelope.arguments[0]: {"$ref": path}}
+        keys = {tool.name: {"$ref": path}} if envelope.keyed else named
+        calls.append({"type": "object", "properties": keys, "required": [*keys], "additionalProperties": False})
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def _moved(node: Any, path: str) -> Any:
+    """A copy of a schema whose references still hold when it stands at `path`."""
+    if isinstance(node, list):
+        return [_moved(item, path) for item in node]
+    if not isinstance(node, dict):
+        return node
+    copy = {key: _moved(value, path) for key, value in node.items()}
+    reference = copy.get("$ref")
+    return copy | {"$ref": path + reference[1:]} if isinstance(reference, str) and reference[:1] == "#" else copy
