@@ -16,7 +16,7 @@ from pathlib import Path
 from thinkgate_parsers import parse
 from thinkgate_parsers._format.description import find_format
 from thinkgate_parsers._format.writer import write_calls
-from thinkgate_parsers._read.spelling import is_tag
+from thinkgate_parsers._read.state import is_tag
 
 FORMATS = (
     *("hermes", "qwen-xml", "glm", "deepseek-v4", "kimi-k2"),

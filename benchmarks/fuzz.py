@@ -16,7 +16,7 @@ with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate"]):
     from thinkgate_parsers._events import merged
     from thinkgate_parsers._format.description import builtin_formats
     from thinkgate_parsers._format.writer import write_calls
-    from thinkgate_parsers._read.steerable import SteerableParser
+    from thinkgate_parsers._read.parser import SteerableParser
 
     from .fuzz_requests import fuzz_dialects, fuzz_grammars
 

@@ -28,9 +28,8 @@ from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, r
 from ._infer.samples import MARKER, QUESTION, sample_id
 from ._read.cursor import MarkerSet
 from ._read.literals import is_json
-from ._read.marking import MarkingParser
+from ._read.parser import MarkingParser, Progress, SteerableParser
 from ._read.state import Point
-from ._read.steerable import Progress, SteerableParser
 
 __all__ = [  # noqa: RUF022
     # Describing a format

@@ -6,7 +6,7 @@ from tests.support.parsing import events_of, read, summary
 from tests.support.samples import CALLS, OSLO, WEATHER, some_of
 from thinkgate_parsers import CallAbort, Parser, Reasoning, Text
 from thinkgate_parsers._format.description import builtin_formats, stripped
-from thinkgate_parsers._read.spelling import is_tag
+from thinkgate_parsers._read.state import is_tag
 from thinkgate_parsers.integration import SteerableParser
 
 FORMATS = builtin_formats()

@@ -11,9 +11,8 @@ from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Pars
 from thinkgate_parsers._events import Slip
 from thinkgate_parsers._format.description import KEY, NAME, builtin_formats, canonical
 from thinkgate_parsers._format.writer import write_calls
-from thinkgate_parsers._read.spelling import is_tag
-from thinkgate_parsers._read.state import Point
-from thinkgate_parsers._read.steerable import SteerableParser
+from thinkgate_parsers._read.parser import SteerableParser
+from thinkgate_parsers._read.state import Point, is_tag
 
 FORMATS = builtin_formats()
 TOOLS = (WEATHER, CLOCK)

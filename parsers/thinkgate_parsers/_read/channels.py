@@ -6,9 +6,9 @@ from enum import Enum, auto
 from .._events import Slip
 from .._format.description import NAME, Channels, stripped
 from .._format.prefills import Thinking
-from .calls import CallReader
 from .cursor import SPACE, Step, drop
 from .mentions import Mentions, drop_the_rest
+from .sections import CallReader
 from .state import Point, ReaderState
 
 _WORDS = re.compile(r"<[^<>\s]*>|[^<\s]+")

@@ -8,11 +8,9 @@ from .._format.json_schema import ValueSchema, meant_types
 from .boundaries import Boundaries
 from .cursor import Malformed, Sink, Step
 from .literals import MAX_DEPTH
-from .spelling import holds_damaged
-from .state import ReaderState
+from .state import ReaderState, holds_damaged
 from .tag_keys import TagKey, TagKeyReader
-from .value_ends import ValueEndReader
-from .values import STRING, TagValue
+from .tag_values import STRING, TagValue, ValueEndReader
 
 _STARTS_OF_LISTS = ("[", "(", "null", "None")
 

@@ -2,10 +2,9 @@
 
 from .._events import Slip
 from .._format.description import stripped
-from .boundaries import Boundaries
-from .call_body import CallBodyReader
+from .boundaries import Boundaries, LeftoverReader
+from .call import CallBodyReader
 from .cursor import SPACE, Malformed, Step, drop
-from .leftovers import LeftoverReader
 from .state import Doubtful, ReaderState
 
 _IN_LITERALS = (Slip.COMMA, Slip.CONTROL_CHARACTER, Slip.QUOTING, Slip.UNKNOWN_ESCAPE)
