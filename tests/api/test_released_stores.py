@@ -5,10 +5,12 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import pytest
 import redis
 
 from tests.support.servers import call, eventually, root_of, run, sdk
+from thinkgate.core.trace import Trace
 
 STORES = Path(__file__).with_name("released_stores")
 
@@ -102,6 +104,15 @@ async def test_a_trace(start, url):
     assert trace["request"]["messages"][0]["content"] == "Weather?" and trace["raw"].startswith("Why.</think>")
     printed = (await run("trace", "released", "--store", url)).stdout
     assert all(text in printed for text in ("user\nWeather?", "A slip was recovered: comma", "call to weather"))
+
+
+def test_the_types_of_a_trace_give_back_its_stored_bytes():
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript((STORES / "traces_version_1.sql").read_text())
+        [(summary, document)] = db.execute("SELECT summary, document FROM traces")
+    trace = Trace.decode(document)
+    assert trace.encode(hidden_key="") == document
+    assert msgspec.json.encode(trace.summary()) == summary
 
 
 async def test_a_case():

@@ -19,6 +19,7 @@ from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Image, Request, TextPart, Turn
+from ..core.trace import Report, Trace, with_request
 from ..dialects.base import CHAT, MESSAGES, route_of
 from ..dialects.bodies import read_json, validated
 from ..dialects.chat import decode as chat
@@ -32,7 +33,7 @@ from ..pipeline.filters import Unescape
 from ..pipeline.media import replace_media
 from ..pipeline.recording import Case, case_of
 from ..sources.files import load_source
-from ..store.responses import Store, with_request
+from ..store.responses import Store
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
 from .settings import NO_ENGINE, configure, store_of
@@ -220,11 +221,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a client's text must 
 def run_trace(arguments: Namespace) -> int:
     document = asyncio.run(_find(store_of(arguments), arguments.id))
     if arguments.case:
-        _write_case(json.loads(document), Path(arguments.case))
+        _write_case(Trace.decode(document).report, Path(arguments.case))
     elif arguments.json:
         sys.stdout.buffer.write(with_request(document) + b"\n")
     else:
-        text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], "\n".join(_lines(json.loads(document))))
+        text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], "\n".join(_lines(Trace.decode(document))))
         sys.stdout.buffer.write(text.encode() + b"\n")
     return 0
 
@@ -239,34 +240,43 @@ async def _find(config: StoreConfig, name: str) -> bytes:
         await store.close()
 
 
-def _write_case(trace: Json, path: Path) -> None:
-    if not trace["reply"]:
+def _write_case(report: Report, path: Path) -> None:
+    if not report.reply:
         raise SetupError("this request was refused before it reached the model, so there is no text to replay")
     try:
-        path.write_text(json.dumps(case_of(trace), ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
+        path.write_text(json.dumps(case_of(report), ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
     print(f"Wrote {path}. It has the reply's text and the tools' schemas, so read it before you share it.")
     print(f"To replay it: thinkgate parse --case {path}")
 
 
-def _lines(trace: Json) -> Iterator[str]:
-    yield f"{'time':<10}{datetime.fromtimestamp(trace['time'], UTC):%Y-%m-%d %H:%M:%S} UTC, {trace['ms']} ms"
-    yield from (f"{name:<10}{trace[name]}" for name in _FACTS if trace.get(name))
-    yield from (f"{'problem':<10}{problem['message']}" for problem in trace["problems"])
-    yield from _section("request", trace["request_text"])
-    yield from _section("prompt", trace["prompt"])
-    for number, request in enumerate(trace["engine_requests"], 1):
+def _lines(trace: Trace) -> Iterator[str]:
+    facts = trace.facts
+    report = trace.report
+    yield f"{'time':<10}{datetime.fromtimestamp(facts.time, UTC):%Y-%m-%d %H:%M:%S} UTC, {facts.ms} ms"
+    for name in _FACTS:
+        value = getattr(facts, name)
+        if value:
+            yield f"{name:<10}{value}"
+    for problem in report.problems:
+        yield f"{'problem':<10}{problem.message}"
+    yield from _section("request", trace.request_text)
+    yield from _section("prompt", report.prompt)
+    for number, request in enumerate(report.engine_requests, 1):
         title = f"engine request {number}"
-        yield from _section(f"{title}, to {request['path']}", json.dumps(request["fields"], ensure_ascii=False))
-        yield from _section(f"{title} continues", request["continues"])
-        yield from _section(
-            f"{title} gave ({request['error'] or request['finish'] or 'closed'})", request["raw"] or " "
-        )
-    for index, choice in enumerate(trace["reply"]["choices"] if trace["reply"] else ()):
-        for part in choice["parts"]:
-            what = f"call to {part['name']} ({part['status']})" if part["type"] == "call" else part["type"]
-            yield from _section(f"choice {index}: {what}", part["text"] or " ")
+        end = request.error or request.finish or "closed"
+        yield from _section(f"{title}, to {request.path}", json.dumps(request.fields, ensure_ascii=False))
+        yield from _section(f"{title} continues", request.continues)
+        yield from _section(f"{title} gave ({end})", request.raw or " ")
+    if not report.reply:
+        return
+    for index, choice in enumerate(report.reply.choices):
+        for part in choice.parts:
+            what = part.type
+            if part.type == "call":
+                what = f"call to {part.name} ({part.status})"
+            yield from _section(f"choice {index}: {what}", part.text or " ")
 
 
 def _section(title: str, text: str) -> tuple[str, ...]:

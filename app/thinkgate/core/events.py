@@ -13,6 +13,7 @@ from .completion import TokenLogprob
 from .json import Json
 from .prompt import Prompt
 from .request import Sampling
+from .trace import Report
 
 
 class Logprobs(Struct, frozen=True):
@@ -54,7 +55,7 @@ class Preparation(Struct, frozen=True):
     streamed_tools: frozenset[str] | None  # those whose arguments go out in fragments; None is all
     token_limit: int | None  # the client's, or else the model's
     context_size: int | None  # in tokens, if the engine says
-    report: Callable[[], Awaitable[Json]] | None = None  # if the request is recorded, all that happened in it
+    report: Callable[[], Awaitable[Report]] | None = None  # if the request is recorded, all that happened in it
 
     def facts(self) -> Json:
         return {"engine": self.engine, "format": self.format, "thinking": self.thinking}

@@ -4,7 +4,8 @@ import msgspec
 from pydantic import BaseModel, Field
 
 from ..core.limits import offload
-from ..store.responses import Store, with_request
+from ..core.trace import TraceSummary, with_request
+from ..store.responses import Store
 from .base import Incoming, Route
 from .bodies import validated
 from .openai import OpenAIDialect
@@ -34,8 +35,11 @@ class TracesDialect(OpenAIDialect):
     async def _list(self, incoming: Incoming) -> bytes:
         page, traces = validated(TracePage, dict(incoming.query)), self._store.traces
         found = await traces.summaries(await self._store.owners.ids_of(incoming.owner), page.after, page.limit + 1)
-        data = [*map(msgspec.json.decode, found[: page.limit])]
-        paging = {"last_id": data[-1]["trace_id"] if data else None, "has_more": len(found) > page.limit}
+        data = [msgspec.Raw(summary) for summary in found[: page.limit]]
+        last_id = None
+        if data:
+            last_id = msgspec.json.decode(data[-1], type=TraceSummary).trace_id
+        paging = {"last_id": last_id, "has_more": len(found) > page.limit}
         return msgspec.json.encode({"object": "list", "data": data, **paging, "keep": traces.config.keep})
 
     async def _retrieve(self, incoming: Incoming) -> bytes:

@@ -1,8 +1,14 @@
-"""Keeps all that happens in one generation, for a trace and for the inspector. docs/traces.md gives the fields."""
+"""Keeps all that happens in one generation, and describes it afterwards, for a trace or for the inspector.
+
+While a reply runs, a recording only holds on to its readers and to what the engine sent. All the describing is done
+once the reply has ended, so it can delay no token.
+
+A case is the small part of a trace that replays the parser: a reply's text and the parser's settings, without the
+conversation. It is a stored format, case files version 1, and is small enough for a bug report.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal
@@ -19,12 +25,206 @@ from ..core.json import Json
 from ..core.limits import isolated, offload
 from ..core.prompt import Generated, Prefilled, Prompt, Rendered
 from ..core.request import Tool
+from ..core.trace import (
+    Problem,
+    Report,
+    TracedChoice,
+    TracedEngineRequest,
+    TracedParser,
+    TracedPart,
+    TracedReply,
+    TracedSpan,
+)
 from .checks import arguments_miss
 from .reader import ParserSettings, ReplyReader
 
-# A case: a reply's text and how it was parsed, without the conversation. It is small enough for a bug report.
+_MOST_CHECKED_CALLS = 64
+_BYTES_PER_DELTA = 100  # roughly what is held for each delta: its text, its events and its spans
+_LONGEST_HEADER = 200  # characters of a channel's header
+_LONGEST_PROMPT_END = 1000  # characters in which a marker of the reasoning is looked for
+# How a problem's message names the place of a cut, by the kind of the reply's last span.
+_PLACES_OF_CUTS = {
+    "reasoning": " inside its reasoning",
+    "content": " inside its answer",
+    "cut": " inside a call, which must not be run",
+}
 
-_LONGEST_HEADER = 200  # characters
+
+class Recording:
+    """One generation's record. It is to be read only once the generation has ended."""
+
+    def __init__(self, prompt: Prompt, settings: ParserSettings) -> None:
+        self._prompt = prompt
+        self._settings = settings
+        self._readers: list[ReplyReader] = []
+        self._sent: list[list[SentRequest]] = []  # for each choice
+        self._choices: list[TracedChoice] | None = None  # once they have been described
+
+    def add_choice(self, reader: ReplyReader) -> list[SentRequest]:
+        """Gives the list in which the choice's engine requests are to be noted."""
+        sent: list[SentRequest] = []
+        self._readers.append(reader)
+        self._sent.append(sent)
+        return sent
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that it holds."""
+        deltas = sum(len(request.texts) for sent in self._sent for request in sent)
+        return self._prompt.size + deltas * _BYTES_PER_DELTA
+
+    async def problems(self, *, checks_calls: bool = True) -> list[Problem]:
+        """What was cut, malformed, recovered or off its schema. Every call is checked, and not only strict ones."""
+        problems: list[Problem] = []
+        calls: list[tuple[int, TracedPart]] = []
+        for index, choice in enumerate(await self._described_choices()):
+            problems += _reading_problems(index, choice, self._readers[index].failed_calls)
+            calls += [(index, part) for part in choice.parts if part.status == "complete"]
+        if not checks_calls:
+            return problems
+        for index, call in calls[:_MOST_CHECKED_CALLS]:
+            error = await self._call_error(call)
+            if error:
+                problems.append(Problem(kind="off_schema", choice=index, message=f"The call to {call.name} {error}"))
+        return problems
+
+    async def report(self, problems: list[Problem] | None = None) -> Report:
+        """All that happened. A caller that already has the `problems` passes them, so they are not looked for again."""
+        if problems is None:
+            problems = await self.problems()
+        requests: list[TracedEngineRequest] = []
+        for index, sent in enumerate(self._sent):
+            requests += [_describe_request(index, request) for request in sent]
+        return Report(
+            problems,
+            prompt=self._prompt.text,
+            raw="".join(request.raw for request in requests if request.choice == 0),
+            engine_requests=requests,
+            reply=TracedReply(await self._described_choices()),
+            parser=_describe_parser(self._settings, self._prompt),
+        )
+
+    async def _described_choices(self) -> list[TracedChoice]:
+        if self._choices is None:
+            self._choices = await offload(self.size, lambda: [_describe_choice(reader) for reader in self._readers])
+        return self._choices
+
+    async def _call_error(self, call: TracedPart) -> str:
+        """How a complete call fails to fit its tool, or "" if it fits."""
+        definitions = [tool for tool in self._settings.tools if tool["name"] == call.name]
+        if not definitions:
+            return "is to a tool that was not offered."
+        check = partial(arguments_miss, call.text, Tool(definitions[0]).parameters)
+        try:
+            return await isolated(check, "", len(call.text))
+        except ApiError:
+            return ""  # A schema that cannot be applied shows no mistake of the model's.
+
+
+def _reading_problems(index: int, choice: TracedChoice, failed_calls: list[str]) -> Iterator[Problem]:
+    """The problems that showed while a choice was read, which are all but those with a schema."""
+    for span in choice.spans:
+        if span.slip is not None:
+            slip = span.slip.replace("_", " ")
+            yield Problem(kind="recovered", choice=index, message=f"A slip was recovered: {slip}.")
+    for _ in range(failed_calls.count("malformed")):
+        yield Problem(kind="malformed", choice=index, message="A call was malformed.")
+    if choice.finish == "length":
+        place = ""
+        if choice.spans:
+            place = _PLACES_OF_CUTS.get(choice.spans[-1].kind, "")
+        yield Problem(kind="cut", choice=index, message=f"The token limit or the context cut the reply{place}.")
+
+
+def _describe_request(choice: int, sent: SentRequest) -> TracedEngineRequest:
+    raw = "".join(sent.texts)
+    return TracedEngineRequest(choice, sent.path, sent.fields, sent.continues, sent.finish, sent.error, raw)
+
+
+def _describe_choice(reader: ReplyReader) -> TracedChoice:
+    assert isinstance(reader.parser, MarkingParser)
+    assert reader.events is not None
+    parts = _describe_parts(reader.events)
+    spans = _describe_spans(reader.transcript.prompt, reader.parser)
+    return TracedChoice(reader.finish_reason or None, parts, spans)
+
+
+def _describe_parts(events: list[Event]) -> list[TracedPart]:
+    """The reasoning, the content and the calls, in order."""
+    parts: list[TracedPart] = []
+    for event in merged(events):
+        is_in_call = bool(parts) and parts[-1].status == "unfinished"
+        match event:
+            case Reasoning(text) if text:
+                parts.append(TracedPart(type="reasoning", text=text))
+            case Text(text) if text:
+                parts.append(TracedPart(type="content", text=text))
+            case CallStart():
+                parts.append(TracedPart(type="call", id=event.id, name=event.name, text="", status="unfinished"))
+            case CallArguments(text) if is_in_call:
+                parts[-1].text += text
+            case CallEnd() if is_in_call:
+                parts[-1].status = "complete"
+            case CallAbort(cut=True) if is_in_call:
+                parts[-1].status = "cut"
+            case CallAbort() if is_in_call:
+                parts[-1].status = "malformed"
+    return parts
+
+
+def _describe_spans(prompt: Prompt, parser: MarkingParser) -> list[TracedSpan]:
+    """The text of the prompt's reply, divided wherever its kind or its writer changes, or a slip was recovered."""
+    text = prompt.reply
+    segments = [segment for segment in prompt.segments if not isinstance(segment, Rendered)]
+    segment_ends = list(accumulate(len(segment.text) for segment in segments))
+    marked = parser.spans()
+    marked_ends = [span.end for span in marked]
+
+    recoveries: dict[int, list[TracedSpan]] = {}  # by their position in the text
+    for recovery in parser.placed_recoveries():
+        position = min(recovery.position, len(text))
+        recoveries.setdefault(position, []).append(TracedSpan("recovery", "", slip=str(recovery.kind)))
+
+    boundaries = {0, *segment_ends, *recoveries}
+    for span in marked:
+        boundaries.add(min(span.start, len(text)))
+        boundaries.add(min(span.end, len(text)))
+
+    described = recoveries.get(0, [])
+    for start, end in pairwise(sorted(boundaries)):
+        kind = "markup"  # This is all the text that the parser has not marked.
+        index = bisect_right(marked_ends, start)
+        if index < len(marked) and marked[index].start <= start:
+            kind = marked[index].kind
+        segment = segments[bisect_right(segment_ends, start)]
+        described.append(TracedSpan(kind, text[start:end], by_model=isinstance(segment, Generated)))
+        described += recoveries.get(end, [])
+    return described
+
+
+def _describe_parser(settings: ParserSettings, prompt: Prompt) -> TracedParser:
+    return TracedParser(
+        prompt_end=_prompt_end(prompt.conversation, settings.format),
+        prefill=prompt.reply,
+        recover=settings.recover,
+        only_offered=settings.only_offered,
+        tools=[{"name": tool["name"], "parameters": tool.get("parameters")} for tool in settings.tools],
+        format=settings.format.model_dump(mode="json", exclude_defaults=True),
+    )
+
+
+def _prompt_end(conversation: str, format: Format) -> str:
+    """As little of a prompt's end as gives the same thinking mode."""
+    if format.channels:
+        _, start, header = conversation[-_LONGEST_HEADER:].rpartition(format.channels.start)
+        if not start:
+            return ""
+        return start + header
+    if not format.reasoning:
+        return ""
+    ending = conversation[-_LONGEST_PROMPT_END:].rstrip()
+    markers = stripped(*format.reasoning.open, *format.reasoning.close)
+    return max(filter(ending.endswith, markers), key=len, default="")
 
 
 class CaseTool(BaseModel):
@@ -35,7 +235,7 @@ class CaseTool(BaseModel):
 
 
 class Case(BaseModel):
-    """The file that `thinkgate trace --case` writes."""
+    """A case file, as `thinkgate parse --case` reads it. Users may edit one, so it is checked as a request is."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -50,164 +250,26 @@ class Case(BaseModel):
     format: Format
 
     def parser(self) -> SteerableParser:
-        tools = [tool.model_dump() for tool in self.tools]
-        settings = ParserSettings(self.format, tools, True, self.recover, self.only_offered)
+        """A parser that is set up as the gateway's was, and is ready for the text."""
+        settings = ParserSettings(
+            self.format,
+            tools=[tool.model_dump() for tool in self.tools],
+            whole_calls=True,
+            recover=self.recover,
+            only_offered=self.only_offered,
+        )
         return settings.parser(Prompt((Rendered(self.prompt_end), Prefilled(self.prefill))))
 
 
-def case_settings(settings: ParserSettings, prompt: Prompt) -> Json:
-    """All of a case but its text."""
+def case_of(report: Report) -> Json:
+    """The contents of a case file, for the first choice that has a problem, or else for the first of all."""
+    assert report.reply and report.parser
+    with_problems = (problem.choice for problem in report.problems if problem.choice is not None)
+    choice = report.reply.choices[next(with_problems, 0)]
+    reply = "".join(span.text for span in choice.spans)
     return {
-        "prompt_end": _end_of(prompt.conversation, settings.format),
-        "prefill": prompt.reply,
-        "recover": settings.recover,
-        "only_offered": settings.only_offered,
-        "tools": [{"name": tool["name"], "parameters": tool.get("parameters")} for tool in settings.tools],
-        "format": settings.format.model_dump(mode="json", exclude_defaults=True),
+        "version": 1,
+        "text": reply[len(report.parser.prefill) :],
+        "cut": choice.finish in ("length", None),
+        **structs.asdict(report.parser),
     }
-
-
-def case_of(trace: Json) -> Json:
-    """The case for a trace's first choice that has a problem, or else for its first."""
-    index = next((problem["choice"] for problem in trace["problems"] if "choice" in problem), 0)
-    choice, settings = trace["reply"]["choices"][index], trace["parser"]
-    text = "".join(span["text"] for span in choice["spans"])[len(settings["prefill"]) :]
-    return {"version": 1, "text": text, "cut": choice["finish"] in ("length", None), **settings}
-
-
-def _end_of(conversation: str, format: Format) -> str:
-    """As little of a prompt's end as gives the same thinking mode."""
-    if channels := format.channels:
-        _, start, header = conversation[-_LONGEST_HEADER:].rpartition(channels.start)
-        return start and start + header
-    markers = stripped(*format.reasoning.open, *format.reasoning.close) if format.reasoning else ()
-    return max(filter(conversation[-1000:].rstrip().endswith, markers), key=len, default="")
-
-
-# Describes how one choice was read: what became of each span of its text, and the parts that the client got.
-
-
-def spans_of(prompt: Prompt, parser: MarkingParser) -> list[Json]:
-    """The text of the prompt's reply, divided wherever its kind or its writer changes. A recovery has no text."""
-    segments = [segment for segment in prompt.segments if not isinstance(segment, Rendered)]
-    text, ends, spans = prompt.reply, [*accumulate(len(segment.text) for segment in segments)], parser.spans()
-    slips: dict[int, list[Json]] = {}
-    for recovery in parser.placed_recoveries():
-        slip = {"kind": "recovery", "text": "", "slip": str(recovery.kind)}
-        slips.setdefault(min(recovery.position, len(text)), []).append(slip)
-    span_ends = [span.end for span in spans]
-    cuts = sorted({0, *ends, *slips, *(min(edge, len(text)) for span in spans for edge in (span.start, span.end))})
-    described = slips.get(0, [])
-    for start, end in pairwise(cuts):
-        at = bisect_right(span_ends, start)
-        kind = spans[at].kind if at < len(spans) and spans[at].start <= start else "markup"
-        by_model = isinstance(segments[bisect_right(ends, start)], Generated)
-        described += [{"kind": kind, "text": text[start:end], "by_model": by_model}, *slips.get(end, ())]
-    return described
-
-
-def parts_of_reply(events: list[Event]) -> list[Json]:
-    """The reasoning, the content and the calls, in order. A call's `status` says how it ended."""
-    parts: list[Json] = []
-    for event in merged(events):
-        is_in_call = bool(parts) and parts[-1].get("status") == "unfinished"
-        match event:
-            case Reasoning(text) | Text(text) if text:
-                parts.append({"type": "reasoning" if isinstance(event, Reasoning) else "content", "text": text})
-            case CallStart():
-                parts.append({"type": "call", "id": event.id, "name": event.name, "text": "", "status": "unfinished"})
-            case CallArguments(text) if is_in_call:
-                parts[-1]["text"] += text
-            case CallEnd() if is_in_call:
-                parts[-1]["status"] = "complete"
-            case CallAbort(cut=cut) if is_in_call:
-                parts[-1]["status"] = "cut" if cut else "malformed"
-    return parts
-
-
-_MOST_CHECKED = 64  # calls
-_CUT_IN = {"reasoning": "its reasoning", "content": "its answer", "cut": "a call, which must not be run"}
-
-
-class Recording:
-    """One generation's record. It is to be read only once the generation has ended."""
-
-    def __init__(self, prompt: Prompt, settings: ParserSettings) -> None:
-        self._prompt, self._settings = prompt, settings
-        self._choices: list[tuple[ReplyReader, list[SentRequest]]] = []
-        self._described: list[Json] = []  # the same, once `problems` has looked at them
-
-    def add_choice(self, reader: ReplyReader) -> list[SentRequest]:
-        """Gives the list in which the choice's engine requests are to be noted."""
-        self._choices.append((reader, []))
-        return self._choices[-1][1]
-
-    @property
-    def size(self) -> int:
-        """Roughly the bytes that it holds."""
-        return self._prompt.size + sum(100 * len(request.texts) for _, sent in self._choices for request in sent)
-
-    async def problems(self, *, checks_calls: bool = True) -> list[Json]:
-        """What was cut, malformed, recovered or off its schema. Every call is checked, and not only strict ones."""
-        choices = self._described = await offload(
-            self.size, lambda: [_described(reader) for reader, _ in self._choices]
-        )
-        found = [
-            {"kind": kind, "choice": index, "message": message}
-            for index, choice in enumerate(choices)
-            for kind, message in _problems(choice, self._choices[index][0].failed_calls)
-        ]
-        calls = [
-            (at, part)
-            for at, choice in enumerate(choices)
-            for part in choice["parts"]
-            if part.get("status") == "complete"
-        ]
-        for index, call in calls[:_MOST_CHECKED] if checks_calls else ():
-            if miss := await self._miss(call):
-                found.append({"kind": "off_schema", "choice": index, "message": f"The call to {call['name']} {miss}"})
-        return found
-
-    async def report(self, problems: list[Json] | None = None) -> Json:
-        """`problems` spares it finding them again."""
-        problems = await self.problems() if problems is None else problems
-        requests = [
-            {"choice": index, **structs.asdict(request)}
-            for index, (_, sent) in enumerate(self._choices)
-            for request in sent
-        ]
-        for request in requests:
-            request["raw"] = "".join(request.pop("texts"))
-        return {
-            "problems": problems,
-            "prompt": self._prompt.text,
-            "raw": "".join(request["raw"] for request in requests if request["choice"] == 0),
-            "engine_requests": requests,
-            "reply": {"choices": self._described},
-            "parser": case_settings(self._settings, self._prompt),
-        }
-
-    async def _miss(self, call: Json) -> str:
-        if (tool := next((Tool(tool) for tool in self._settings.tools if tool["name"] == call["name"]), None)) is None:
-            return "is to a tool that was not offered."
-        with suppress(ApiError):  # a schema that cannot be applied shows no fault of the model's
-            return await isolated(partial(arguments_miss, call["text"], tool.parameters), "", len(call["text"]))
-        return ""
-
-
-def _described(reader: ReplyReader) -> Json:
-    assert isinstance(reader.parser, MarkingParser) and reader.events is not None
-    spans = spans_of(reader.transcript.prompt, reader.parser)
-    return {"finish": reader.finish_reason or None, "parts": parts_of_reply(reader.events), "spans": spans}
-
-
-def _problems(choice: Json, failed_calls: list[str]) -> Iterator[tuple[str, str]]:
-    for span in choice["spans"]:
-        if span["kind"] == "recovery":
-            yield "recovered", f"A slip was recovered: {span['slip'].replace('_', ' ')}."
-    for _ in range(failed_calls.count("malformed")):
-        yield "malformed", "A call was malformed."
-    if choice["finish"] == "length":
-        last = choice["spans"][-1]["kind"] if choice["spans"] else ""
-        place = f" inside {_CUT_IN[last]}" if last in _CUT_IN else ""
-        yield "cut", f"The token limit or the context cut the reply{place}."

@@ -4,15 +4,15 @@ import asyncio
 import logging
 import time
 from collections import deque
-from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert
 from msgspec.json import encode
 
 from ..core.context import Owner
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..core.limits import offload
+from ..core.trace import Problem, Report, Trace, TraceFacts
 from ..pipeline.recording import Recording
 from ..store.records import TraceRecord
 from ..store.responses import Store, new_trace_key
@@ -22,15 +22,13 @@ log = logging.getLogger("thinkgate")
 _MOST_WAITING = 128 * 2**20  # bytes
 _LEAST_SIZE = 50_000  # what any waiting trace counts for
 _BUSY = 100  # with more traces waiting, calls are not checked against their schemas
-_SHORTEST_HIDDEN_KEY = 6  # a shorter one would be found in ordinary words
 _FLUSH_SECONDS, _WARN_EVERY = 5.0, 60.0
-_NO_GENERATION: Json = {"prompt": "", "raw": "", "engine_requests": [], "reply": None}
 
 
 class _Waiting(Struct):
     """A request that has ended, and may get a trace."""
 
-    facts: Json  # its log line, and more
+    facts: TraceFacts
     owner: Owner
     api_key: str
     body: bytes
@@ -60,7 +58,8 @@ class Tracer:
             self._lose("The store cannot keep up.")
             return
         api_key = entry.api_key.decode("latin-1")
-        self._queue.append(_Waiting(facts, entry.owner, api_key, entry.body, entry.error_message, recording, size))
+        typed = convert(facts, TraceFacts)
+        self._queue.append(_Waiting(typed, entry.owner, api_key, entry.body, entry.error_message, recording, size))
         self._size += size
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write_all())
@@ -77,17 +76,24 @@ class Tracer:
             except (ApiError, SetupError) as error:
                 self._lose(str(error))
             except Exception:
-                log.exception("the trace of %s failed", self._queue[0].facts["id"])
+                log.exception("the trace of %s failed", self._queue[0].facts.id)
             self._size -= self._queue.popleft().size
 
     async def _write(self, waiting: _Waiting) -> None:
         recording = waiting.recording
-        problems = await recording.problems(checks_calls=len(self._queue) < _BUSY) if recording else []
-        problems += [{"kind": "error", "message": waiting.error}] if waiting.error else []
-        if problems or self._store.config.keep == "all":
-            report = await recording.report(problems) if recording else _NO_GENERATION | {"problems": problems}
-            owner_id = await self._owners.id_of(waiting.owner)
-            await self._store.save(await offload(waiting.size, lambda: _record(waiting, owner_id, report)))
+        problems: list[Problem] = []
+        if recording:
+            problems = await recording.problems(checks_calls=len(self._queue) < _BUSY)
+        if waiting.error:
+            problems.append(Problem(kind="error", message=waiting.error))
+        if not problems and self._store.config.keep != "all":
+            return
+        if recording:
+            report = await recording.report(problems)
+        else:
+            report = Report.of_refusal(problems)
+        owner_id = await self._owners.id_of(waiting.owner)
+        await self._store.save(await offload(waiting.size, lambda: _record(waiting, owner_id, report)))
 
     def _lose(self, reason: str) -> None:
         self._lost += 1
@@ -96,20 +102,9 @@ class Tracer:
             self._warned_at = time.monotonic()
 
 
-def _record(waiting: _Waiting, owner_id: str, report: Json) -> TraceRecord:
+def _record(waiting: _Waiting, owner_id: str, report: Report) -> TraceRecord:
     facts = waiting.facts
-    texts = report | {"request_text": waiting.body.decode(errors="replace")}
-    if len(waiting.api_key) >= _SHORTEST_HIDDEN_KEY:
-        texts = _without(waiting.api_key, texts)
-    summary = facts | {"problems": [*dict.fromkeys(problem["kind"] for problem in report["problems"])]}
-    names = facts["id"], facts.get("reply_id", "")
-    return TraceRecord(facts["trace_id"], owner_id, names, encode(summary), encode(facts | texts))
-
-
-def _without(api_key: str, value: Any) -> Any:
-    """A copy with stars for the key, which some clients repeat in the body."""
-    if isinstance(value, dict):
-        return {name: _without(api_key, member) for name, member in value.items()}
-    if isinstance(value, list):
-        return [_without(api_key, item) for item in value]
-    return value.replace(api_key, "*" * len(api_key)) if isinstance(value, str) else value
+    trace = Trace(facts, report, waiting.body.decode(errors="replace"))
+    summary = encode(trace.summary())
+    document = trace.encode(hidden_key=waiting.api_key)
+    return TraceRecord(facts.trace_id, owner_id, (facts.id, facts.reply_id), summary, document)

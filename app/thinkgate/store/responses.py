@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
 from msgspec.json import encode
 from platformdirs import user_data_path
 
@@ -119,16 +118,6 @@ _ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 def new_trace_key() -> str:
     return _first_key_at(time.time()) + secrets.token_hex(4)
-
-
-def with_request(document: bytes) -> bytes:
-    """A stored trace as its readers get it: with the client's body as JSON too, unless it was not JSON."""
-    fields = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
-    try:
-        request = msgspec.json.decode(msgspec.json.decode(fields["request_text"]), type=msgspec.Raw)
-    except (ValueError, RecursionError):
-        request = fields["request_text"]
-    return msgspec.json.encode(fields | {"request": request})
 
 
 class TraceStore:

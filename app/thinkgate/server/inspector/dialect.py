@@ -71,7 +71,9 @@ class InspectorEncoder(StreamEncoder):
 
     async def _report(self) -> bytes:
         report = self._preparation and self._preparation.report
-        return _event("Report", await report()) if report else b""
+        if not report:
+            return b""
+        return _event("Report", structs.asdict(await report()))
 
 
 def _event(kind: str, fields: Json) -> bytes:

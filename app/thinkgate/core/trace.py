@@ -1,0 +1,200 @@
+"""A trace: the record of one request, from the client's body to the reply. docs/traces.md describes it for users.
+
+These types are a stored format, traces version 1. A field's name is its name in the JSON, and what a release has
+stored must still decode. So a field may be added, with a default, but none may be renamed or change its type.
+
+A field that holds one of a few words is a plain `str`, since hiding an API key may have put stars into any string.
+"""
+
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+from .json import Json
+
+_SHORTEST_HIDDEN_KEY = 6  # A shorter key would be found in ordinary words.
+
+
+class TracedTokens(Struct):
+    """A request's token counts. `cached` is a part of `prompt`."""
+
+    prompt: int
+    cached: int
+    reasoning: int
+    answer: int
+
+
+class LogLine(Struct, kw_only=True, omit_defaults=True):
+    """What is logged of a request once it has ended. It holds no API key, and no text of a conversation."""
+
+    time: float
+    id: str
+    method: str
+    path: str
+    status: int
+    ms: float
+    key: str = ""  # the key's name
+    error: str = ""  # the error's code
+    model: str = ""
+    stream: bool | None = None
+    tokens: TracedTokens | None = None
+    malformed_calls: int = 0
+    cut_calls: int = 0
+    off_schema_calls: int = 0
+    recoveries: dict[str, int] = {}  # how often each kind of slip was recovered
+    reply_id: str = ""
+    finish: str = ""
+    ignored_fields: list[str] = []
+    first_token_ms: float | None = None
+
+
+class TraceFacts(LogLine, kw_only=True):
+    """A request's log line, and what served the request. The last three are empty if it was never rendered."""
+
+    trace_id: str
+    route: str
+    engine: str = ""
+    format: str = ""
+    thinking: str = ""
+
+
+class TraceSummary(TraceFacts, kw_only=True):
+    """A trace as a listing shows it."""
+
+    problems: list[str]  # each kind of problem that it has, once
+
+
+class Problem(Struct, kw_only=True, omit_defaults=True):
+    """Something that went wrong in a request."""
+
+    kind: str  # error, cut, malformed, recovered or off_schema
+    choice: int | None = None  # None for an error, which ends every choice
+    message: str
+
+
+class TracedEngineRequest(Struct):
+    """One request to the engine, and the text that it gave."""
+
+    choice: int
+    path: str
+    fields: Json  # without the prompt, the images and the operator's own fields
+    continues: str  # what the prompt had of the reply
+    finish: str | None  # None if the gateway closed the stream, or it failed
+    error: str | None
+    raw: str
+
+
+class TracedPart(Struct, kw_only=True, omit_defaults=True):
+    """A part of what the client got. Only a call has an id, a name and a status, and its text is its arguments."""
+
+    type: str  # reasoning, content or call
+    id: str | None = None
+    name: str | None = None
+    text: str
+    status: str | None = None  # complete, cut, malformed or unfinished
+
+
+class TracedSpan(Struct, omit_defaults=True):
+    """A stretch of a reply's raw text, and what became of it. A span of the kind `recovery` has a slip and no text."""
+
+    kind: str
+    text: str
+    by_model: bool | None = None  # False for a prefill
+    slip: str | None = None
+
+
+class TracedChoice(Struct):
+    """One choice, both as the client got it and as the parser read it."""
+
+    finish: str | None  # None if the request failed or the client left
+    parts: list[TracedPart]
+    spans: list[TracedSpan]
+
+
+class TracedReply(Struct):
+    """All the choices of a request."""
+
+    choices: list[TracedChoice]
+
+
+class TracedParser(Struct):
+    """The settings with which a reply was parsed. With the reply's text, they make a case file."""
+
+    prompt_end: str
+    prefill: str
+    recover: bool
+    only_offered: bool
+    tools: list[Json]
+    format: Json
+
+
+class Report(Struct, omit_defaults=True):
+    """All that happened in a generation. The inspector is sent one too, for a request that it runs."""
+
+    problems: list[Problem]
+    prompt: str
+    raw: str  # all that the model wrote for the first choice
+    engine_requests: list[TracedEngineRequest]
+    reply: TracedReply | None
+    parser: TracedParser | None = None
+
+    @classmethod
+    def of_refusal(cls, problems: list[Problem]) -> Self:
+        """The report of a request that was refused before it was rendered."""
+        return cls(problems, prompt="", raw="", engine_requests=[], reply=None)
+
+
+class _RequestText(Struct):
+    request_text: str
+
+
+class Trace(Struct):
+    """The whole record of one request. It is stored as one flat JSON object, with the fields of all three parts."""
+
+    facts: TraceFacts
+    report: Report
+    request_text: str  # the client's body, exactly as written
+
+    @classmethod
+    def decode(cls, document: bytes) -> Self:
+        facts = msgspec.json.decode(document, type=TraceFacts)
+        report = msgspec.json.decode(document, type=Report)
+        body = msgspec.json.decode(document, type=_RequestText)
+        return cls(facts, report, body.request_text)
+
+    def encode(self, hidden_key: str) -> bytes:
+        """The document to store. It has stars for `hidden_key`, the caller's API key, which some clients repeat."""
+        texts = msgspec.to_builtins(self.report)
+        texts["request_text"] = self.request_text
+        if len(hidden_key) >= _SHORTEST_HIDDEN_KEY:
+            texts = _with_stars_for(hidden_key, texts)
+        return msgspec.json.encode(msgspec.to_builtins(self.facts) | texts)
+
+    def summary(self) -> TraceSummary:
+        kinds = dict.fromkeys(problem.kind for problem in self.report.problems)
+        return TraceSummary(**msgspec.structs.asdict(self.facts), problems=list(kinds))
+
+
+def with_request(document: bytes) -> bytes:
+    """A stored trace as its readers get it. It gains `request`: the client's body as JSON, or else as text.
+
+    The stored fields are passed on undecoded, so that none is lost if a later release wrote the trace.
+    """
+    fields = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
+    body = msgspec.json.decode(fields["request_text"])
+    try:
+        fields["request"] = msgspec.json.decode(body, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        fields["request"] = fields["request_text"]
+    return msgspec.json.encode(fields)
+
+
+def _with_stars_for(key: str, value: Any) -> Any:
+    if isinstance(value, str):
+        return value.replace(key, "*" * len(key))
+    if isinstance(value, dict):
+        return {name: _with_stars_for(key, member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_stars_for(key, item) for item in value]
+    return value
