@@ -33,7 +33,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        tidying = asyncio.create_task(gateway.store.keep_tidy())
+        tidying = asyncio.create_task(gateway.store.sweep_forever())
         yield
         tidying.cancel()
         await gateway.close()

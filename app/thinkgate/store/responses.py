@@ -279,7 +279,7 @@ class Store:
             await backend.delete(owned(owner_id, response_id))
         await backend.erase_deleted()
 
-    async def keep_tidy(self) -> None:
+    async def sweep_forever(self) -> None:
         while self._backend:
             try:
                 backend = await self.ready("store")
