@@ -1,6 +1,7 @@
 """The fixtures that all tests share."""
 
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -46,10 +47,14 @@ def own_surroundings(monkeypatch, tmp_path):
 
 @pytest.fixture(autouse=True)
 def schemas_in_this_process(request, monkeypatch):
-    """A child process takes longer to start than most tests to run, so only those of the limits always have one."""
+    """A child process takes longer to start than most tests to run, so only those of the limits always have one.
+
+    The work and its result are still pickled, as they are on their way to the child and back.
+    """
 
     async def run_here(_, work, seconds, **options):
-        return (work(),)
+        result = pickle.loads(pickle.dumps(work))()
+        return pickle.loads(pickle.dumps((result,)))
 
     if not (EXHAUSTIVE or request.path.parent.name in ("limits", "live")):
         monkeypatch.setattr(to_process, "run_sync", run_here)
