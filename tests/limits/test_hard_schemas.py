@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import sys
+from functools import partial
 
 import openai
 import psutil
@@ -13,11 +15,12 @@ from tests.support.samples import tool
 from tests.support.servers import eventually
 from thinkgate.cli.logs import LogFormatter
 from thinkgate.core import limits
+from thinkgate.core.errors import ApiError
 
 LETTERS = r"^\p{L}+$"
 RECURSIVE = {"$schema": "https://json-schema.org/draft/2020-12/schema", "properties": {"child": {"$ref": "#"}}}
 BACKTRACKING = {"patternProperties": {"^(a|a)+$": {}}}, {"a" * 50 + "!": 1}
-KINDS = {"anyOf": [{"properties": {"child": {"$ref": "#"}, "kind": {"const": kind}}} for kind in "abc"]}
+KINDS = {"anyOf": [{"properties": {"child": {"$ref": "#"}, "kind": {"const": kind}}} for kind in "ab"]}
 # Each: a schema, the model's answer, and the status.
 CASES = [
     ({"patternProperties": {LETTERS: {"type": "integer"}}, "additionalProperties": False}, {"é": 1}, 200),
@@ -29,9 +32,10 @@ CASES = [
     ({"kept": {"type": "text"}, "properties": {"a": {"$ref": "#/kept"}}}, {"a": "PRIVATE"}, 400),
     ({"anyOf": [{}], "properties": {"a": {"$ref": "#/anyOf/" + "1" * 5000}}}, {}, 400),
     ({"$schema": 5}, {}, 400),
-    ({"$schema": "http://["}, {}, 400),
+    ({"$schema": "http://["}, {}, 200),
     ({"pattern": "("}, "PRIVATE", 400),
-    ({"multipleOf": 0.5}, 10**400, 400),
+    ({"multipleOf": 0.5}, 10**400, 200),
+    ({"$defs": {"a": {"$anchor": "a", "type": "array"}}, "$ref": "#a"}, [], 200),
 ]
 
 
@@ -62,13 +66,20 @@ async def test_odd_schemas_are_applied_or_refused(client, engine, caplog):
 
 @pytest.mark.parametrize(
     ("schema", "answer"),
-    [({"pattern": "^(a|aa)+$"}, "a" * 60 + "!"), BACKTRACKING, (KINDS, tree(20))],
+    [({"pattern": "^(a|aa)+$"}, "a" * 60 + "!"), BACKTRACKING, (KINDS, tree(40))],
     ids=["pattern", "key pattern", "recursion"],
 )
 async def test_an_endless_check_is_ended(client, engine, monkeypatch, schema, answer):
     monkeypatch.setattr(limits, "_SLOW_SECONDS", 0.1)
     monkeypatch.setattr(limits, "_QUICK_SECONDS", 0.1)
     assert await status_of(client, engine, schema, answer) == 400
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce a limit on the address space")
+async def test_the_child_process_may_use_a_gigabyte_and_no_more():
+    with pytest.raises(ApiError, match="MemoryError"):
+        await limits.isolated(partial(eval, "len(bytes(2**30))"), "Work")
+    assert await limits.isolated(partial(eval, "len(bytes(2**28))"), "Work") == 2**28
 
 
 async def test_a_long_ordinary_schema_earns_the_time_to_check_it(client, engine, monkeypatch):

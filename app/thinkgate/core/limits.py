@@ -100,7 +100,7 @@ def _limited(work: Callable[[], T], seconds: float) -> tuple[T] | str:
     _set_limits(seconds)
     try:
         return (work(),)
-    except Exception as error:
+    except BaseException as error:  # A panic in a library that is written in Rust is not an Exception.
         return type(error).__name__
     finally:
         _set_limits(0)

@@ -35,8 +35,8 @@ from ..core.trace import (
     TracedReply,
     TracedSpan,
 )
-from .checks import arguments_miss
 from .reader import ParserSettings, ReplyReader
+from .schemas import arguments_error
 
 _MOST_CHECKED_CALLS = 64
 _BYTES_PER_DELTA = 100  # roughly what is held for each delta: its text, its events and its spans
@@ -114,7 +114,7 @@ class Recording:
         definitions = [tool for tool in self._settings.tools if tool["name"] == call.name]
         if not definitions:
             return "is to a tool that was not offered."
-        check = partial(arguments_miss, call.text, Tool(definitions[0]).parameters)
+        check = partial(arguments_error, call.text, Tool(definitions[0]).parameters)
         try:
             return await isolated(check, "", len(call.text))
         except ApiError:
