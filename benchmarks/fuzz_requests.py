@@ -6,19 +6,14 @@ import json
 import re
 
 from tests.support.gbnf import Gbnf
-from thinkgate.config.schema import ModelConfig, StoreConfig, TraceConfig
-from thinkgate.core.context import Owner
+from thinkgate.config.schema import ModelConfig
 from thinkgate.core.errors import ApiError
 from thinkgate.core.events import Finish, Usage
-from thinkgate.core.limits import Claim, MemoryBudget
 from thinkgate.core.prompt import TemplateSource
-from thinkgate.dialects.base import Exchange, Incoming
-from thinkgate.dialects.chat.dialect import ChatDialect
-from thinkgate.dialects.messages.dialect import MessagesDialect
-from thinkgate.dialects.responses.dialect import ResponsesDialect
+from thinkgate.dialects import dialects_by_path
+from thinkgate.dialects.base import StoredItems
 from thinkgate.engines.attempts import loosenings
 from thinkgate.pipeline.media import replace_media
-from thinkgate.store.responses import Store
 from thinkgate.templates.profile import build_profile
 from thinkgate.templates.rendering import render
 from thinkgate_parsers import Parser
@@ -99,12 +94,7 @@ BODIES = {
 }
 BODIES["/v1/responses/compact"] = BODIES["/v1/responses"]
 REPLY = '<think>a</think>b<tool_call>{"name": "%s", "arguments": {"s": "a"}}</tool_call>'
-DIALECTS = (
-    ChatDialect("both"),
-    MessagesDialect(),
-    ResponsesDialect(Store(StoreConfig(url="none"), TraceConfig(keep="none")), max_body=10**6, reasoning_as_text=True),
-)
-HANDLERS = {route.path: route.handle for dialect in DIALECTS for route in dialect.routes()}
+DIALECTS = dialects_by_path(reasoning_field="both", reasoning_as_text=True)
 PROFILE = build_profile(TemplateSource("fuzz", TEMPLATE.read_text()), ModelConfig(upstream="http://engine.invalid"))
 FORMATS = [*builtin_formats().values()]
 ODD = [None, True, False, 0, -1, 2.5, 1e300, 10**30, "", "\0", [], {}, [[]], [{}], [None], {"": ""}]
@@ -161,12 +151,14 @@ def fuzz_dialects(source):
 
 
 async def exchange(path, body, reply):
-    answer = await HANDLERS[path](Incoming(body, {}, {}, Owner(), Claim(MemoryBudget(10**8)), None))
-    assert isinstance(answer, Exchange)
+    dialect = DIALECTS[path]
+    fields, _ = dialect.read(body)
+    dialect.references(fields)
+    answer = dialect.decode(fields, StoredItems(), len(body))
     request, encoder = answer.request, answer.encoder
     render(PROFILE, await replace_media(request, "it is blind", None))
     parser = Parser("hermes", tools=[tool.definition for tool in request.tools], whole_calls=not request.stream)
     events = [*parser.feed(reply), *parser.finish(cut=True), Finish("length")]
-    data = b"".join([encoder.encode(index, events) for index in range(request.n)]) + await encoder.close(Usage())
+    data = b"".join([encoder.encode(index, events) for index in range(request.n)]) + encoder.close(Usage())
     for document in re.findall(rb"^data: ({.*)", data, re.MULTILINE) if request.stream else [data]:
         json.loads(document)

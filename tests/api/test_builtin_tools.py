@@ -8,7 +8,7 @@ from openai.types.responses import Response
 
 from tests.support.client import EVENT
 from tests.support.samples import CLOCK, HELLO, WEATHER
-from thinkgate.dialects.responses.decode import kind_of, to_turns
+from thinkgate.dialects.responses.items import kind_of, to_turns
 
 FLAT_WEATHER, FLAT_CLOCK = ({"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK))
 PATCH = {"type": "update_file", "path": "a.txt", "diff": "@@\n-a\n+b\n"}

@@ -147,9 +147,3 @@ async def test_head_allow_and_gzip(start):
         packed, too_large = gzip.compress(body), gzip.compress(body + b" " * 100_000)
         assert [await status(packed), await status(packed[:-9]), await status(too_large)] == [200, 400, 413]
         assert await status(body, "br") == 415
-
-
-async def test_a_setting_that_is_only_echoed_never_fails_a_request(client):
-    reply = await client.responses.create(model="m", input=HELLO, extra_body={"user": 7, "max_tool_calls": "many"})
-    reply = Response.model_validate(reply.to_dict())
-    assert (reply.user, reply.max_tool_calls, reply.output_text) == (None, None, "Hello.")

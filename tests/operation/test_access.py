@@ -7,7 +7,7 @@ import pytest
 from tests.support.samples import CHATML, HELLO
 from tests.support.servers import call, root_of, run, serving
 from thinkgate.config.schema import Config
-from thinkgate.server.app import create_app
+from thinkgate.server.app import GatewayApp
 from thinkgate.server.gateway import Gateway
 
 LISTED = {"cors_origins": ["https://app.example"]}
@@ -101,5 +101,5 @@ async def test_no_auth_may_be_a_flag_a_variable_or_in_the_file(engine, tmp_path,
 async def test_nothing_but_http_reaches_a_route():
     gateway = Gateway(Config.model_validate({"models": {"m": {"upstream": "http://127.0.0.1:1"}}, "store": "none"}))
     with pytest.raises(NotImplementedError, match="only HTTP"):
-        await create_app(gateway)({"type": "websocket", "path": "/v1/responses", "headers": []}, None, None)
+        await GatewayApp(gateway)({"type": "websocket", "path": "/v1/responses", "headers": []}, None, None)
     await gateway.close()

@@ -20,12 +20,10 @@ from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Image, Request, TextPart, Turn
 from ..core.trace import Report, Trace, with_request
-from ..dialects.base import CHAT, MESSAGES, route_of
+from ..dialects import dialects_by_path, guess_path
+from ..dialects.base import StoredItems
 from ..dialects.bodies import read_json, validated
-from ..dialects.chat import decode as chat
 from ..dialects.chat.encode import ReplyStyle, assistant_message
-from ..dialects.messages import decode as messages
-from ..dialects.responses import decode as responses
 from ..engines.listing import DEFAULT_MODEL
 from ..models.chat_model import SAMPLE_IMAGE
 from ..models.registry import ModelRegistry
@@ -97,14 +95,15 @@ def _read_document(path: str) -> Json:
 
 
 def _as_request(fields: Json) -> Request:
-    if (route := route_of(fields)) == CHAT:
-        return chat.decode(validated(chat.ChatBody, fields))
-    if route == MESSAGES:
-        return messages.decode(validated(messages.MessagesBody, fields))
-    body = validated(responses.ResponsesBody, fields)
-    if body.previous_response_id:
+    dialect = dialects_by_path()[guess_path(fields)]
+    body = validated(dialect.schema, fields)
+    references = dialect.references(body)
+    if references and references.previous_response_id:
         raise SetupError("a request with previous_response_id needs the server's store; give its whole input instead")
-    return responses.decode(body, body.items())[0]
+    exchange = dialect.decode(body, StoredItems(), size=0)
+    if exchange.skipped:
+        print(f"thinkgate: skipped hosted tools, or their items: {', '.join(exchange.skipped)}", file=sys.stderr)
+    return exchange.request
 
 
 def choose_model(config: Config, name: str | None) -> tuple[str, ModelConfig]:

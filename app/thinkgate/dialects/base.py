@@ -1,47 +1,59 @@
-"""What the server needs of a dialect. A dialect knows its API's wire format, and no model, engine or web framework."""
+"""What the server needs of a dialect: a way from a body to a `Request`, and an `Encoder` for the reply to it.
+
+A dialect is pure. It knows its API's wire format, and no model, engine, store or web framework. It never waits and has
+no side effect, so the server may run a step in any thread, and run it again. The server's steps are:
+
+    body, values = dialect.read(data)           # bytes to a validated body
+    references = dialect.references(body)       # what the server then has to fetch from the store
+    exchange = dialect.decode(body, stored, size)
+    exchange.encoder.encode(index, events)      # for each batch of events
+    exchange.encoder.close(usage)
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import ClassVar, Literal
+from collections.abc import Sequence
+from typing import ClassVar, Generic, TypeVar
 
 from msgspec import Struct
-from pydantic import BaseModel
 
-from ..core.context import Owner
 from ..core.errors import ApiError
 from ..core.events import Event, Preparation, Usage
 from ..core.json import Json
-from ..core.limits import Claim
 from ..core.request import Request
+from .bodies import read_counted, validated
+from .fields import BodyFields
 
-# Tells which API a body was written for, where no route says so.
-
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
-_ANTHROPIC_FIELDS = ("system", "stop_sequences", "output_config", "output_format")
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking")
+Body = TypeVar("Body", bound=BodyFields)
 
 
-def route_of(body: Json) -> str:
-    """A body that Chat Completions and Messages would both take counts as Chat's."""
-    if "messages" not in body:
-        return RESPONSES if body.keys() & {"input", "instructions", "previous_response_id"} else CHAT
-    blocks = [block for message in _objects(body["messages"]) for block in _objects(message.get("content"))]
-    signs = (
-        body.keys() & _ANTHROPIC_FIELDS,
-        any("input_schema" in tool for tool in _objects(body.get("tools"))),
-        any(block.get("type") in _ANTHROPIC_BLOCKS or block.keys() & {"source", "signature"} for block in blocks),
-    )
-    return MESSAGES if any(signs) else CHAT
+class StoredReferences(Struct, frozen=True):
+    """What a body refers to in the store."""
+
+    previous_response_id: str | None
+    item_ids: Sequence[str]
+    input_length: int  # how many items the body's own input has, these references included
 
 
-def _objects(value: object) -> list[Json]:
-    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+class StoredItems(Struct, frozen=True):
+    """What the store had for a body's references."""
+
+    earlier: Sequence[Json] = ()  # the conversation up to the end of the previous response
+    referenced: Sequence[Json] = ()  # one for each of the item ids
+    size: int = 0  # of all their JSON, in bytes
+
+
+class FinishedResponse(Struct, frozen=True):
+    """A response that is to be stored, with the whole conversation that led to it."""
+
+    items: list[Json]
+    response: Json
 
 
 class Encoder(ABC):
     """Turns the events of one reply into the bytes that its client gets."""
 
     reply_id = ""
+    to_store: FinishedResponse | None = None  # an API that stores its replies sets this when the reply ends
 
     def prepared(self, preparation: Preparation) -> None:  # noqa: B027
         """Is told what the request became, before any event."""
@@ -51,7 +63,7 @@ class Encoder(ABC):
         """The bytes to send now, for these events of one choice. A reply that is not streamed has none."""
 
     @abstractmethod
-    async def close(self, usage: Usage) -> bytes:
+    def close(self, usage: Usage) -> bytes:
         """The end of the stream, or the whole reply."""
 
     def reply_despite(self, error: ApiError, usage: Usage) -> bytes | None:
@@ -71,19 +83,8 @@ class StreamEncoder(Encoder):
         """An event that says nothing, and resets a client's idle timer."""
 
     @abstractmethod
-    async def fail(self, error: ApiError, usage: Usage) -> bytes:
-        """The end of a stream that has failed."""
-
-
-class Incoming(Struct, frozen=True):
-    """An HTTP request that the server has let in."""
-
-    body: bytes
-    path: Mapping[str, str]  # the values of the route's {placeholders}
-    query: Mapping[str, str]
-    owner: Owner  # of the client's API key
-    claim: Claim  # what it holds of the memory for requests, so far its body
-    only_model: Callable[[], Awaitable[str]]  # gives the name for a body that has none, or raises
+    def fail(self, error: ApiError, usage: Usage) -> bytes:
+        """The end of a stream that has failed. It takes the place of what `close` gave, if that could not be stored."""
 
 
 class Exchange(Struct, frozen=True):
@@ -91,44 +92,37 @@ class Exchange(Struct, frozen=True):
 
     request: Request
     encoder: Encoder
+    is_stored: bool = False  # the reply will have to be stored
+    skipped: Sequence[str] = ()  # the kinds of hosted tool, and of their items, that the model is not shown
 
 
-class Count(Struct, frozen=True):
-    """A request whose prompt is only to be counted, and how to make a document of that number."""
+class Dialect(ABC, Generic[Body]):
+    """One API that clients speak. It holds only settings, and serves all requests."""
 
-    request: Request
-    document: Callable[[int], Json]
-
-
-class Route(Struct, frozen=True):
-    """One method on one path. Its handler answers with a JSON document, or with work for the server to do."""
-
-    method: Literal["GET", "POST", "DELETE"]
-    path: str
-    handle: Callable[[Incoming], Awaitable[bytes | Exchange | Count]]
-    summary: str  # for the OpenAPI document, as is the body's schema
-    body: type[BaseModel] | None = None
-    is_traced: bool = False
-
-
-class Dialect(ABC):
-    """One client-facing API: its routes, the shape of its errors, and how its clients send a key."""
-
-    prefixes: ClassVar[tuple[str, ...]]  # it answers for every path that begins so, even one that it has no route for
+    path: ClassVar[str]  # of the route that generates a reply
+    schema: type[Body]
     key_hint: ClassVar[str] = "'Authorization: Bearer KEY'"  # how to send a key, for the error that asks for one
 
-    @abstractmethod
-    def routes(self) -> Sequence[Route]: ...
+    def read(self, data: bytes) -> tuple[Body, int]:
+        """The body, and how many JSON values it holds."""
+        document, values = read_counted(data)
+        return validated(self.schema, document), values
+
+    def references(self, body: Body) -> StoredReferences | None:
+        """What the body refers to in the store, or None in an API that stores nothing."""
+        return None
 
     @abstractmethod
-    def error_body(self, error: ApiError) -> Json: ...
+    def decode(self, body: Body, stored: StoredItems, size: int) -> Exchange:
+        """`size` is that of the body's JSON and the stored items' together, in bytes."""
 
-    def api_keys(self, headers: Mapping[bytes, bytes]) -> tuple[bytes, ...]:
-        """What the client sent in each place where a key may stand. The headers' names are in lower case."""
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        keys = []
-        if scheme.lower() == b"bearer":
-            keys.append(key.strip())
-        if b"x-api-key" in headers:  # Anthropic's clients send it to every route, /v1/models included
-            keys.append(headers[b"x-api-key"])
-        return tuple(keys)
+    def check_reply(self, body: Body) -> None:
+        """Refuses what no reply can honour, though a count of the prompt's tokens may ignore it."""
+
+    def count_document(self, tokens: int) -> Json:
+        """The answer to a request that asks only for a count of its prompt's tokens."""
+        return {"input_tokens": tokens}
+
+    @abstractmethod
+    def error_document(self, error: ApiError) -> Json:
+        """The body of an HTTP error."""

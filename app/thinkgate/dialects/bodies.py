@@ -1,4 +1,8 @@
-"""Reads a request body into a schema. Whatever is wrong with it becomes a 400 that names the place."""
+"""Reads a request's body, first as JSON and then into a pydantic schema.
+
+Whatever is wrong with a body becomes a 400 that names the place, such as `messages[2].content`.
+A null field means the same as an absent one.
+"""
 
 import re
 from typing import Annotated, Any, TypeVar
@@ -12,12 +16,17 @@ from ..core.json import MAX_NESTING, Json, check_size, count_values
 
 Schema = TypeVar("Schema", bound=BaseModel)
 T = TypeVar("T")
-Entries = Annotated[list[T], Field(fail_fast=True)]  # an error for each bad entry could take hundreds of megabytes
-# pydantic would make a deep copy of a default of [] or {}, for every body.
+
+# A list whose validation stops at the first bad entry. An error for each could take hundreds of megabytes.
+Entries = Annotated[list[T], Field(fail_fast=True)]
+
+# The defaults of a list and of an object. pydantic would make a deep copy of a plain [] or {}, for every body.
 NO_ENTRIES: Any = Field(default_factory=list)
 NO_MEMBERS: Any = Field(default_factory=dict)
 
+# The escapes that matter when looking for half of a surrogate pair: a whole pair, a half, and an escaped backslash.
 _ESCAPES = re.compile(rb"\\(?:u[dD][89abAB]..\\u[dD][c-fC-F]|(?P<lone>u[dD][89a-fA-F][\da-fA-F]{2})|\\)")
+_BRANCHES_OF_UNIONS = ("str", "int", "bool", "float")  # pydantic puts these in an error's location, among the fields
 
 
 class Options(BaseModel):
@@ -37,25 +46,56 @@ def refused(advice: str) -> BeforeValidator:
 
 
 def read_json(data: bytes) -> Json:
-    return read_counted(data)[0]
+    """The JSON object in a body."""
+    document, _ = read_counted(data)
+    return document
 
 
 def read_counted(data: bytes) -> tuple[Json, int]:
-    """A JSON object, and how many values it holds."""
+    """The JSON object in a body, and how many values it holds. That count is a measure of the memory that it takes."""
     check_size(data, "A body")
     try:
         document = msgspec.json.decode(data)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
-        raise ApiError(
-            400, f"The body is not valid UTF-8 JSON: {_lone_surrogate(data) or error}.", code="invalid_json"
-        ) from None
+        cause = _lone_surrogate(data) or error
+        raise ApiError(400, f"The body is not valid UTF-8 JSON: {cause}.", code="invalid_json") from None
     if not isinstance(document, dict):
         raise bad_request("The body must be a JSON object.")
-    if (values := count_values(document)) is None:
+    values = count_values(document)
+    if values is None:
         raise _too_deep()
     return document, values
+
+
+def validated(schema: type[Schema], fields: object, place: str = "") -> Schema:
+    """The fields as an instance of the schema. `place` is where they stand in the body, if not at its top."""
+    check_time()
+    if isinstance(fields, dict) and None in fields.values():
+        fields = without_nulls(fields)
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        raise _invalid(error, place) from None
+
+
+def without_nulls(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _invalid(error: ValidationError, place: str) -> ApiError:
+    """The 400 for the deepest of the problems. In a union, that is the problem of the branch that fitted best."""
+    problems = error.errors(include_url=False, include_context=False, include_input=False)
+    deepest = max(problems, key=lambda problem: len(problem["loc"]))
+    for step in deepest["loc"]:
+        if isinstance(step, int):
+            place += f"[{step}]"
+        elif step.isidentifier() and step not in _BRANCHES_OF_UNIONS:
+            place += f".{step}"
+    param = place.lstrip(".")
+    reason = deepest["msg"].removeprefix("Value error, ")
+    return bad_request(f"Invalid '{param}': {reason}.", param)
 
 
 def _too_deep() -> ApiError:
@@ -63,35 +103,12 @@ def _too_deep() -> ApiError:
 
 
 def _lone_surrogate(data: bytes) -> str:
-    """JavaScript writes one where it cuts a string inside an emoji, and the decoder's own error does not say so."""
+    """Says where the body has half of a surrogate pair, or gives "" if it has none.
+
+    JavaScript writes one where it cuts a string inside an emoji, and the decoder's own error does not say so.
+    """
     for escape in _ESCAPES.finditer(data):
         check_time()
         if escape["lone"]:
             return f"{escape[0].decode()} at byte {escape.start()} is half of a surrogate pair, so a character was cut"
     return ""
-
-
-def without_nulls(fields: Json) -> Json:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def validated(schema: type[Schema], fields: object, place: str = "") -> Schema:
-    """A null field is the same as an absent one."""
-    check_time()
-    if isinstance(fields, dict) and None in fields.values():
-        fields = without_nulls(fields)
-    try:
-        return schema.model_validate(fields)
-    except ValidationError as invalid:
-        problem = max(
-            invalid.errors(include_url=False, include_context=False, include_input=False),
-            key=lambda problem: len(problem["loc"]),
-        )
-        steps = [step for step in problem["loc"] if isinstance(step, int) or _is_field(step)]
-        param = (place + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)).lstrip(".")
-        raise bad_request(f"Invalid '{param}': {problem['msg'].removeprefix('Value error, ')}.", param) from None
-
-
-def _is_field(step: str) -> bool:
-    """pydantic also puts the branches of a union in a location."""
-    return step.isidentifier() and step not in ("str", "int", "bool", "float")

@@ -1,4 +1,11 @@
-"""The fields that engines' own routes take in every API, under each name that clients send them by."""
+"""The fields that a body may have in every API, under each name that clients send them by.
+
+Clients that were written for an engine's own routes send that engine's spellings, for sampling, for thinking and for
+constraints on the answer. All of them are taken, so that such a client works here unchanged.
+
+A field that no API has is kept for the engine to judge, since clients add new ones all the time. A field of another of
+the three APIs is refused, since to ignore it would lose text, a limit or a format that the client asked for.
+"""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -9,7 +16,6 @@ from thinkgate_parsers.integration import choice_grammar
 
 from ..core.errors import bad_request, unsupported
 from ..core.json import Json
-from ..core.limits import offload
 from ..core.request import (
     AnswerGrammar,
     AnswerSchema,
@@ -19,20 +25,71 @@ from ..core.request import (
     Request,
     SamplingFields,
     ThinkingOptions,
-    Tool,
-    ToolChoice,
     Turn,
 )
-from .base import Incoming
-from .bodies import NO_MEMBERS, Entries, Options, read_counted, read_json, validated, without_nulls
+from .bodies import NO_MEMBERS, Entries, Options, read_json, without_nulls
+from .tools import Offer
 
-# The many ways in which a body can constrain the answer. Each engine has its own spelling, and all are taken.
+Api = Literal["chat", "responses", "messages"]
+AnswerConstraint = AnswerSchema | AnswerGrammar
+T = TypeVar("T")
 
-Binding = AnswerSchema | AnswerGrammar
-Schema = Annotated[Json, BeforeValidator(lambda value: read_json(value.encode()) if isinstance(value, str) else value)]
-Choices = Annotated[Entries[str], Field(min_length=1)]
 _ANY_OBJECT = {"type": "object"}
 _LONGEST_GRAMMAR = 1_000_000  # characters
+_BANNED = -100  # OpenAI's bias for a token that must not appear
+_GATEWAYS_KWARGS = ("messages", "tools", "add_generation_prompt")  # a template gets these from the gateway alone
+
+
+def _as_unset(number: Any) -> Any:
+    """llama.cpp leaves a number open with -1."""
+    if number == -1:
+        return None
+    return number
+
+
+def _as_list(stop: Any) -> Any:
+    """One stop string may stand alone."""
+    if isinstance(stop, str):
+        return [stop]
+    return stop
+
+
+def _as_object(schema: Any) -> Any:
+    """A schema may be given as JSON text."""
+    if isinstance(schema, str):
+        return read_json(schema.encode())
+    return schema
+
+
+def _as_biases(biases: Any) -> Any:
+    """llama.cpp also takes a list of pairs, and `false` as a ban."""
+    if isinstance(biases, dict):
+        biases = biases.items()
+    elif not isinstance(biases, list):
+        return biases
+    elif not all(isinstance(pair, list) and len(pair) == 2 for pair in biases):
+        raise ValueError("expected an object, or a list of [token, bias] pairs")
+    by_token = {}
+    for token, bias in biases:
+        if bias is False:
+            bias = _BANNED
+        try:  # this stops at the first bad one, where pydantic would make an error for each
+            by_token[str(token)] = float(bias)
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError("each bias must be a number") from None
+    return by_token
+
+
+TokenLimit = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, BeforeValidator(_as_unset)]
+Budget = Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_as_unset)]
+Seed = Annotated[Annotated[int, Field(ge=-(2**63), lt=2**63)] | None, BeforeValidator(_as_unset)]
+Stops = Annotated[Entries[Annotated[str, Field(max_length=1024)]], BeforeValidator(_as_list), Field(max_length=64)]
+Schema = Annotated[Json, BeforeValidator(_as_object)]
+Choices = Annotated[Entries[str], Field(min_length=1)]
+LogitBias = Annotated[dict[str, float] | None, BeforeValidator(_as_biases), AfterValidator(lambda bias: bias or None)]
+
+
+# Constraints on the answer
 
 
 class StructuredOutputs(Options):
@@ -44,6 +101,12 @@ class StructuredOutputs(Options):
     regex: str | None = None
     choice: Choices | None = None
     structural_tag: str | None = None
+
+    @property
+    def answer_schema(self) -> Json | None:
+        if self.json_object:
+            return _ANY_OBJECT
+        return self.json_schema
 
 
 class ConstraintFields(BaseModel):
@@ -59,46 +122,67 @@ class ConstraintFields(BaseModel):
     guided_regex: str = ""
     guided_choice: Choices | None = None
 
-    def answer_constraint(self, standard: Binding | None) -> tuple[AnswerSchema | None, AnswerGrammar | None]:
-        """The one constraint among these fields and the dialect's `standard` one."""
-        own = () if self.model_fields_set.isdisjoint(_CONSTRAINT_FIELDS) else self._bindings()
-        given = [*filter(None, [standard]), *own]
+    def only_constraint(self, standard: AnswerConstraint | None) -> AnswerConstraint | None:
+        """The one constraint among these fields and the API's `standard` one, if there is any."""
+        if self.model_fields_set.isdisjoint(_CONSTRAINT_FIELDS):
+            return standard
+        given = [*self._constraints()]
+        if standard:
+            given.insert(0, standard)
         if len(given) > 1:
             raise bad_request(f"'{given[0].param}' and '{given[1].param}' cannot both bind the answer.", given[1].param)
-        chosen = given[0] if given else None
-        return (None, chosen) if isinstance(chosen, AnswerGrammar) else (chosen, None)
+        return _first_given(*given)
 
-    def _bindings(self) -> Iterator[Binding]:
-        nested, within = self.structured_outputs, "structured_outputs"
+    def _constraints(self) -> Iterator[AnswerConstraint]:
+        nested = self.structured_outputs
         if nested.structural_tag:
-            raise unsupported(f"{within}.structural_tag", "use strict tools, or a grammar for the answer")
-        own_schema = _ANY_OBJECT if nested.json_object else nested.json_schema
-        for param, schema in ("json_schema", self.json_schema), ("guided_json", self.guided_json), (within, own_schema):
+            raise unsupported("structured_outputs.structural_tag", "use strict tools, or a grammar for the answer")
+
+        schemas = {
+            "json_schema": self.json_schema,
+            "guided_json": self.guided_json,
+            "structured_outputs": nested.answer_schema,
+        }
+        for param, schema in schemas.items():
             if schema is not None:
                 yield AnswerSchema(schema, param)
-        grammars = {"grammar": self.grammar, "ebnf": self.ebnf, "guided_grammar": self.guided_grammar}
-        for param, text in (grammars | {within: nested.grammar}).items():
-            if text:
-                yield AnswerGrammar(ClientGrammar(text), param)
-        for param, text in ("regex", self.regex), ("guided_regex", self.guided_regex), (within, nested.regex):
-            if text:
-                yield AnswerGrammar(Regex(text), param)
-        for param, choices in ("guided_choice", self.guided_choice), (within, nested.choice):
-            if sum(map(len, choices or ())) > _LONGEST_GRAMMAR:
+
+        grammars = {
+            "grammar": self.grammar,
+            "ebnf": self.ebnf,
+            "guided_grammar": self.guided_grammar,
+            "structured_outputs": nested.grammar,
+        }
+        for param, grammar in grammars.items():
+            if grammar:
+                yield AnswerGrammar(ClientGrammar(grammar), param)
+
+        patterns = {"regex": self.regex, "guided_regex": self.guided_regex, "structured_outputs": nested.regex}
+        for param, pattern in patterns.items():
+            if pattern:
+                yield AnswerGrammar(Regex(pattern), param)
+
+        choice_lists = {"guided_choice": self.guided_choice, "structured_outputs": nested.choice}
+        for param, choices in choice_lists.items():
+            if not choices:
+                continue
+            if sum(map(len, choices)) > _LONGEST_GRAMMAR:
                 raise bad_request(f"'{param}' may hold at most {_LONGEST_GRAMMAR:,} characters.", param)
-            if choices:
-                yield AnswerGrammar(ClientGrammar(choice_grammar(choices)), param)
+            yield AnswerGrammar(ClientGrammar(choice_grammar(choices)), param)
 
 
 _CONSTRAINT_FIELDS = frozenset(ConstraintFields.model_fields)
 
 
-def format_binding(wanted: Json | None, param: str) -> Binding | None:
+def constraint_of(answer_format: Json | None, param: str) -> AnswerConstraint | None:
     """What a `response_format` or its like asks for. A schema may stand beside its type, or one level down."""
-    fields = without_nulls(wanted or {})
-    if isinstance(inner := fields.get("json_schema"), dict):
-        fields = {"schema": _ANY_OBJECT} | without_nulls(inner) | {"type": fields.get("type")}
-    match fields.get("type") or "text", fields:
+    if not answer_format:
+        return None
+    fields = without_nulls(answer_format)
+    kind = fields.get("type") or "text"
+    if isinstance(fields.get("json_schema"), dict):
+        fields = {"schema": _ANY_OBJECT} | without_nulls(fields["json_schema"])
+    match kind, fields:
         case "text", _:
             return None
         case "json_schema" | "json_object" | "json", {"schema": dict(schema)}:
@@ -114,12 +198,127 @@ def format_binding(wanted: Json | None, param: str) -> Binding | None:
     raise unsupported(param, "its type must be text, json_object or json_schema")
 
 
-# Refuses a field that belongs to another of the three APIs, and says what this one has in its place.
-#
-# A body's unknown fields are ignored, since clients add new ones all the time. These are known, and to ignore one would
-# lose text, a limit or a format that the client asked for. Those that change no reply, such as `store`, are not listed.
+# The body
 
-Api = Literal["chat", "responses", "messages"]
+
+class ReasoningOptions(Options):
+    """A body's `reasoning`. All but the first two fields are OpenRouter's."""
+
+    effort: Effort | None = None
+    summary: str | None = None
+    enabled: bool | None = None
+    max_tokens: Budget = None
+    exclude: bool | None = None
+
+
+class ThinkingSwitch(Options):
+    """A body's `thinking`, as Anthropic, DeepSeek and Z.ai have it."""
+
+    type: str | None = None
+    budget_tokens: Budget = None
+    display: str | None = None
+
+
+class BodyFields(SamplingFields, ConstraintFields):
+    """The base of every API's body."""
+
+    model_config = ConfigDict(extra="allow")
+    api: ClassVar[Api]
+
+    model: str = ""
+    stream: bool = False
+    seed: Seed = None
+    logit_bias: LogitBias = None
+    n_predict: TokenLimit = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking: ThinkingSwitch | bool = ThinkingSwitch()
+    think: bool | Literal["low", "medium", "high"] | None = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool = True
+    thinking_budget: Budget = None
+    thinking_token_budget: Budget = None
+    thinking_budget_tokens: Budget = None
+    reasoning_budget_tokens: Budget = None
+    chat_template_kwargs: Json = NO_MEMBERS
+    documents: Entries[Json] | None = None
+
+    @property
+    def shows_reasoning(self) -> bool:
+        """Whether the client wants the reasoning in its reply."""
+        return self.include_reasoning and not self.reasoning.exclude
+
+    def as_request(self, turns: list[Turn], offer: Offer, standard: AnswerConstraint | None, size: int) -> Request:
+        """A request with all that every API reads alike. The dialect then sets what it spells in its own way.
+
+        `standard` is the constraint in the API's own field, and `size` is that of the conversation's JSON, in bytes.
+        """
+        other_fields = self.model_extra or {}
+        if other_fields:
+            _refuse_foreign_fields(other_fields, self.api)
+        answer_schema = None
+        answer_grammar = None
+        constraint = self.only_constraint(standard)
+        if isinstance(constraint, AnswerGrammar):
+            answer_grammar = constraint
+        else:
+            answer_schema = constraint
+        return Request(
+            model=self.model,
+            turns=turns,
+            tools=offer.tools,
+            tool_choice=offer.choice,
+            answer_schema=answer_schema,
+            answer_grammar=answer_grammar,
+            sampling=self.as_sampling(),
+            template_kwargs=self._template_kwargs(),
+            other_fields=other_fields,
+            stream=self.stream,
+            size=size,
+        )
+
+    def thinking_options(self, effort: Effort | None) -> ThinkingOptions:
+        """What the body asks of the reasoning. `effort` is the one in the API's own field.
+
+        Where a setting is given in several spellings, the first of those listed here counts.
+        """
+        switches = [self.enable_thinking, self.reasoning.enabled]
+        efforts = [effort, self.reasoning.effort]
+        budgets = [
+            self.thinking_budget,
+            self.thinking_token_budget,
+            self.thinking_budget_tokens,
+            self.reasoning_budget_tokens,
+        ]
+        if isinstance(self.thinking, bool):
+            switches.append(self.thinking)
+        else:
+            budgets.append(self.thinking.budget_tokens)
+            if self.thinking.type is not None:
+                switches.append(self.thinking.type != "disabled")
+        if isinstance(self.think, bool):
+            switches.append(self.think)
+        else:
+            efforts.append(self.think)
+        budgets.append(self.reasoning.max_tokens)
+        return ThinkingOptions(_first_given(*switches), _first_given(*efforts), _first_given(*budgets))
+
+    def _template_kwargs(self) -> Json:
+        for name in _GATEWAYS_KWARGS:
+            if name in self.chat_template_kwargs:
+                raise bad_request(f"'chat_template_kwargs' may not set '{name}'.", "chat_template_kwargs")
+        if self.documents:
+            return {"documents": self.documents} | self.chat_template_kwargs
+        return self.chat_template_kwargs
+
+
+def _first_given(*values: T | None) -> T | None:
+    for value in values:
+        if value is not None:
+            return value
+    return None
+
+
+# The fields of the other APIs
 
 _NO_TOOLS = "the gateway runs no tools itself; offer a function, and run it on the client"
 _CHAT_ONLY = "only Chat Completions has it"
@@ -127,6 +326,7 @@ _NO_STATE = "this API keeps no conversations; send all of one in 'messages'"
 _NO_LOGPROBS = "only Chat Completions and Responses give log probabilities"
 
 # The fields of each meaning, and the advice for an API that does not read them: one for all, or one for each.
+# A field that changes no reply, such as `store`, is not listed.
 _MEANINGS: dict[str, str | dict[Api, str]] = {
     "messages input prompt": {"chat": "use 'messages'", "responses": "use 'input'", "messages": "use 'messages'"},
     "system instructions": {
@@ -169,8 +369,8 @@ _MEANINGS: dict[str, str | dict[Api, str]] = {
 _ADVICE = {name: advice for names, advice in _MEANINGS.items() for name in names.split()}
 
 
-def refuse_foreign_fields(unread: Json, api: Api) -> None:
-    """`unread` holds the fields of a body that its API does not declare."""
+def _refuse_foreign_fields(unread: Json, api: Api) -> None:
+    """Refuses a field of another API, and says what to use in its place. `unread` are those that `api` lacks."""
     for name, advice in _ADVICE.items():
         if name not in unread or _asks_nothing(name, unread[name]):
             continue
@@ -191,135 +391,3 @@ def _asks_nothing(name: str, value: object) -> bool:
         case "text", dict(options):
             return _asks_nothing("response_format", options.get("format"))
     return not value
-
-
-_UNSET = BeforeValidator(lambda value: None if value == -1 else value)  # llama.cpp's way to leave a number open
-TokenLimit = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, _UNSET]
-Budget = Annotated[Annotated[int, Field(ge=0)] | None, _UNSET]
-Seed = Annotated[Annotated[int, Field(ge=-(2**63), lt=2**63)] | None, _UNSET]
-Stops = Annotated[
-    Entries[Annotated[str, Field(max_length=1024)]],
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
-    Field(max_length=64),
-]
-
-_OWN_KWARGS = ("messages", "tools", "add_generation_prompt")
-_BANNED = -100  # OpenAI's bias for a token that must not appear
-
-
-def _as_biases(value: Any) -> Any:
-    """llama.cpp also takes a list of pairs, and `false` as a ban."""
-    if isinstance(value, list) and not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
-        raise ValueError("expected an object, or a list of [token, bias] pairs")
-    pairs = value.items() if isinstance(value, dict) else value if isinstance(value, list) else None
-    if pairs is None:
-        return value
-    try:  # stops at the first bad one, where pydantic would make an error for each
-        return {str(token): _BANNED if bias is False else float(bias) for token, bias in pairs}
-    except (TypeError, ValueError, OverflowError):
-        raise ValueError("each bias must be a number") from None
-
-
-LogitBias = Annotated[dict[str, float] | None, BeforeValidator(_as_biases), AfterValidator(lambda bias: bias or None)]
-
-
-class ReasoningOptions(Options):
-    """A body's `reasoning`. All but the first two fields are OpenRouter's."""
-
-    effort: Effort | None = None
-    summary: str | None = None
-    enabled: bool | None = None
-    max_tokens: Budget = None
-    exclude: bool | None = None
-
-
-class ThinkingSwitch(Options):
-    """A body's `thinking`, as Anthropic, DeepSeek and Z.ai have it."""
-
-    type: str | None = None
-    budget_tokens: Budget = None
-    display: str | None = None
-
-
-class ExtensionFields(SamplingFields, ConstraintFields):
-    """The base of every dialect's body. A field that no subclass declares is kept, for the engine to judge."""
-
-    model_config = ConfigDict(extra="allow")
-    api: ClassVar[Api]
-
-    model: str = ""
-    stream: bool = False
-    seed: Seed = None
-    logit_bias: LogitBias = None
-    n_predict: TokenLimit = None
-    reasoning: ReasoningOptions = ReasoningOptions()
-    thinking: ThinkingSwitch | bool = ThinkingSwitch()
-    think: bool | Literal["low", "medium", "high"] | None = None
-    enable_thinking: bool | None = None
-    include_reasoning: bool = True
-    thinking_budget: Budget = None
-    thinking_token_budget: Budget = None
-    thinking_budget_tokens: Budget = None
-    reasoning_budget_tokens: Budget = None
-    chat_template_kwargs: Json = NO_MEMBERS
-    documents: Entries[Json] | None = None
-
-    @property
-    def shows_reasoning(self) -> bool:
-        return self.include_reasoning and not self.reasoning.exclude
-
-    def as_request(
-        self, turns: list[Turn], offer: tuple[tuple[Tool, ...], ToolChoice], answer_format: Binding | None, size: int
-    ) -> Request:
-        """A request with all that every dialect reads alike. The dialect then sets what it spells in its own way."""
-        if self.model_extra:
-            refuse_foreign_fields(self.model_extra, self.api)
-        answer_schema, answer_grammar = self.answer_constraint(answer_format)
-        return Request(
-            model=self.model,
-            turns=turns,
-            tools=offer[0],
-            tool_choice=offer[1],
-            answer_schema=answer_schema,
-            answer_grammar=answer_grammar,
-            sampling=self.as_sampling(),
-            template_kwargs=self.template_kwargs(),
-            other_fields=self.model_extra or {},
-            stream=self.stream,
-            size=size,
-        )
-
-    def thinking_options(self, effort: Effort | None = None) -> ThinkingOptions:
-        """Where several spellings are given, the first of those listed here counts."""
-        switch = ThinkingSwitch() if isinstance(self.thinking, bool) else self.thinking
-        by_type = None if switch.type is None else switch.type != "disabled"
-        switches = (self.enable_thinking, self.reasoning.enabled, self.thinking, by_type, self.think)
-        budgets = (self.thinking_budget, self.thinking_token_budget, self.thinking_budget_tokens)
-        others = (self.reasoning_budget_tokens, switch.budget_tokens, self.reasoning.max_tokens)
-        return ThinkingOptions(
-            next((on for on in switches if isinstance(on, bool)), None),
-            effort or self.reasoning.effort or (None if isinstance(self.think, bool) else self.think),
-            next((budget for budget in budgets + others if budget is not None), None),
-        )
-
-    def template_kwargs(self) -> Json:
-        for name in _OWN_KWARGS:
-            if name in self.chat_template_kwargs:
-                raise bad_request(f"'chat_template_kwargs' may not set '{name}'.", "chat_template_kwargs")
-        return ({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs
-
-
-Body = TypeVar("Body", bound=ExtensionFields)
-
-
-async def read_body(schema: type[Body], incoming: Incoming) -> Body:
-    """A request's body, with its model filled in if it names none."""
-
-    def read() -> tuple[Body, int]:
-        document, values = read_counted(incoming.body)
-        return validated(schema, document), values
-
-    body, values = await offload(len(incoming.body), read, is_light=True)
-    incoming.claim.add(0, values)
-    body.model = body.model or await incoming.only_model()
-    return body

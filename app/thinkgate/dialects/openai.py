@@ -1,4 +1,4 @@
-"""What OpenAI's two APIs have in common: errors, and the fields that mean the same in both."""
+"""What OpenAI's two APIs have in common: some fields of a body, a message's content, log probabilities and errors."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -10,25 +10,17 @@ from ..core.deadline import check_time
 from ..core.errors import ApiError, bad_request, unsupported
 from ..core.json import Json
 from ..core.request import MediaPart, Part, TextPart
-from .base import Dialect
 from .bodies import NO_ENTRIES, Entries
-from .fields import ExtensionFields
+from .fields import BodyFields
 
 Content = str | Entries[Json | str] | None
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
 _MEDIA = ("image", "audio", "video", "file")
 
 
-class OpenAIDialect(Dialect):
-    """The base of Chat Completions and Responses."""
-
-    def error_body(self, error: ApiError) -> Json:
-        return {"error": error_fields(error)}
-
-
-class SharedFields(ExtensionFields):
+class OpenAIFields(BodyFields):
     """The fields of a body that mean the same in both APIs."""
 
     tools: Entries[Json] = NO_ENTRIES
@@ -42,37 +34,73 @@ class SharedFields(ExtensionFields):
     def _refuse(cls, _: object) -> None:
         raise ValueError("the gateway has no moderation model, and so could block nothing")
 
-
-def error_fields(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-
-
-def logprob_entries(tokens: Iterable[TokenLogprob]) -> list[Json]:
-    def entry(token: TokenLogprob) -> Json:
-        return {"token": token.token, "logprob": token.logprob, "bytes": [*token.utf8]}
-
-    return [entry(token) | {"top_logprobs": [*map(entry, token.alternatives)]} for token in tokens]
+    def logprob_alternatives(self, *, are_asked_for: bool) -> int | None:
+        """How many alternatives to give for each token, or None for no log probabilities at all."""
+        if self.top_logprobs:
+            return self.top_logprobs
+        if are_asked_for:
+            return 0
+        return None
 
 
 def parts_of(content: Content, place: str) -> tuple[Part, ...]:
+    """A message's content, which is a string or a list of parts."""
     if isinstance(content, list):
         return tuple(_part(part, f"{place}[{at}]") for at, part in enumerate(content))
-    return (TextPart(content),) if content else ()
+    if content:
+        return (TextPart(content),)
+    return ()
 
 
-def _part(part: Any, place: str) -> Part:
+def _part(part: Json | str, place: str) -> Part:
     check_time()
     if isinstance(part, str):
         return TextPart(part)
-    kind = str(part.get("type", "image_url" if "image_url" in part else "text"))
-    if kind in _TEXT_PARTS:
-        if not isinstance(text := part.get(_TEXT_PARTS[kind]), str):
-            raise bad_request(f"'{place}' needs a '{_TEXT_PARTS[kind]}' string.", place)
+    kind = _type_of(part)
+    if kind in _TEXT_KEYS:
+        key = _TEXT_KEYS[kind]
+        text = part.get(key)
+        if not isinstance(text, str):
+            raise bad_request(f"'{place}' needs a '{key}' string.", place)
         return TextPart(text)
-    if medium := next((medium for medium in _MEDIA if medium in kind), None):
-        match part:
-            case {"image_url": {"url": str(url)} | str(url)} if medium == "image":
-                return MediaPart(medium, place, url)
-        return MediaPart(medium, place)
+    for medium in _MEDIA:
+        if medium in kind:  # as in image_url and input_image
+            return _media_part(part, medium, place)
     raise unsupported(place, f"it is a part of type {kind[:40]}, and a model can be shown only text and images")
+
+
+def _type_of(part: Json) -> str:
+    """A part's type, which some clients leave out."""
+    if "type" in part:
+        return str(part["type"])
+    if "image_url" in part:
+        return "image_url"
+    return "text"
+
+
+def _media_part(part: Json, medium: str, place: str) -> MediaPart:
+    match part:
+        case {"image_url": {"url": str(url)} | str(url)} if medium == "image":
+            return MediaPart(medium, place, url)
+    return MediaPart(medium, place)
+
+
+def logprob_entries(tokens: Iterable[TokenLogprob]) -> list[Json]:
+    entries = []
+    for token in tokens:
+        alternatives = [_logprob_entry(alternative) for alternative in token.alternatives]
+        entries.append(_logprob_entry(token) | {"top_logprobs": alternatives})
+    return entries
+
+
+def _logprob_entry(token: TokenLogprob) -> Json:
+    return {"token": token.token, "logprob": token.logprob, "bytes": [*token.utf8]}
+
+
+def error_document(error: ApiError) -> Json:
+    """An error in OpenAI's shape, which is also that of the gateway's own routes."""
+    if error.status >= 500:
+        kind = "server_error"
+    else:
+        kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}

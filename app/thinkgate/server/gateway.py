@@ -1,9 +1,13 @@
-"""What one server process owns."""
+"""What one server process owns, and all of its requests share.
+
+A reload replaces the keys and the models while requests run. A request keeps the owner and model that it began with.
+"""
 
 import asyncio
 
 from ..config.schema import Config
 from ..core.limits import MemoryBudget
+from ..dialects import dialects_by_path
 from ..models.registry import ModelRegistry
 from ..store.responses import Store
 from .keys import Keys
@@ -12,20 +16,27 @@ from .tracing import Tracer
 
 
 class Gateway:
-    """All that the requests of a process share. Its models and keys can be replaced while it serves."""
+    """The models, keys, store and metrics of one process."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.models, self.keys = ModelRegistry(config), Keys(config.api_keys)
+        self.models = ModelRegistry(config)
+        self.keys = Keys(config.api_keys)
         self.store = Store(config.store, config.traces)
         self.store.owners.set_named(self.keys.named)
+        self.dialects = dialects_by_path(
+            reasoning_field=config.reasoning_field,
+            reasoning_as_text=config.responses_reasoning == "both",
+            can_store=self.store.enabled,
+        )
         self.tracer = Tracer(self.store)
         self.metrics = Metrics()
         self.memory = MemoryBudget(config.limits.in_flight_bytes)
         self.requests: set[asyncio.Task[None]] = set()  # those that are being served
-        self._retiring: set[asyncio.Task[None]] = set()
+        self._retiring: set[asyncio.Task[None]] = set()  # each closes the models that a reload has replaced
 
     async def verify(self) -> None:
+        """Raises a SetupError if the store or a model cannot work. This comes before the first request."""
         await self.store.verify()
         await self.store.owners.adopt()
         await self.models.verify()
@@ -39,7 +50,7 @@ class Gateway:
     async def take_models(self, config: Config, *, verify: bool = True) -> None:
         """Takes the models of another configuration, or raises and keeps its own.
 
-        A request that has begun keeps its model, whose connections are closed only after the last such request.
+        The old models' connections are closed only after the last request that may be using them.
         """
         await self.store.owners.adopt()
         models = await asyncio.to_thread(ModelRegistry, self.config.with_models_of(config))

@@ -1,6 +1,15 @@
-"""The API keys that are accepted, and the owner that each one stands for."""
+"""Decides who is let in: a client with one of the API keys, or where there are none, anyone but another web site.
 
-from collections.abc import Iterable, Mapping
+A gateway with no key trusts whoever can reach it, and a page in its user's browser can, in two ways:
+
+- The page sends it a request. The browser then names the page's site in `Origin`.
+- The site points its own name at the gateway's address, which is called DNS rebinding. That name is then in `Host`.
+
+A gateway with keys needs no such rules, since a page has no key to send.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -9,21 +18,36 @@ from ..core.context import Owner, id_of_key, named_owner
 from ..core.errors import ApiError
 
 _EVERYONE = Owner()
+_RESERVED_DOMAINS = ("localhost", "internal")  # nobody can register a name under these
+_HIDDEN_ORIGIN = "null"  # that of a sandboxed frame, which any site can make
 
 
 class Keys:
     """The keys of one configuration. They are looked up by their hashes, so the time taken says nothing of a key."""
 
     def __init__(self, keys: list[ApiKey]) -> None:
-        ids = [(id_of_key(key.key.get_secret_value().encode()), key.name) for key in keys]
-        self._owners = {key_id: Owner(key_id) for key_id, _ in ids}
-        by_name: dict[str, list[str]] = {}
-        for key_id, name in ids:
-            if name:
-                by_name.setdefault(name, []).append(key_id)
-        self.named = [named_owner(name, key_ids) for name, key_ids in by_name.items()]
-        self._owners |= {key_id: owner for owner in self.named for key_id in owner.former_ids}
+        self._owners: dict[str, Owner] = {}  # by the id of each key
+        ids_by_name: dict[str, list[str]] = defaultdict(list)
+        for key in keys:
+            key_id = id_of_key(key.key.get_secret_value().encode())
+            self._owners[key_id] = Owner(key_id)
+            if key.name:
+                ids_by_name[key.name].append(key_id)
+        self.named = [named_owner(name, key_ids) for name, key_ids in ids_by_name.items()]
+        for owner in self.named:
+            for key_id in owner.former_ids:
+                self._owners[key_id] = owner
         self._has_several_owners = len(set(self._owners.values())) > 1
+
+    def admit(self, headers: Mapping[bytes, bytes]) -> tuple[Owner | None, bytes]:
+        """The owner of a client's first valid key, and that key. The owner is None if the client has none."""
+        if not self._owners:
+            return _EVERYONE, b""  # what an SDK makes its user send is then no secret, and often a plain word
+        for key in _sent_keys(headers):
+            owner = self._owners.get(id_of_key(key))
+            if owner:
+                return owner, key
+        return None, b""
 
     def cache_scope(self, owner: Owner | None) -> str:
         """What keeps the owner's prompts apart from the others' in an engine's cache, or "" if there are no others."""
@@ -31,24 +55,14 @@ class Keys:
             return ""
         return id_of_key(f"cache scope of {owner.id}".encode())
 
-    def admit(self, sent: Iterable[bytes]) -> tuple[Owner | None, bytes]:
-        """The first of a client's keys that is accepted, after its owner. The owner is None if there is no such key."""
-        if not self._owners:
-            return _EVERYONE, b""  # what an SDK makes its user send is then no secret, and often a plain word
-        return next(((owner, key) for key in sent if (owner := self._owners.get(id_of_key(key)))), (None, b""))
 
-
-# Keeps other web sites away from a gateway that has no key.
-#
-# Such a gateway trusts whoever can reach it, and a page in its user's browser can, in two ways:
-#
-# - The page sends it a request. The browser then names the page's site in `Origin`.
-# - The site points its own name at the gateway's address, which is called DNS rebinding. That name is then in `Host`.
-#
-# A gateway with keys needs none of this, since such a page has no key to send.
-
-_RESERVED_DOMAINS = ("localhost", "internal")  # nobody can register a name under these
-_HIDDEN_ORIGIN = "null"  # that of a sandboxed frame, which any site can make
+def _sent_keys(headers: Mapping[bytes, bytes]) -> Iterator[bytes]:
+    """What the client sent in each place where a key may stand. The headers' names are in lower case."""
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        yield key.strip()
+    if b"x-api-key" in headers:  # Anthropic's clients send it to every route, /v1/models included
+        yield headers[b"x-api-key"]
 
 
 def site_refusal(headers: Mapping[bytes, bytes], config: Config) -> ApiError | None:
@@ -75,12 +89,14 @@ def site_refusal(headers: Mapping[bytes, bytes], config: Config) -> ApiError | N
 
 
 def _is_own_host(host: str, listed_origins: list[str]) -> bool:
+    """Whether the `Host` is one that no other site can have pointed at the gateway."""
     if not host:  # a browser always sends one
         return True
     name = _name_in(f"//{host}")
     if not name:
         return False
-    if name.rpartition(".")[2] in _RESERVED_DOMAINS or name in map(_name_in, listed_origins):
+    _, _, domain = name.rpartition(".")
+    if domain in _RESERVED_DOMAINS or name in map(_name_in, listed_origins):
         return True
     try:
         ip_address(name)

@@ -1,9 +1,12 @@
-"""Serves a gateway on a socket, in this process."""
+"""Serves a gateway on a socket, in this process.
+
+All that touches uvicorn's internals is in this module, and pyproject.toml caps uvicorn's version for its sake.
+It is here for what uvicorn has no setting for: limits on slow and greedy clients, and accepting connections under load.
+"""
 
 import asyncio
 import errno
 import logging
-import re
 import socket
 import sys
 import time
@@ -12,121 +15,30 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, cast
 
+import httptools
 import uvicorn
 from msgspec.json import encode
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from ..core.errors import ApiError
-from ..dialects.openai import error_fields
-from .app import create_app
+from ..dialects.openai import error_document
+from .app import GatewayApp
 from .gateway import Gateway
 
-# uvicorn's HTTP protocol, with limits on what a client can make it wait for or hold.
+log = logging.getLogger("thinkgate")
+
+BACKLOG = 4096
+_ACCEPT_PAUSE = 0.1  # seconds, after a connection could not be accepted
+_SECONDS_BETWEEN_WARNINGS = 60.0
 
 _MAX_HEAD = 64 * 1024  # bytes
 _MOST_PIPELINED = 16
 _LEAST_RATE = 1024  # bytes of a body in a second
-_LOOKS = 6  # how often a connection is looked at, in the time that its client is given
-_OFFER = re.compile(rb"\r\nupgrade:[ \t]*h2c[ \t]*(?=\r\n)", re.IGNORECASE)
-
-
-class HttpProtocol(HttpToolsProtocol):
-    """One client's connection. It is closed when the client has kept it waiting for `patience` seconds."""
-
-    def __init__(self, *arguments: Any, patience: float, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._patience = patience
-        self._sending_time = self._reading_time = patience  # what the client has left, for each
-        self._unsent = 0  # at the last look
-        self._unparsed = 0  # bytes since the last part of a request that was complete
-        self._open_cycles: list[RequestResponseCycle] = []
-        self._refusal: ApiError | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._timer = self.loop.call_later(self._patience / _LOOKS, self._look)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        for cycle in self._open_cycles:  # uvicorn tells only the last of several pipelined requests
-            cycle.disconnected |= not cycle.response_complete
-            cycle.message_event.set()
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        # Java offers HTTP/2 by default. The parser would take that as accepted and drop the body, so it is removed.
-        if data.startswith(b"POST /") and (offer := _OFFER.search(data, 0, data.find(b"\r\n\r\n") + 2)):
-            data = data[: offer.start()] + data[offer.end() :]
-        self._unparsed += len(data)
-        super().data_received(data)
-        if self._unparsed > _MAX_HEAD:
-            self._refuse(_huge_head())
-
-    def on_headers_complete(self) -> None:
-        self._open_cycles = [cycle for cycle in self._open_cycles if not cycle.response_complete]
-        if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > _MAX_HEAD:
-            self._refusal = _huge_head()
-        elif len(self._open_cycles) >= _MOST_PIPELINED:
-            self._refusal = ApiError(429, "Too many requests are pipelined.", code="rate_limit_exceeded")
-        if self._refusal:
-            raise self._refusal  # this stops the parser, and leads to `send_400_response`
-        super().on_headers_complete()
-        self._open_cycles.append(self.cycle)
-        self._unparsed = 0
-
-    def on_body(self, body: bytes) -> None:
-        self._unparsed = 0
-        if not self.cycle.response_complete:  # the rest of a body that was refused earns no time
-            self._sending_time = min(self._sending_time + len(body) / _LEAST_RATE, self._patience)
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._unparsed, self._sending_time = 0, self._patience
-        super().on_message_complete()
-
-    def resume_writing(self) -> None:
-        self._unsent = 0
-        super().resume_writing()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(self._refusal or ApiError(400, msg, code="invalid_http"))
-
-    def _look(self) -> None:
-        step, unsent = self._patience / _LOOKS, self.transport.get_write_buffer_size()
-        is_stuck = 0 < self._unsent <= unsent
-        self._unsent, self._reading_time = unsent, self._reading_time - step if is_stuck else self._patience
-        is_answering = any(not (cycle.more_body or cycle.response_complete) for cycle in self._open_cycles)
-        if not (is_answering or unsent or self.timeout_keep_alive_task or self.flow.read_paused):
-            self._sending_time -= step
-        self._timer = self.loop.call_later(step, self._look)
-        if self._reading_time < step / 2:
-            self.transport.abort()
-        elif self._sending_time < -step / 2:  # the first step may have been short
-            self._refuse(ApiError(408, "The request came too slowly (limits.client_seconds).", code="request_timeout"))
-
-    def _refuse(self, error: ApiError) -> None:
-        """Closes the connection. The reason is sent first, unless it would be taken for another request's response."""
-        if self.transport.is_closing():
-            return
-        waiting = [cycle for cycle in self._open_cycles if not cycle.response_complete]
-        if not any(cycle.response_started or not cycle.more_body for cycle in waiting):
-            body, status = encode({"error": error_fields(error)}), HTTPStatus(error.status)
-            head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\nconnection: close\r\n"
-            self.transport.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
-        self.transport.close()
-
-
-def _huge_head() -> ApiError:
-    return ApiError(431, f"A request's line and headers may take at most {_MAX_HEAD} bytes.", code="request_too_large")
-
-
-log = logging.getLogger("thinkgate")
-BACKLOG = 4096
-_PAUSE = 0.1  # seconds, after a connection could not be accepted
-_WARN_EVERY = 60.0
+_CHECKS_PER_TIMEOUT = 6
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
+    """Runs a process's event loop: uvloop's, where there is one."""
     if sys.platform == "win32":
         asyncio.run(main)
     else:
@@ -143,9 +55,9 @@ class HttpServer(uvicorn.Server):
     """
 
     def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
-        protocol = partial(HttpProtocol, patience=gateway.config.limits.client_seconds)
+        protocol = partial(HttpProtocol, timeout=gateway.config.limits.client_seconds)
         config = uvicorn.Config(
-            create_app(gateway),
+            GatewayApp(gateway),
             http=cast(type[asyncio.Protocol], protocol),
             interface="asgi3",
             ws="none",
@@ -177,22 +89,183 @@ class HttpServer(uvicorn.Server):
         self._listener.close()
 
     async def _accept(self) -> None:
-        loop, warned_at = asyncio.get_running_loop(), -_WARN_EVERY
+        loop = asyncio.get_running_loop()
+        warned_at = -_SECONDS_BETWEEN_WARNINGS
         while True:
             try:
-                self._open((await loop.sock_accept(self._listener))[0])
-                for _ in range(BACKLOG):
-                    self._open(self._listener.accept()[0])
+                connection, _ = await loop.sock_accept(self._listener)
+                self._open(connection)
+                for _ in range(BACKLOG):  # those that wait behind it, until BlockingIOError says that none is left
+                    connection, _ = self._listener.accept()
+                    self._open(connection)
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError as error:
-                if time.monotonic() - warned_at >= _WARN_EVERY:
-                    advice = "; raise the limit with ulimit -n" if error.errno == errno.EMFILE else ""
-                    log.warning("warning: new connections have to wait: %s%s", error.strerror, advice)
+                if time.monotonic() - warned_at >= _SECONDS_BETWEEN_WARNINGS:
+                    _warn_of_waiting(error)
                     warned_at = time.monotonic()
-                await asyncio.sleep(_PAUSE)
+                await asyncio.sleep(_ACCEPT_PAUSE)
 
     def _open(self, connection: socket.socket) -> None:
         task = asyncio.create_task(asyncio.get_running_loop().connect_accepted_socket(self._new_protocol, connection))
         self._opening.add(task)
         task.add_done_callback(self._opening.discard)
+
+
+def _warn_of_waiting(error: OSError) -> None:
+    advice = ""
+    if error.errno == errno.EMFILE:
+        advice = "; raise the limit with ulimit -n"
+    log.warning("warning: new connections have to wait: %s%s", error.strerror, advice)
+
+
+class HttpProtocol(HttpToolsProtocol):
+    """One client's connection: uvicorn's protocol, with limits on what a client can make it wait for or hold.
+
+    A client has `timeout` seconds to send a request, and earns more time with each part of its body. It has as long
+    again to take some of a response that is waiting for it. A timer checks both, several times in that period.
+    uvicorn calls one request with its response a cycle.
+    """
+
+    def __init__(self, *arguments: Any, timeout: float, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._timeout = timeout
+        self._check_interval = timeout / _CHECKS_PER_TIMEOUT
+        self._time_to_send = timeout  # what the client has left
+        self._time_to_read = timeout
+        self._unsent = 0  # bytes of the response that were waiting at the last check
+        self._unparsed = 0  # bytes since the last part of a request that was complete
+        self._open_cycles: list[RequestResponseCycle] = []
+        self._refusal: ApiError | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._timer = self.loop.call_later(self._check_interval, self._check_timeouts)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        for cycle in self._open_cycles:  # uvicorn tells only the last of several pipelined requests
+            if not cycle.response_complete:
+                cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._unparsed += len(data)
+        while data:
+            data = self._parse(data)
+        if self._unparsed > _MAX_HEAD:
+            self._refuse(_huge_head())
+
+    def on_headers_complete(self) -> None:
+        self._open_cycles = self._unanswered_cycles()
+        head_size = len(self.url) + sum([len(name) + len(value) for name, value in self.headers])
+        if head_size > _MAX_HEAD:
+            self._refusal = _huge_head()
+        elif len(self._open_cycles) >= _MOST_PIPELINED:
+            self._refusal = ApiError(429, "Too many requests are pipelined.", code="rate_limit_exceeded")
+        if self._refusal:
+            raise self._refusal  # the parser stops, with an error of its own
+        if self._offers_other_protocol():
+            return
+        super().on_headers_complete()
+        self._open_cycles.append(self.cycle)
+        self._unparsed = 0
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        if not self.cycle.response_complete:  # the rest of a body that was refused earns no time
+            earned = len(body) / _LEAST_RATE
+            self._time_to_send = min(self._time_to_send + earned, self._timeout)
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._offers_other_protocol():
+            return
+        self._unparsed = 0
+        self._time_to_send = self._timeout
+        super().on_message_complete()
+
+    def resume_writing(self) -> None:
+        self._unsent = 0
+        super().resume_writing()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Feeds the parser, and gives what has to be fed again.
+
+        Java offers to upgrade to HTTP/2 by default. The parser takes any such offer as accepted, and stops at the end
+        of the head, before the body. So that head is parsed again without the offer, however it was split into reads.
+        """
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(self._refusal or ApiError(400, "Invalid HTTP request received.", code="invalid_http"))
+        except httptools.HttpParserUpgrade as upgrade:
+            if self._offers_other_protocol():
+                (end_of_head,) = upgrade.args
+                head = self._head_without_offer()
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own has
+                return head + data[end_of_head:]
+        return b""
+
+    def _offers_other_protocol(self) -> bool:
+        """Whether the request has an offer to decline. One of WebSocket goes on to the app, which refuses it."""
+        if not self.parser.should_upgrade():
+            return False
+        return any(name == b"upgrade" and value.lower() != b"websocket" for name, value in self.headers)
+
+    def _head_without_offer(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%s: %s" % (name, value) for name, value in self.headers if name != b"upgrade"]
+        return b"\r\n".join(lines) + b"\r\n\r\n"
+
+    def _unanswered_cycles(self) -> list[RequestResponseCycle]:
+        return [cycle for cycle in self._open_cycles if not cycle.response_complete]
+
+    def _check_timeouts(self) -> None:
+        interval = self._check_interval
+        self._timer = self.loop.call_later(interval, self._check_timeouts)
+
+        unsent = self.transport.get_write_buffer_size()
+        has_read_nothing = 0 < self._unsent <= unsent
+        self._unsent = unsent
+        if has_read_nothing:
+            self._time_to_read -= interval
+        else:
+            self._time_to_read = self._timeout
+        if self._waits_for_request():
+            self._time_to_send -= interval
+
+        # Half an interval allows for rounding. The sender gets one check more, since its first may have come early.
+        if self._time_to_read < interval / 2:
+            self.transport.abort()
+        elif self._time_to_send < -interval / 2:
+            self._refuse(ApiError(408, "The request came too slowly (limits.client_seconds).", code="request_timeout"))
+
+    def _waits_for_request(self) -> bool:
+        """Whether it is the client's turn to send. An idle connection is left to uvicorn's keep-alive timer."""
+        if self._unsent or self.timeout_keep_alive_task or self.flow.read_paused:
+            return False
+        return all(cycle.more_body for cycle in self._unanswered_cycles())
+
+    def _refuse(self, error: ApiError) -> None:
+        """Closes the connection. The reason is sent first, unless it would be taken for another request's response."""
+        if self.transport.is_closing():
+            return
+        if all(cycle.more_body and not cycle.response_started for cycle in self._unanswered_cycles()):
+            body = encode(error_document(error))
+            head = (
+                f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
+                "content-type: application/json\r\n"
+                "connection: close\r\n"
+                f"content-length: {len(body)}\r\n\r\n"
+            )
+            self.transport.write(head.encode() + body)
+        self.transport.close()
+
+
+def _huge_head() -> ApiError:
+    return ApiError(431, f"A request's line and headers may take at most {_MAX_HEAD} bytes.", code="request_too_large")

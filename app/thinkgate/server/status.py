@@ -1,7 +1,8 @@
-"""Routes that say what the gateway serves, and how it is."""
+"""The routes that say what the gateway serves, and how it is. None of them makes an engine load a model."""
 
 import asyncio
 from collections.abc import Awaitable
+from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -12,68 +13,101 @@ from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..models.chat_model import NoTemplateError
 from ..models.registry import Model
-from .gateway import Gateway
+from .context import RequestContext
 
-_READY_WAIT = 3.0
-_READY, _CANNOT_CHAT = "ready", "The engine answers, but the model cannot chat: "
+router = APIRouter()
+
+_PROBE_SECONDS = 3.0
 
 
-def status_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
+class Readiness(NamedTuple):
+    """What a probe of one model found."""
 
-    @router.get("/models", include_in_schema=False)
-    @router.get("/v1/models")
-    async def list_models() -> Json:
-        try:
-            await gateway.models.refresh()
-        except ApiError:
-            if not gateway.models.known():
-                raise
-        models = gateway.models.known()
-        models |= {
-            alias: model for alias, name in gateway.models.aliases.items() if (model := gateway.models.get(name))
-        }
-        cards = await asyncio.gather(*map(_card, models, models.values()))
-        paging = {"has_more": False, "first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
-        return {"object": "list", "data": cards} | paging
+    description: str
+    answers: bool  # its engine does
+    is_usable: bool  # for chat, or at least for the relayed routes
 
-    @router.get("/models/{name:path}", include_in_schema=False)
-    @router.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Json:
-        model = await gateway.models.find(name)
-        return await _card(name if name in gateway.models.aliases else model.name, model)
 
-    @router.head("/health", include_in_schema=False)
-    @router.get("/health")
-    async def health() -> Json:
-        return {"status": "ok"}
+_READY = Readiness("ready", answers=True, is_usable=True)
 
-    @router.head("/ready", include_in_schema=False)
-    @router.get("/ready")
-    async def ready(http: Request) -> Response:
-        listing = await _state(gateway.models.refresh())
-        models = gateway.models.known()
-        states = dict(zip(models, await asyncio.gather(*map(_state, map(_probe, models.values()))), strict=True))
-        if listing != _READY:
-            states[EVERY_MODEL] = listing
-        serving = [state for state in states.values() if not state.startswith(_CANNOT_CHAT)]
-        is_ready = bool(serving) and all(state.startswith(_READY) for state in serving)
-        details = {} if http.scope["log"].owner is None else {"models": states}
-        return JSONResponse({"ready": is_ready} | details, 200 if is_ready else 503)
 
-    @router.get("/metrics")
-    def metrics() -> Response:
-        return Response(gateway.metrics.report(), media_type=CONTENT_TYPE_LATEST)
+@router.get("/v1/models")
+async def list_models(http: Request) -> Json:
+    registry = RequestContext.of(http).gateway.models
+    try:
+        await registry.refresh()
+    except ApiError:
+        if not registry.known():  # one engine that is down hides no other's models
+            raise
+    models = registry.known()
+    for alias, name in registry.aliases.items():
+        model = registry.get(name)
+        if model:
+            models[alias] = model
+    cards = await asyncio.gather(*(_card(name, model) for name, model in models.items()))
+    return {
+        "object": "list",
+        "data": cards,
+        "has_more": False,
+        "first_id": next(iter(models), None),
+        "last_id": next(reversed(models), None),
+    }
 
-    return router
+
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(http: Request, name: str) -> Json:
+    registry = RequestContext.of(http).gateway.models
+    model = await registry.find(name)
+    if name in registry.aliases:
+        return await _card(name, model)
+    return await _card(model.name, model)
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health")
+async def health() -> Json:
+    return {"status": "ok"}
+
+
+@router.head("/ready", include_in_schema=False)
+@router.get("/ready")
+async def ready(http: Request) -> Response:
+    """Is 200 if every engine answers and some model can be used. A client with a key also gets each model's state."""
+    context = RequestContext.of(http)
+    listing = await _readiness(context.gateway.models.refresh())
+    models = context.gateway.models.known()
+    probed = await asyncio.gather(*(_readiness(_probe(model)) for model in models.values()))
+    states = dict(zip(models, probed, strict=True))
+    if listing != _READY:
+        states[EVERY_MODEL] = listing
+
+    is_ready = all(state.answers for state in states.values()) and any(state.is_usable for state in states.values())
+    document: Json = {"ready": is_ready}
+    if context.is_let_in:
+        document["models"] = {name: state.description for name, state in states.items()}
+    if is_ready:
+        return JSONResponse(document)
+    return JSONResponse(document, 503)
+
+
+@router.get("/metrics")
+def metrics(http: Request) -> Response:
+    report = RequestContext.of(http).gateway.metrics.report()
+    return Response(report, media_type=CONTENT_TYPE_LATEST)
 
 
 async def _card(name: str, model: Model) -> Json:
     """The model as both OpenAI's clients and Anthropic's read it."""
     size = await model.context_size()
     openai = {"id": name, "object": "model", "created": 0, "owned_by": "thinkgate", "max_model_len": size}
-    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    return openai | anthropic | {"max_input_tokens": size}
+    anthropic = {
+        "type": "model",
+        "display_name": name,
+        "created_at": "1970-01-01T00:00:00Z",
+        "lifecycle": "active",
+        "max_input_tokens": size,
+    }
+    return openai | anthropic
 
 
 async def _probe(model: Model) -> None:
@@ -81,13 +115,13 @@ async def _probe(model: Model) -> None:
         await model.for_chat()
 
 
-async def _state(probe: Awaitable[None]) -> str:
+async def _readiness(probe: Awaitable[None]) -> Readiness:
     try:
-        await asyncio.wait_for(probe, _READY_WAIT)
+        await asyncio.wait_for(probe, _PROBE_SECONDS)
     except NoTemplateError as error:  # as for an embedding model
-        return f"{_READY} for relayed routes only: {error}."
+        return Readiness(f"ready for relayed routes only: {error}.", answers=True, is_usable=True)
     except SetupError as error:
-        return f"{_CANNOT_CHAT}{error}."
+        return Readiness(f"The engine answers, but the model cannot chat: {error}.", answers=True, is_usable=False)
     except (ApiError, TimeoutError) as error:
-        return str(error) or "The engine does not answer."
+        return Readiness(str(error) or "The engine does not answer.", answers=False, is_usable=False)
     return _READY

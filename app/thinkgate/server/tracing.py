@@ -1,110 +1,127 @@
-"""Writes traces in the background. Nothing here can delay or fail a request: at worst, a trace is lost and logged."""
+"""Writes traces in the background, from a bounded queue.
+
+Nothing here can delay or fail a request. At worst a trace is lost, and the log says so.
+"""
 
 import asyncio
 import logging
 import time
 from collections import deque
 
-from msgspec import Struct, convert
+from msgspec import Struct, structs
 from msgspec.json import encode
 
 from ..core.context import Owner
 from ..core.errors import ApiError, SetupError
-from ..core.json import Json
 from ..core.limits import offload
-from ..core.trace import Problem, Report, Trace, TraceFacts
+from ..core.trace import LogLine, Problem, Report, Trace, TraceFacts
 from ..pipeline.recording import Recording
 from ..store.records import TraceRecord
 from ..store.responses import Store, new_trace_key
 from .log import RequestLog
 
 log = logging.getLogger("thinkgate")
+
 _MOST_WAITING = 128 * 2**20  # bytes
-_LEAST_SIZE = 50_000  # what any waiting trace counts for
-_BUSY = 100  # with more traces waiting, calls are not checked against their schemas
-_FLUSH_SECONDS, _WARN_EVERY = 5.0, 60.0
+_LEAST_SIZE = 50_000  # the bytes that any waiting trace counts for
+_BUSY_QUEUE = 100  # with more traces waiting, calls are not checked against their schemas
+_FLUSH_SECONDS = 5.0
+_SECONDS_BETWEEN_WARNINGS = 60.0
 
 
-class _Waiting(Struct):
+class _WaitingTrace(Struct):
     """A request that has ended, and may get a trace."""
 
     facts: TraceFacts
     owner: Owner
-    api_key: str
+    api_key: str  # to hide
     body: bytes
     error: str
-    recording: Recording | None
+    recording: Recording | None  # None if it was never rendered
     size: int
+
+    def as_record(self, owner_id: str, report: Report) -> TraceRecord:
+        facts = self.facts
+        trace = Trace(facts, report, self.body.decode(errors="replace"))
+        summary = encode(trace.summary())
+        document = trace.encode(hidden_key=self.api_key)
+        return TraceRecord(facts.trace_id, owner_id, (facts.id, facts.reply_id), summary, document)
 
 
 class Tracer:
     """The queue of one process's traces."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store.traces
+        self._traces = store.traces
         self._owners = store.owners
         self.is_on = store.traces.config.keep != "none"
-        self._queue = deque[_Waiting]()
-        self._size, self._lost, self._warned_at = 0, 0, -_WARN_EVERY
+        self._queue = deque[_WaitingTrace]()
+        self._size = 0  # of all that waits, in bytes
         self._writing: asyncio.Task[None] | None = None
+        self._lost = 0
+        self._warned_at = -_SECONDS_BETWEEN_WARNINGS
 
-    def add(self, entry: RequestLog, line: Json) -> None:
-        assert entry.body is not None and entry.owner
-        recording, facts = None, {**line, "trace_id": new_trace_key(), "route": entry.route}
-        if entry.generation:
-            recording, facts = entry.generation.recording, facts | entry.generation.preparation.facts()
-        size = _LEAST_SIZE + len(entry.body) + (recording.size if recording else 0)
+    def add(self, request: RequestLog, line: LogLine, body: bytes, owner: Owner, api_key: bytes) -> None:
+        """Queues a request that has ended. Whether it has a problem, and so gets a trace, is found out later."""
+        fields = structs.asdict(line)
+        recording = None
+        if request.generation:
+            fields |= request.generation.preparation.facts()
+            recording = request.generation.recording
+        size = _LEAST_SIZE + len(body)
+        if recording:
+            size += recording.size
         if self._queue and self._size + size > _MOST_WAITING:
             self._lose("The store cannot keep up.")
             return
-        api_key = entry.api_key.decode("latin-1")
-        typed = convert(facts, TraceFacts)
-        self._queue.append(_Waiting(typed, entry.owner, api_key, entry.body, entry.error_message, recording, size))
+
+        facts = TraceFacts(**fields, trace_id=new_trace_key(), route=request.route)
+        waiting = _WaitingTrace(facts, owner, api_key.decode("latin-1"), body, request.error_message, recording, size)
+        self._queue.append(waiting)
         self._size += size
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write_all())
 
     async def flush(self) -> None:
-        if self._writing and (await asyncio.wait([self._writing], timeout=_FLUSH_SECONDS))[1]:
+        """Gives the traces that wait a few seconds to be written, at shutdown."""
+        if self._writing is None:
+            return
+        await asyncio.wait([self._writing], timeout=_FLUSH_SECONDS)
+        if not self._writing.done():
             self._writing.cancel()
             log.warning("warning: %d traces were still unwritten at shutdown", len(self._queue))
 
     async def _write_all(self) -> None:
         while self._queue:
+            waiting = self._queue[0]  # it counts as waiting until it has been written
             try:
-                await self._write(self._queue[0])
+                await self._write(waiting)
             except (ApiError, SetupError) as error:
                 self._lose(str(error))
             except Exception:
-                log.exception("the trace of %s failed", self._queue[0].facts.id)
-            self._size -= self._queue.popleft().size
+                log.exception("the trace of %s failed", waiting.facts.id)
+            self._queue.popleft()
+            self._size -= waiting.size
 
-    async def _write(self, waiting: _Waiting) -> None:
+    async def _write(self, waiting: _WaitingTrace) -> None:
         recording = waiting.recording
         problems: list[Problem] = []
         if recording:
-            problems = await recording.problems(checks_calls=len(self._queue) < _BUSY)
+            problems = await recording.problems(checks_calls=len(self._queue) < _BUSY_QUEUE)
         if waiting.error:
             problems.append(Problem(kind="error", message=waiting.error))
-        if not problems and self._store.config.keep != "all":
+        if not problems and self._traces.config.keep != "all":
             return
         if recording:
             report = await recording.report(problems)
         else:
             report = Report.of_refusal(problems)
         owner_id = await self._owners.id_of(waiting.owner)
-        await self._store.save(await offload(waiting.size, lambda: _record(waiting, owner_id, report)))
+        record = await offload(waiting.size, lambda: waiting.as_record(owner_id, report))
+        await self._traces.save(record)
 
     def _lose(self, reason: str) -> None:
         self._lost += 1
-        if time.monotonic() - self._warned_at >= _WARN_EVERY:
+        if time.monotonic() - self._warned_at >= _SECONDS_BETWEEN_WARNINGS:
             log.warning("warning: a trace was not kept, which makes %d so far. %s", self._lost, reason)
             self._warned_at = time.monotonic()
-
-
-def _record(waiting: _Waiting, owner_id: str, report: Report) -> TraceRecord:
-    facts = waiting.facts
-    trace = Trace(facts, report, waiting.body.decode(errors="replace"))
-    summary = encode(trace.summary())
-    document = trace.encode(hidden_key=waiting.api_key)
-    return TraceRecord(facts.trace_id, owner_id, (facts.id, facts.reply_id), summary, document)

@@ -1,4 +1,4 @@
-"""A Chat Completions body, as the one request."""
+"""Decodes a Chat Completions body to a `Request`. Each of its messages becomes one turn."""
 
 from typing import Any, Literal, Self
 
@@ -10,15 +10,22 @@ from thinkgate_parsers import ToolCall
 from ...core.deadline import check_time
 from ...core.errors import bad_request, unsupported
 from ...core.json import Json
-from ...core.request import Effort, Request, Role, TextPart, Tool, ToolChoice, Turn
+from ...core.request import Effort, Request, Role, Tool, Turn
 from ..bodies import NO_ENTRIES, Entries, Options, validated
-from ..fields import Stops, TokenLimit, format_binding
-from ..openai import Content, SharedFields, parts_of
-from ..tools import INPUT, as_function, force_tool, function_tool, offer_tools, without_mark
-from ..turns import json_text, text_of
+from ..fields import Stops, TokenLimit, constraint_of
+from ..openai import Content, OpenAIFields, parts_of
+from ..tools import INPUT, Offer, custom_as_function, force_tool, function_tool, offer_tools, without_mark
+from ..turns import json_text, text_of, text_parts
 
-_THOUGHTS = ("thinking", "reasoning")
-_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_REASONING_PARTS = ("thinking", "reasoning")  # the types of the parts in which some clients send reasoning back
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
 
 
 class PastFunction(BaseModel):
@@ -26,6 +33,11 @@ class PastFunction(BaseModel):
 
     name: str
     arguments: Any = None
+
+    def as_call(self, call_id: str) -> ToolCall:
+        if isinstance(self.arguments, str):
+            return ToolCall(call_id, self.name, without_mark(self.arguments))
+        return ToolCall(call_id, self.name, json_text(self.arguments or {}))
 
 
 class PastCustomTool(BaseModel):
@@ -49,10 +61,11 @@ class PastCall(BaseModel):
         return self
 
     def as_call(self) -> ToolCall:
+        call_id = self.id or ""
         if self.custom:
-            return ToolCall(self.id or "", self.custom.name, json_text({INPUT: self.custom.input}))
+            return ToolCall(call_id, self.custom.name, json_text({INPUT: self.custom.input}))
         assert self.function
-        return ToolCall(self.id or "", self.function.name, _as_text(self.function.arguments))
+        return self.function.as_call(call_id)
 
 
 class ChatMessage(BaseModel):
@@ -75,7 +88,7 @@ class StreamOptions(Options):
     include_usage: bool | None = None
 
 
-class ChatBody(SharedFields):
+class ChatBody(OpenAIFields):
     """The body of a Chat Completions request."""
 
     api = "chat"
@@ -96,6 +109,7 @@ class ChatBody(SharedFields):
     modalities: Entries[str] = NO_ENTRIES
 
     def custom_tools(self) -> frozenset[str]:
+        """The names of the custom tools. The tools must have been decoded, which checks their shape."""
         return frozenset(tool["custom"]["name"] for tool in self.tools if tool.get("type") == "custom")
 
 
@@ -107,16 +121,19 @@ def decode(body: ChatBody, size: int = 0) -> Request:
         raise unsupported("modalities", "replies are text only")
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise bad_request("'continue_final_message' needs a final assistant message.", "continue_final_message")
-    offer = _functions(body) if body.functions else _tools(body)
-    answer_format = format_binding(body.response_format, "response_format")
+    if body.functions:
+        offer = _offer_functions(body)
+    else:
+        offer = _offer_tools(body)
+    constraint = constraint_of(body.response_format, "response_format")
     turns = [_turn(message, f"messages[{at}].content") for at, message in enumerate(body.messages)]
     return replace(
-        body.as_request(turns, offer, answer_format, size),
+        body.as_request(turns, offer, constraint, size),
         thinking=body.thinking_options(body.reasoning_effort),
         max_tokens=body.n_predict or body.max_completion_tokens or body.max_tokens,
         stop=tuple(filter(None, body.stop)),
         n=body.n,
-        logprobs=body.top_logprobs or (0 if body.logprobs else None),
+        logprobs=body.logprob_alternatives(are_asked_for=body.logprobs),
         add_generation_prompt=body.add_generation_prompt,
         continue_final=body.continue_final_message,
     )
@@ -124,45 +141,50 @@ def decode(body: ChatBody, size: int = 0) -> Request:
 
 def _turn(message: ChatMessage, place: str) -> Turn:
     check_time()
-    role = _ROLES.get(message.role, "tool")
+    role = _ROLES[message.role]
     if role == "assistant":
-        return _assistant(message, place)
+        return _assistant_turn(message, place)
     return Turn(role, parts_of(message.content, place), call_id=message.tool_call_id or "", name=message.name or "")
 
 
-def _assistant(message: ChatMessage, place: str) -> Turn:
-    content, reasoning = message.content, message.reasoning_content or message.reasoning or ""
-    if isinstance(content, list):
-        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THOUGHTS]
-        content = [part for part in content if isinstance(part, str) or part.get("type") not in _THOUGHTS]
-        reasoning = reasoning or "\n".join(_thought(part, place) for part in thoughts)
-    past = message.tool_calls or ([PastCall(function=message.function_call)] if message.function_call else [])
-    calls = tuple(map(PastCall.as_call, past))
-    text = (text_of(parts_of(content, place)) if isinstance(content, list) else content) or message.refusal
-    return Turn("assistant", (TextPart(text),) if text else (), reasoning, calls)
+def _assistant_turn(message: ChatMessage, place: str) -> Turn:
+    reasoning = message.reasoning_content or message.reasoning or ""
+    text = message.content
+    if isinstance(text, list):
+        thoughts, others = _part_thoughts(text)
+        if not reasoning:
+            reasoning = "\n".join(_thought_text(part, place) for part in thoughts)
+        text = text_of(parts_of(others, place))
+    calls: tuple[ToolCall, ...] = ()
+    if message.tool_calls:
+        calls = tuple(map(PastCall.as_call, message.tool_calls))
+    elif message.function_call:
+        calls = (message.function_call.as_call(call_id=""),)
+    return Turn("assistant", text_parts(text or message.refusal), reasoning, calls)
 
 
-def _thought(part: Json, place: str) -> str:
-    inner = validated(ChatMessage, {"role": "assistant", "content": part.get("thinking") or part.get("text")}, place)
-    return text_of(parts_of(inner.content, place))
+def _part_thoughts(content: list[Json | str]) -> tuple[list[Json], list[Json | str]]:
+    """The parts that hold reasoning, and the others."""
+    thoughts = []
+    others = []
+    for part in content:
+        if isinstance(part, dict) and part.get("type") in _REASONING_PARTS:
+            thoughts.append(part)
+        else:
+            others.append(part)
+    return thoughts, others
 
 
-def _as_text(arguments: object) -> str:
-    if isinstance(arguments, str):
-        return without_mark(arguments)
-    return json_text(arguments or {})
+def _thought_text(part: Json, place: str) -> str:
+    """The text of a reasoning part. It may be a string or a list of parts, as a message's content may."""
+    content = part.get("thinking") or part.get("text")
+    message = validated(ChatMessage, {"role": "assistant", "content": content}, place)
+    return text_of(parts_of(message.content, place))
 
 
-def _tools(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
-    tools, parallel = [], body.parallel_tool_calls
-    for at, tool in enumerate(body.tools):
-        if (kind := tool.get("type", "function")) not in ("function", "custom"):
-            raise unsupported(f"tools[{at}].type", "this route takes only function tools and custom tools")
-        if kind not in tool:
-            shape = f'{{"type": "{kind}", "{kind}": {{"name": ...}}}}'
-            raise bad_request(f"On Chat Completions, write 'tools[{at}]' as {shape}.", f"tools[{at}].{kind}")
-        is_custom = kind == "custom" and isinstance(tool.get(kind), dict)
-        tools.append(function_tool(as_function(tool[kind]) if is_custom else tool.get(kind), f"tools[{at}].{kind}"))
+def _offer_tools(body: ChatBody) -> Offer:
+    tools = [_tool(tool, f"tools[{at}]") for at, tool in enumerate(body.tools)]
+    parallel = body.parallel_tool_calls
     match body.tool_choice:
         case str(mode):
             return offer_tools(tools, mode, None, parallel=parallel)
@@ -173,8 +195,21 @@ def _tools(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
     raise bad_request("'tool_choice' must be none, auto, required, a function or allowed_tools.", "tool_choice")
 
 
-def _functions(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
-    """The older form of tools, whose reply has room for one call."""
+def _tool(tool: Json, place: str) -> Tool:
+    kind = tool.get("type", "function")
+    if kind not in ("function", "custom"):
+        raise unsupported(f"{place}.type", "this route takes only function tools and custom tools")
+    if kind not in tool:
+        shape = f'{{"type": "{kind}", "{kind}": {{"name": ...}}}}'
+        raise bad_request(f"On Chat Completions, write '{place}' as {shape}.", f"{place}.{kind}")
+    definition = tool[kind]
+    if kind == "custom" and isinstance(definition, dict):
+        definition = custom_as_function(definition)
+    return function_tool(definition, f"{place}.{kind}")
+
+
+def _offer_functions(body: ChatBody) -> Offer:
+    """The offer for the older form of tools, whose reply has room for one call."""
     tools = [function_tool(function, f"functions[{at}]") for at, function in enumerate(body.functions)]
     if isinstance(body.function_call, str):
         return offer_tools(tools, body.function_call, None, parallel=False)
@@ -182,6 +217,7 @@ def _functions(body: ChatBody) -> tuple[tuple[Tool, ...], ToolChoice]:
 
 
 def _name_of(tool: object) -> object:
+    """The name in an entry of `allowed_tools`."""
     match tool:
         case {"function": {"name": name}} | {"custom": {"name": name}} | {"name": name}:
             return name

@@ -1,4 +1,12 @@
-"""Events as Chat Completions chunks, or folded into one completion."""
+"""Encodes events as the chunks of a Chat Completions stream, or folds them into one completion.
+
+A chunk is sent for every token, so it is put together from bytes, of which only the token's text is encoded anew:
+
+    data: {"id":...,"choices":[{"index":0,"delta":{    "content":"Hi"    },"logprobs":null,"finish_reason":null}]}
+    `-------------- the choice's start -----------'    `-- delta --'     `------------- _UNFINISHED --------------'
+
+A call that the client has seen the start of either ends whole, or ends with the mark that keeps it from being run.
+"""
 
 import secrets
 import time
@@ -14,7 +22,7 @@ from ...core.events import Event, Finish, Logprobs, Raw, Usage, message_of
 from ...core.json import Json
 from ...core.request import Request
 from ..base import Encoder, StreamEncoder
-from ..openai import error_fields, logprob_entries
+from ..openai import error_document, logprob_entries
 from ..tools import custom_input, last_fragment
 
 _DONE = b"data: [DONE]\n\n"
@@ -30,10 +38,211 @@ class ReplyStyle(Struct, frozen=True):
     include_usage: bool = False
 
     def finish_reason(self, finish: Finish) -> str:
-        return "function_call" if self.as_function_call and finish.reason == "tool_calls" else finish.reason
+        if self.as_function_call and finish.reason == "tool_calls":
+            return "function_call"
+        return finish.reason
+
+
+class ChunkEncoder(StreamEncoder):
+    """The encoder of a stream. Wherever a method takes an `index`, it is that of a choice."""
+
+    def __init__(self, request: Request, style: ReplyStyle) -> None:
+        self._style = style
+        self._identity = _identity(request, "chat.completion.chunk")
+        self.reply_id = self._identity["id"]
+        start = b"data: " + encode(self._identity).removesuffix(b"}")
+        if style.include_usage:
+            start += b',"usage":null'
+        self._starts = [b'%s,"choices":[{"index":%d,"delta":{' % (start, index) for index in range(request.n)]
+        self._reasoning_keys = [b'"%s":' % name.encode() for name in style.reasoning_fields]
+        self._latest_calls = [-1] * request.n  # the number of each choice's latest call
+        self._arguments: dict[int, list[str]] = {}  # what has been sent of each choice's unfinished call
+        self._custom_calls: dict[int, list[Event]] = {}  # each choice's unfinished call to a custom tool
+        self._logprobs: list[Json] = []  # those of the next text
+        self._last_chunk = b""
+
+    def open(self) -> bytes:
+        return b"".join([start + b'"role":"assistant","content":""' + _UNFINISHED for start in self._starts])
+
+    def encode(self, index: int, events: list[Event]) -> bytes:
+        parts: list[bytes] = []
+        start = self._starts[index]
+        for event in events:
+            match event:  # the commonest come first
+                case Reasoning():
+                    if self._reasoning_keys:
+                        text = encode(event.text)
+                        parts += (start, (text + b",").join(self._reasoning_keys), text, _UNFINISHED)
+                case CallArguments() if index not in self._custom_calls:
+                    self._arguments[index].append(event.text)
+                    parts += self._fragment(index, event.text)
+                case Text():
+                    if event.text and self._logprobs:
+                        parts += (start, b'"content":', encode(event.text), self._chunk_end(finish_reason=None))
+                    elif event.text:
+                        parts += (start, b'"content":', encode(event.text), _UNFINISHED)
+                case CallStart() if event.name in self._style.custom_tools:
+                    self._custom_calls[index] = [event]
+                case CallStart():
+                    parts += (start, self._start_call(index, event), _UNFINISHED)
+                case CallEnd() if index not in self._custom_calls:
+                    del self._arguments[index]
+                case CallAbort() if index not in self._custom_calls:
+                    parts += self._abandon_call(index)
+                case CallArguments():
+                    self._custom_calls[index].append(event)
+                case CallEnd() | CallAbort():
+                    parts += self._end_custom_call(index, event)
+                case Logprobs():
+                    self._logprobs = logprob_entries(event.entries)
+                case Finish():
+                    parts += self._abandon_call(index)
+                    parts += self._finish(index, event)
+                case Raw():
+                    pass
+                case _:
+                    assert_never(event)
+        return b"".join(parts)
+
+    def heartbeat(self) -> bytes:
+        return self._starts[0] + _UNFINISHED
+
+    def close(self, usage: Usage) -> bytes:
+        if not self._style.include_usage:
+            return self._last_chunk + _DONE
+        counts = self._identity | {"choices": [], "usage": _usage(usage)}
+        return self._last_chunk + _frame(counts) + _DONE
+
+    def fail(self, error: ApiError, usage: Usage) -> bytes:
+        parts: list[bytes] = []
+        for index in [*self._arguments]:  # some clients go on after an error
+            parts += self._abandon_call(index)
+        parts += (_frame(error_document(error)), _DONE)
+        return b"".join(parts)
+
+    def _start_call(self, index: int, event: CallStart) -> bytes:
+        """The delta that gives a call's id and name."""
+        self._arguments[index] = []
+        function = {"name": event.name, "arguments": ""}
+        if self._style.as_function_call:
+            return b'"function_call":' + encode(function)
+        return self._new_call(index, {"id": event.id, "type": "function", "function": function})
+
+    def _new_call(self, index: int, call: Json) -> bytes:
+        self._latest_calls[index] += 1
+        return b'"tool_calls":' + encode([{"index": self._latest_calls[index]} | call])
+
+    def _fragment(self, index: int, text: str) -> tuple[bytes, ...]:
+        """The chunk that adds to the arguments of a choice's latest call."""
+        start = self._starts[index]
+        if self._style.as_function_call:
+            return start, b'"function_call":{"arguments":', encode(text), b"}", _UNFINISHED
+        call = b'"tool_calls":[{"index":%d,"function":{"arguments":' % self._latest_calls[index]
+        return start, call, encode(text), b"}}]", _UNFINISHED
+
+    def _abandon_call(self, index: int) -> tuple[bytes, ...]:
+        """The chunk that keeps a choice's unfinished call from being run, if the client has seen one."""
+        if index not in self._arguments:
+            return ()
+        sent = "".join(self._arguments.pop(index))
+        return self._fragment(index, last_fragment(sent))
+
+    def _end_custom_call(self, index: int, end: CallEnd | CallAbort) -> tuple[bytes, ...]:
+        """The chunk for a call to a custom tool. It is sent only whole, since half of a raw input does not look broken.
+
+        A call that was cut is left out, and a malformed one is sent as text.
+        """
+        events = self._custom_calls.pop(index)
+        (call,) = message_of([*events, CallEnd()]).calls
+        if isinstance(end, CallEnd):
+            delta = self._new_call(index, _call(call, self._style))
+        elif end.cut:
+            return ()
+        else:
+            delta = b'"content":' + encode(call.arguments or call.name)
+        return self._starts[index], delta, _UNFINISHED
+
+    def _finish(self, index: int, finish: Finish) -> tuple[bytes, ...]:
+        """A choice's last chunk. That of an only choice goes out with the end of the stream, which follows at once."""
+        reason = self._style.finish_reason(finish)
+        has_sent_calls = self._latest_calls[index] >= 0
+        if finish.reason == "tool_calls" and self._style.custom_tools and not has_sent_calls:
+            reason = "stop"  # its only call was malformed, and went out as text
+        chunk = self._starts[index] + self._chunk_end(reason)
+        if len(self._starts) > 1:
+            return (chunk,)
+        self._last_chunk = chunk
+        return ()
+
+    def _chunk_end(self, finish_reason: str | None) -> bytes:
+        """What follows a chunk's delta. It takes the log probabilities that are waiting."""
+        logprobs = None
+        if self._logprobs:
+            logprobs = {"content": self._logprobs, "refusal": None}
+            self._logprobs = []
+        return b'},"logprobs":%s,"finish_reason":%s}]}\n\n' % (encode(logprobs), encode(finish_reason))
+
+
+class CompletionEncoder(Encoder):
+    """The encoder of a reply that is not streamed. It keeps the events, and folds them at the end."""
+
+    def __init__(self, request: Request, style: ReplyStyle) -> None:
+        self._style = style
+        self._gives_logprobs = request.logprobs is not None
+        self._identity = _identity(request, "chat.completion")
+        self.reply_id = self._identity["id"]
+        self._events: list[list[Event]] = [[] for _ in range(request.n)]
+
+    def encode(self, index: int, events: list[Event]) -> bytes:
+        self._events[index] += events
+        return b""
+
+    def close(self, usage: Usage) -> bytes:
+        choices = [self._choice(index, events) for index, events in enumerate(self._events)]
+        return encode(self._identity | {"choices": choices, "usage": _usage(usage)})
+
+    def _choice(self, index: int, events: list[Event]) -> Json:
+        finish = next(event for event in reversed(events) if isinstance(event, Finish))
+        return {
+            "index": index,
+            "message": assistant_message(message_of(events), self._style),
+            "logprobs": self._logprobs(events),
+            "finish_reason": self._style.finish_reason(finish),
+        }
+
+    def _logprobs(self, events: list[Event]) -> Json | None:
+        if not self._gives_logprobs:
+            return None
+        entries = []
+        for event in events:
+            if isinstance(event, Logprobs):
+                entries += logprob_entries(event.entries)
+        return {"content": entries, "refusal": None}
+
+
+def assistant_message(reply: Message, style: ReplyStyle) -> Json:
+    """A whole reply's `message`. Its content is null only beside calls or reasoning."""
+    message: Json = {"role": "assistant", "content": reply.content}
+    if not reply.content and (reply.calls or reply.reasoning):
+        message["content"] = None
+    for name in style.reasoning_fields:
+        message[name] = reply.reasoning or None
+    message["refusal"] = None
+    if reply.calls and style.as_function_call:
+        message["function_call"] = {"name": reply.calls[0].name, "arguments": reply.calls[0].arguments}
+    elif reply.calls:
+        message["tool_calls"] = [_call(call, style) for call in reply.calls]
+    return message
+
+
+def _call(call: ToolCall, style: ReplyStyle) -> Json:
+    if call.name in style.custom_tools:
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call.arguments)}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _identity(request: Request, kind: str) -> Json:
+    """The fields that a completion and each of its chunks begin with."""
     return {
         "id": f"chatcmpl-{secrets.token_hex(12)}",
         "object": kind,
@@ -52,166 +261,5 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-class ChunkEncoder(StreamEncoder):
-    """The encoder of a stream. A token's chunk is put together from bytes that were encoded once."""
-
-    def __init__(self, request: Request, style: ReplyStyle) -> None:
-        self._identity = _identity(request, "chat.completion.chunk")
-        self.reply_id = self._identity["id"]
-        start = b"data: " + encode(self._identity | ({"usage": None} if style.include_usage else {}))[:-1]
-        self._starts = [b'%s,"choices":[{"index":%d,"delta":{' % (start, index) for index in range(request.n)]
-        self._style = style
-        self._reasoning_keys = [b'"%s":' % name.encode() for name in style.reasoning_fields]
-        self._calls = [-1] * request.n  # the index of each choice's latest call
-        self._arguments: dict[int, list[str]] = {}  # what has been sent of each choice's unfinished call
-        self._logprobs: list[Json] = []
-        self._last_chunk = b""
-        self._custom: dict[int, list[Event]] = {}  # each choice's unfinished call to a custom tool
-
-    def open(self) -> bytes:
-        return b"".join(start + b'"role":"assistant","content":""' + _UNFINISHED for start in self._starts)
-
-    def encode(self, index: int, events: list[Event]) -> bytes:
-        parts: list[bytes] = []
-        start = self._starts[index]
-        for event in events:
-            match event:  # the commonest come first
-                case Reasoning():
-                    if keys := self._reasoning_keys:
-                        text = encode(event.text)
-                        parts += (start, (text + b",").join(keys), text, _UNFINISHED)
-                case CallArguments() if index not in self._custom:
-                    self._arguments[index].append(event.text)
-                    parts += self._fragment(index, event.text)
-                case Text():
-                    if event.text:
-                        ending = self._ending(None) if self._logprobs else _UNFINISHED
-                        parts += (start, b'"content":', encode(event.text), ending)
-                case CallEnd() if index not in self._custom:
-                    del self._arguments[index]
-                case CallAbort() if index not in self._custom:
-                    parts += self._abandon_call(index)
-                case CallArguments() | CallEnd() | CallAbort():
-                    if delta := self._custom_delta(index, event):
-                        parts += (start, delta, _UNFINISHED)
-                case CallStart() if event.name in self._style.custom_tools:
-                    self._custom[index] = [event]
-                case CallStart():
-                    parts += (start, self._start_call(index, event), _UNFINISHED)
-                case Logprobs():
-                    self._logprobs = logprob_entries(event.entries)
-                case Finish("tool_calls") if self._style.custom_tools and self._calls[index] < 0:
-                    parts += self._finish(start, "stop")  # its only call was malformed, and went out as text
-                case Finish():
-                    parts += self._abandon_call(index)
-                    parts += self._finish(start, self._style.finish_reason(event))
-                case Raw():
-                    pass
-                case _:
-                    assert_never(event)
-        return b"".join(parts)
-
-    def heartbeat(self) -> bytes:
-        return self._starts[0] + _UNFINISHED
-
-    async def close(self, usage: Usage) -> bytes:
-        if not self._style.include_usage:
-            return self._last_chunk + _DONE
-        counts = encode(self._identity | {"choices": [], "usage": _usage(usage)})
-        return b"%sdata: %s\n\n%s" % (self._last_chunk, counts, _DONE)
-
-    async def fail(self, error: ApiError, usage: Usage) -> bytes:
-        parts: list[bytes] = []
-        for index in [*self._arguments]:  # some clients go on after an error
-            parts += self._abandon_call(index)
-        parts += (b"data: %s\n\n" % encode({"error": error_fields(error)}), _DONE)
-        return b"".join(parts)
-
-    def _start_call(self, index: int, event: CallStart) -> bytes:
-        self._arguments[index] = []
-        function = {"name": event.name, "arguments": ""}
-        if self._style.as_function_call:
-            return b'"function_call":' + encode(function)
-        self._calls[index] += 1
-        call = {"index": self._calls[index], "id": event.id, "type": "function", "function": function}
-        return b'"tool_calls":' + encode([call])
-
-    def _fragment(self, index: int, text: str) -> tuple[bytes, ...]:
-        """The chunk that adds to the arguments of a choice's latest call."""
-        start = self._starts[index]
-        if self._style.as_function_call:
-            return start, b'"function_call":{"arguments":', encode(text), b"}", _UNFINISHED
-        call = b'"tool_calls":[{"index":%d,"function":{"arguments":' % self._calls[index]
-        return start, call, encode(text), b"}}]", _UNFINISHED
-
-    def _abandon_call(self, index: int) -> tuple[bytes, ...]:
-        """The chunk that keeps a choice's unfinished call from being run, if the client has seen one."""
-        if index not in self._arguments:
-            return ()
-        sent = "".join(self._arguments.pop(index))
-        return self._fragment(index, last_fragment(sent))
-
-    def _custom_delta(self, index: int, event: CallArguments | CallEnd | CallAbort) -> bytes:
-        """A custom tool's call is sent only once it is whole, since half of a raw input does not look broken."""
-        self._custom[index].append(CallEnd() if isinstance(event, CallAbort) else event)
-        if isinstance(event, CallArguments):
-            return b""
-        (call,) = message_of(self._custom.pop(index)).calls
-        if isinstance(event, CallAbort):
-            return b"" if event.cut else b'"content":' + encode(call.arguments or call.name)
-        self._calls[index] += 1
-        return b'"tool_calls":' + encode([{"index": self._calls[index]} | _call(call, self._style)])
-
-    def _finish(self, start: bytes, reason: str) -> tuple[bytes, ...]:
-        """An only choice's last chunk goes out with the end of the stream, which follows at once."""
-        if len(self._starts) > 1:
-            return start, self._ending(reason)
-        self._last_chunk = start + self._ending(reason)
-        return ()
-
-    def _ending(self, finish: str | None) -> bytes:
-        logprobs, self._logprobs = {"content": self._logprobs, "refusal": None} if self._logprobs else None, []
-        return b'},"logprobs":%s,"finish_reason":%s}]}\n\n' % (encode(logprobs), encode(finish))
-
-
-class CompletionEncoder(Encoder):
-    """The encoder of a reply that is not streamed. It keeps the events, and folds them at the end."""
-
-    def __init__(self, request: Request, style: ReplyStyle) -> None:
-        self._request, self._style, self._identity = request, style, _identity(request, "chat.completion")
-        self.reply_id = self._identity["id"]
-        self._events: list[list[Event]] = [[] for _ in range(request.n)]
-
-    def encode(self, index: int, events: list[Event]) -> bytes:
-        self._events[index] += events
-        return b""
-
-    async def close(self, usage: Usage) -> bytes:
-        choices = [{"index": index} | self._choice(events) for index, events in enumerate(self._events)]
-        return encode(self._identity | {"choices": choices, "usage": _usage(usage)})
-
-    def _choice(self, events: list[Event]) -> Json:
-        finish = next(event for event in reversed(events) if isinstance(event, Finish))
-        entries = [entry for event in events if isinstance(event, Logprobs) for entry in logprob_entries(event.entries)]
-        return {
-            "message": assistant_message(message_of(events), self._style),
-            "logprobs": None if self._request.logprobs is None else {"content": entries, "refusal": None},
-            "finish_reason": self._style.finish_reason(finish),
-        }
-
-
-def assistant_message(reply: Message, style: ReplyStyle) -> Json:
-    content = reply.content or (None if reply.calls or reply.reasoning else "")
-    reasoning = dict.fromkeys(style.reasoning_fields, reply.reasoning or None)
-    message: Json = {"role": "assistant", "content": content, **reasoning, "refusal": None}
-    if reply.calls and style.as_function_call:
-        message["function_call"] = {"name": reply.calls[0].name, "arguments": reply.calls[0].arguments}
-    elif reply.calls:
-        message["tool_calls"] = [_call(call, style) for call in reply.calls]
-    return message
-
-
-def _call(call: ToolCall, style: ReplyStyle) -> Json:
-    if call.name in style.custom_tools:
-        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call.arguments)}}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+def _frame(document: Json) -> bytes:
+    return b"data: %s\n\n" % encode(document)

@@ -1,4 +1,4 @@
-"""Events as the content blocks of a message, streamed or whole.
+"""Encodes events as the content blocks of a message, streamed or whole, and errors in Anthropic's shape.
 
 A call is held back until it is complete, unless its tool is one whose arguments stream. The parser does that where
 there is no such tool, and this encoder does it for the other tools beside one.
@@ -26,10 +26,21 @@ from ..base import StreamEncoder
 from ..tools import last_fragment
 from ..turns import SIGNATURE, pack
 
-# Errors in Anthropic's shape.
+BlockType = Literal["thinking", "text", "tool_use"]
 
-_NO_THREADS = "thread_unsupported_request"  # the code on which the SDK can go on without one
-_TYPES = {
+# The event for a token. It takes the block's index, the delta's type and key, and the text.
+_DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{"type":%s:%s}}\n\n'
+_DELTA_TYPES_AND_KEYS = {
+    "thinking": b'"thinking_delta","thinking"',
+    "text": b'"text_delta","text"',
+    "tool_use": b'"input_json_delta","partial_json"',
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_UNCOUNTED = 128  # tokens of a full context that usage may lack: an engine's reserve, and what the gateway wrote
+_CALL_ID = re.compile(r"[\w-]+", re.ASCII)
+
+_NO_THREADS = "thread_unsupported_request"  # the code on which the SDK can go on without a thread
+_ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
     429: "rate_limit_error",
@@ -38,50 +49,13 @@ _TYPES = {
 }
 
 
-def thread_refusal() -> ApiError:
-    message = (
-        "'thread' is not supported: the gateway keeps no threads. Send the whole conversation, as the SDK's helper "
-        "does with unsupported_request_behavior='continue_unthreaded'."
-    )
-    return ApiError(400, message, code=_NO_THREADS, param="thread")
-
-
-def error_document(error: ApiError) -> Json:
-    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    fields: Json = {"type": kind, "message": _message(error)}
-    if error.code == _NO_THREADS:
-        fields["details"] = {"error_code": _NO_THREADS}
-    return {"type": "error", "error": fields}
-
-
-def _message(error: ApiError) -> str:
-    """An overflow has Anthropic's own words, from which clients learn that they must compact, and by how much."""
-    if isinstance(error, PromptTooLong):
-        return f"prompt is too long: {error.tokens} tokens > {error.maximum} maximum"
-    return "prompt is too long" + error.message.removeprefix(OVERFLOW) if error.code == OVERFLOW else error.message
-
-
-BlockType = Literal["thinking", "text", "tool_use"]
-
-_DELTAS = {
-    "thinking": b'"thinking_delta","thinking"',
-    "text": b'"text_delta","text"',
-    "tool_use": b'"input_json_delta","partial_json"',
-}
-_DELTA = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{"type":%s:%s}}\n\n'
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_OFF_SCHEMA = {"stop_reason": "schema_enforcement_failed", "stop_sequence": None}
-_UNCOUNTED = 128  # tokens of a full context that usage may lack: an engine's reserve, and what the gateway wrote
-_CALL_ID = re.compile(r"[\w-]+", re.ASCII)
-
-
 @dataclass(slots=True)
 class OpenBlock:
-    """The block that is being written, and its text so far if that will be needed."""
+    """The block that is being written."""
 
     type: BlockType
-    fields: Json
-    texts: list[str]
+    fields: Json  # those that it starts with
+    texts: list[str]  # empty for an answer that is streamed, whose text is not needed again
 
 
 @dataclass(slots=True)
@@ -96,20 +70,25 @@ class MessageEncoder(StreamEncoder):
     """The encoder of one message. With `warms_cache`, the client wants no output at all."""
 
     def __init__(self, request: Request, *, shows_reasoning: bool, warms_cache: bool) -> None:
-        self._streams, self._shows_reasoning, self._warms_cache = request.stream, shows_reasoning, warms_cache
+        self._streams = request.stream
+        self._shows_reasoning = shows_reasoning
+        self._warms_cache = warms_cache
+        self._tools = request.tools
         self.reply_id = f"msg_{secrets.token_hex(12)}"
         self._identity = {"id": self.reply_id, "type": "message", "role": "assistant", "model": request.model}
-        self._call_ids = {call.id for turn in request.turns for call in turn.calls}
-        self._block: OpenBlock | None = None
-        self._tools = request.tools
+
+        # These are settled once the request is prepared.
         self._streamed_tools = request.streamed_tools
         self._token_limit: int | None = None
         self._context_size: int | None = None
+
+        self._block: OpenBlock | None = None
+        self._block_index = -1
         self._held: HeldCall | None = None
-        self._index = -1
         self._content: list[Json] = []  # the finished blocks of a reply that is not streamed
-        self._unsent: list[bytes] = []
-        self._ending: Json = {"stop_reason": "max_tokens", "stop_sequence": None}
+        self._unsent: list[bytes] = []  # the events of one that is
+        self._stop_reason = "max_tokens"
+        self._stop_sequence: str | None = None
 
     def prepared(self, preparation: Preparation) -> None:
         self._streamed_tools = preparation.streamed_tools
@@ -121,7 +100,9 @@ class MessageEncoder(StreamEncoder):
         return _event("message_start", message=self._identity | start)
 
     def encode(self, index: int, events: list[Event]) -> bytes:
-        for event in () if self._warms_cache else events:
+        if self._warms_cache:
+            return b""
+        for event in events:
             match event:
                 case Reasoning(text):
                     self._write("thinking", text)
@@ -151,14 +132,16 @@ class MessageEncoder(StreamEncoder):
     def heartbeat(self) -> bytes:
         return _event("ping")
 
-    async def close(self, usage: Usage) -> bytes:
-        if self._ending["stop_reason"] == "max_tokens" and self._has_filled_context(usage):
-            self._ending["stop_reason"] = "model_context_window_exceeded"
+    def close(self, usage: Usage) -> bytes:
+        if self._stop_reason == "max_tokens" and self._has_filled_context(usage):
+            self._stop_reason = "model_context_window_exceeded"
         return self._end(usage)
 
-    async def fail(self, error: ApiError, usage: Usage) -> bytes:
+    def fail(self, error: ApiError, usage: Usage) -> bytes:
         self._abandon_call()
-        ending = self.reply_despite(error, usage) or _event("error", error=error_document(error)["error"])
+        ending = self.reply_despite(error, usage)
+        if ending is None:
+            ending = _event("error", error=error_document(error)["error"])
         return self._take_unsent() + ending
 
     def reply_despite(self, error: ApiError, usage: Usage) -> bytes | None:
@@ -166,56 +149,73 @@ class MessageEncoder(StreamEncoder):
         if not isinstance(error, AnswerOffSchema):
             return None
         self._content = []
-        self._ending = _OFF_SCHEMA
+        self._stop_reason = "schema_enforcement_failed"
+        self._stop_sequence = None
         return self._end(usage)
 
     def _has_filled_context(self, usage: Usage) -> bool:
         """Engines give one finish reason for the limit and for the context, so the counts have to tell them apart."""
-        if self._context_size is None or (self._token_limit and usage.completion >= self._token_limit):
+        if self._context_size is None:
+            return False
+        if self._token_limit and usage.completion >= self._token_limit:
             return False
         return usage.prompt + usage.completion + _UNCOUNTED >= self._context_size
 
     def _end(self, usage: Usage) -> bytes:
+        stop = {"stop_reason": self._stop_reason, "stop_sequence": self._stop_sequence}
         if self._streams:
-            return _event("message_delta", delta=self._ending, usage=_usage(usage)) + _event("message_stop")
-        return encode(self._identity | {"content": self._content} | self._ending | {"usage": _usage(usage)})
+            return _event("message_delta", delta=stop, usage=_usage(usage)) + _event("message_stop")
+        return encode({**self._identity, "content": self._content, **stop, "usage": _usage(usage)})
 
     def _write(self, kind: BlockType, text: str) -> None:
-        block = self._block if self._block and self._block.type == kind else self._start(kind, {kind: ""})
+        """Adds to the open block, or to a new one if the open one is of another type."""
+        block = self._block
+        if block is None or block.type != kind:
+            block = self._start_block(kind, {kind: ""})
         if kind != "text" or not self._streams:
             block.texts.append(text)
         if self._streams and (kind != "thinking" or self._shows_reasoning):
-            self._unsent.append(_DELTA % (self._index, _DELTAS[kind], encode(text)))
+            self._unsent.append(_DELTA % (self._block_index, _DELTA_TYPES_AND_KEYS[kind], encode(text)))
 
-    def _start(self, kind: BlockType, fields: Json) -> OpenBlock:
-        self._stop()
-        fields = {"type": kind} | fields | ({"signature": ""} if kind == "thinking" else {})
-        self._block, self._index = OpenBlock(kind, fields, []), self._index + 1
+    def _start_block(self, kind: BlockType, fields: Json) -> OpenBlock:
+        self._stop_block()
+        fields = {"type": kind} | fields
+        if kind == "thinking":
+            fields["signature"] = ""
+        self._block = OpenBlock(kind, fields, [])
+        self._block_index += 1
         self._send("content_block_start", content_block=fields)
         return self._block
 
-    def _stop(self) -> None:
-        block, self._block = self._block, None
+    def _stop_block(self) -> None:
+        block = self._block
         if block is None:
             return
+        self._block = None
         text = "".join(block.texts)
-        written: Json = {"text": text} if block.type == "text" else {"input": msgspec.Raw(text)}
-        if block.type == "thinking":
-            written = {"thinking": text if self._shows_reasoning else "", "signature": pack(SIGNATURE, text)}
-            self._send("content_block_delta", delta={"type": "signature_delta", "signature": written["signature"]})
+        fields = block.fields
+        if block.type == "text":
+            fields["text"] = text
+        elif block.type == "tool_use":
+            fields["input"] = msgspec.Raw(text)
+        else:
+            if self._shows_reasoning:
+                fields["thinking"] = text
+            fields["signature"] = pack(SIGNATURE, text)
+            self._send("content_block_delta", delta={"type": "signature_delta", "signature": fields["signature"]})
         self._send("content_block_stop")
         if not self._streams:
-            self._content.append(block.fields | written)
+            self._content.append(fields)
 
     def _start_call(self, start: CallStart) -> None:
-        self._start("tool_use", {"id": self._unique(start.id), "name": start.name, "input": {}})
+        self._start_block("tool_use", {"id": _usable_id(start.id), "name": start.name, "input": {}})
 
     def _end_call(self) -> None:
         if self._held:
             self._start_call(self._held.start)
             self._write("tool_use", "".join(self._held.fragments))
             self._held = None
-        self._stop()
+        self._stop_block()
 
     def _abort_call(self, *, cut: bool) -> None:
         held = self._held
@@ -239,25 +239,30 @@ class MessageEncoder(StreamEncoder):
 
     def _finish(self, finish: Finish) -> None:
         self._abandon_call()
-        self._stop()
-        self._ending["stop_reason"] = _STOP_REASONS[finish.reason]
+        self._stop_block()
+        self._stop_reason = _STOP_REASONS[finish.reason]
         if finish.reason == "stop" and finish.stop_string:
-            self._ending = {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_string}
-
-    def _unique(self, call_id: str) -> str:
-        """Claude Code drops a call whose id it has seen, and a model that numbers its calls begins again at 0."""
-        if call_id in self._call_ids or not _CALL_ID.fullmatch(call_id):
-            call_id = f"toolu_{secrets.token_hex(12)}"
-        self._call_ids.add(call_id)
-        return call_id
+            self._stop_reason = "stop_sequence"
+            self._stop_sequence = finish.stop_string
 
     def _send(self, kind: str, **fields: object) -> None:
         if self._streams:
-            self._unsent.append(_event(kind, index=self._index, **fields))
+            self._unsent.append(_event(kind, index=self._block_index, **fields))
 
     def _take_unsent(self) -> bytes:
-        data, self._unsent = b"".join(self._unsent), []
+        data = b"".join(self._unsent)
+        self._unsent.clear()
         return data
+
+
+def _usable_id(call_id: str) -> str:
+    """A call's id, or a random one in place of one that numbers the call, such as `functions.weather:0`.
+
+    The API does not allow its characters. Also, Claude Code drops a call whose id it has seen, and numbers repeat.
+    """
+    if _CALL_ID.fullmatch(call_id):
+        return call_id
+    return f"toolu_{secrets.token_hex(12)}"
 
 
 def _needs_arguments(tool: Tool) -> bool:
@@ -281,3 +286,35 @@ def _usage(usage: Usage) -> Json:
         "output_tokens": usage.completion,
         "output_tokens_details": {"thinking_tokens": usage.reasoning},
     }
+
+
+def thread_refusal() -> ApiError:
+    message = (
+        "'thread' is not supported: the gateway keeps no threads. Send the whole conversation, as the SDK's helper "
+        "does with unsupported_request_behavior='continue_unthreaded'."
+    )
+    return ApiError(400, message, code=_NO_THREADS, param="thread")
+
+
+def error_document(error: ApiError) -> Json:
+    fields: Json = {"type": _error_type(error.status), "message": _error_message(error)}
+    if error.code == _NO_THREADS:
+        fields["details"] = {"error_code": _NO_THREADS}
+    return {"type": "error", "error": fields}
+
+
+def _error_type(status: int) -> str:
+    if status in _ERROR_TYPES:
+        return _ERROR_TYPES[status]
+    if status >= 500:
+        return "api_error"
+    return "invalid_request_error"
+
+
+def _error_message(error: ApiError) -> str:
+    """An overflow has Anthropic's own words, from which clients learn that they must compact, and by how much."""
+    if isinstance(error, PromptTooLong):
+        return f"prompt is too long: {error.tokens} tokens > {error.maximum} maximum"
+    if error.code == OVERFLOW:
+        return "prompt is too long" + error.message.removeprefix(OVERFLOW)
+    return error.message

@@ -1,4 +1,7 @@
-"""Compaction: the model sums a conversation up, and the summary takes the place of all but what the user wrote."""
+"""Compaction: the model sums a conversation up, and the summary takes the place of all but what the user wrote.
+
+The client throws its conversation away for the result. So a summary that is empty or was cut is an error.
+"""
 
 import secrets
 import time
@@ -12,8 +15,8 @@ from ...core.json import Json
 from ...core.request import Request, TextPart, ToolChoice, Turn
 from ..base import Encoder
 from ..turns import COMPACTION, pack
-from .decode import TOOL_LISTS, as_listed, kind_of
 from .encode import usage_fields
+from .items import TOOL_LISTS, as_listed, kind_of
 
 _ASK = (
     "Write a summary of this conversation, from which you could go on without seeing your own messages or the tools' "
@@ -24,25 +27,33 @@ _ASK = (
 
 def summary_request(request: Request) -> Request:
     """The request that asks for the summary, as plain text with no calls."""
-    turns = [*request.turns, Turn("user", (TextPart(_ASK),))]
-    free = replace(request, tools=(), tool_choice=ToolChoice(), answer_schema=None, answer_grammar=None)
-    return replace(free, turns=turns, stop=(), stream=False)
+    return replace(
+        request,
+        turns=[*request.turns, Turn("user", (TextPart(_ASK),))],
+        tools=(),
+        tool_choice=ToolChoice(),
+        answer_schema=None,
+        answer_grammar=None,
+        stop=(),
+        stream=False,
+    )
 
 
 class CompactionEncoder(Encoder):
     """The encoder of a compacted conversation. `items` is the conversation before."""
 
     def __init__(self, items: list[Json]) -> None:
-        self._items, self.reply_id = items, f"resp_{secrets.token_hex(16)}"
+        self._items = items
+        self.reply_id = f"resp_{secrets.token_hex(16)}"
         self._events: list[Event] = []
 
     def encode(self, index: int, events: list[Event]) -> bytes:
         self._events += events
         return b""
 
-    async def close(self, usage: Usage) -> bytes:
+    def close(self, usage: Usage) -> bytes:
         summary = message_of(self._events).content.strip()
-        if Finish("length") in self._events or not summary:  # the client would throw the conversation away for it
+        if Finish("length") in self._events or not summary:
             raise bad_output("The model's summary was empty, or was cut by the token limit.")
         compaction = {"type": "compaction", "encrypted_content": pack(COMPACTION, summary)}
         output = [*filter(None, map(_kept, self._items)), compaction]
@@ -64,4 +75,6 @@ def _kept(item: Json) -> Json | None:
         return {"type": "additional_tools", "role": "developer", "tools": item["tools"]}
     if kind == "message" and item["role"] != "assistant":
         return as_listed(item)
-    return item if kind == "configuration_update" else None
+    if kind == "configuration_update":
+        return item
+    return None

@@ -1,6 +1,11 @@
-"""A response's output items. Each one streams its own events, and ends up as the item that the final event lists."""
+"""A response's output items: its reasoning, its messages and its calls.
+
+An item is opened, is added to, and is closed. At each step it sends its own events through the response's writer.
+What `close` gives is the item as the final response lists it, so the stream and the document always agree.
+"""
 
 import secrets
+from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from msgspec.json import decode, encode
@@ -20,17 +25,17 @@ class EventWriter:
         self._parts: list[bytes] = []
         self._sequence = 0
 
-    @staticmethod
-    def start_of(kind: str, fields: Json) -> bytes:
-        return b"event: %s\ndata: %s," % (kind.encode(), encode({"type": kind} | fields)[:-1])
-
     def send(self, kind: str, fields: Json) -> None:
         if self._streams:
-            self._parts += (self.start_of(kind, fields), b'"sequence_number":%d}\n\n' % self._sequence)
+            self._parts.append(self.next_event(kind, fields))
             self._sequence += 1
 
+    def next_event(self, kind: str, fields: Json) -> bytes:
+        """An event with the next number. It does not use the number up, so another event can take its place."""
+        return b'%s"sequence_number":%d}\n\n' % (_event_start(kind, fields), self._sequence)
+
     def send_delta(self, starts: tuple[bytes, ...], text: str) -> None:
-        """Sends one token's text. All but the text and the number was encoded once, in `starts`."""
+        """Sends one token's text, in an event for each of the `starts`. Those were encoded once, for all tokens."""
         if self._streams:
             delta = encode(text)
             for start in starts:
@@ -38,34 +43,37 @@ class EventWriter:
                 self._sequence += 1
 
     def take(self) -> bytes:
+        """The events that have been gathered since the last time."""
         data = b"".join(self._parts)
         self._parts.clear()
         return data
 
 
-class Item:
+def _event_start(kind: str, fields: Json) -> bytes:
+    """An event whose JSON is left open for more fields."""
+    data = encode({"type": kind} | fields).removesuffix(b"}")
+    return b"event: %s\ndata: %s," % (kind.encode(), data)
+
+
+class Item(ABC):
     """One output item, from the event that adds it to the event that says it is done."""
 
-    prefix: ClassVar[str]
+    id_prefix: ClassVar[str]
 
     def __init__(self, writer: EventWriter, index: int) -> None:
-        self._writer, self._index = writer, index
-        self._id = f"{self.prefix}_{secrets.token_hex(16)}"
+        self._writer = writer
+        self._index = index
+        self._id = f"{self.id_prefix}_{secrets.token_hex(16)}"
         self._place: Json = {"item_id": self._id, "output_index": index}
-        self._starts: tuple[bytes, ...] = ()
+        self._delta_starts: tuple[bytes, ...] = ()
         self._pieces: list[str] = []
+
+    def open(self) -> None:
+        self._announce()
 
     def add(self, text: str) -> None:
         self._pieces.append(text)
-        self._writer.send_delta(self._starts, text)
-
-    def snapshot(self, status: str) -> Json:
-        return {"id": self._id, "status": status} | self._fields("".join(self._pieces))
-
-    def open(self) -> None:
-        self._writer.send(
-            "response.output_item.added", {"output_index": self._index, "item": self.snapshot("in_progress")}
-        )
+        self._writer.send_delta(self._delta_starts, text)
 
     def close(self, status: str) -> Json:
         item = self.snapshot(status)
@@ -73,23 +81,34 @@ class Item:
         self._writer.send("response.output_item.done", {"output_index": self._index, "item": item})
         return item
 
-    def _fields(self, text: str) -> Json:
-        raise NotImplementedError
+    def snapshot(self, status: str) -> Json:
+        """The item, with all that has been added so far."""
+        return {"id": self._id, "status": status} | self._fields("".join(self._pieces))
 
+    @abstractmethod
+    def _fields(self, text: str) -> Json:
+        """The fields of its own kind, for all its text so far."""
+
+    @abstractmethod
     def _end_parts(self, item: Json) -> None:
-        raise NotImplementedError
+        """Sends the events of its own kind that come before its done event."""
+
+    def _announce(self) -> None:
+        item = self.snapshot("in_progress")
+        self._writer.send("response.output_item.added", {"output_index": self._index, "item": item})
 
     def _send(self, kind: str, **fields: object) -> None:
         self._writer.send(f"response.{kind}", self._place | fields)
 
     def _stream_as(self, kind: str, **fields: object) -> None:
-        self._starts += (self._writer.start_of(f"response.{kind}.delta", self._place | fields),)
+        """From now on, each text that is added also goes out in a delta event of this kind."""
+        self._delta_starts += (_event_start(f"response.{kind}.delta", self._place | fields),)
 
 
 class ReasoningItem(Item):
-    """The model's reasoning."""
+    """The model's reasoning. It goes out as a summary, and with `as_text` as raw text too."""
 
-    prefix = "rs"
+    id_prefix = "rs"
 
     def __init__(self, writer: EventWriter, index: int, *, as_text: bool) -> None:
         super().__init__(writer, index)
@@ -104,28 +123,33 @@ class ReasoningItem(Item):
         self._stream_as("reasoning_summary_text", summary_index=0)
 
     def _fields(self, text: str) -> Json:
-        content = [{"type": "reasoning_text", "text": text}] if text and self._as_text else []
-        summary = [{"type": "summary_text", "text": text}] if text else []
-        return {"type": "reasoning", "summary": summary, "content": content} | (
-            {"encrypted_content": pack(ENCRYPTED_CONTENT, text)} if text else {}
-        )
+        fields: Json = {"type": "reasoning", "summary": [], "content": []}
+        if text:
+            fields["summary"] = [{"type": "summary_text", "text": text}]
+            fields["encrypted_content"] = pack(ENCRYPTED_CONTENT, text)
+        if text and self._as_text:
+            fields["content"] = [{"type": "reasoning_text", "text": text}]
+        return fields
 
     def _end_parts(self, item: Json) -> None:
         for part in item["content"]:
             self._send("reasoning_text.done", content_index=0, text=part["text"])
             self._send("content_part.done", content_index=0, part=part)
-        self._send("reasoning_summary_text.done", summary_index=0, text=item["summary"][0]["text"])
-        self._send("reasoning_summary_part.done", summary_index=0, part=item["summary"][0])
+        summary = item["summary"][0]
+        self._send("reasoning_summary_text.done", summary_index=0, text=summary["text"])
+        self._send("reasoning_summary_part.done", summary_index=0, part=summary)
 
 
 class MessageItem(Item):
     """The model's answer, or its commentary."""
 
-    prefix = "msg"
+    id_prefix = "msg"
 
     def __init__(self, writer: EventWriter, index: int, phase: str = "") -> None:
         super().__init__(writer, index)
-        self._kind = {"type": "message", "role": "assistant"} | ({"phase": phase} if phase else {})
+        self._message = {"type": "message", "role": "assistant"}
+        if phase:
+            self._message["phase"] = phase
         self._logprobs: list[Json] = []
 
     def open(self) -> None:
@@ -134,6 +158,7 @@ class MessageItem(Item):
         self._stream_as("output_text", content_index=0, logprobs=[])
 
     def add_scored(self, text: str, logprobs: list[Json]) -> None:
+        """As `add`, for a text that has log probabilities."""
         self._pieces.append(text)
         self._logprobs += logprobs
         self._send("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
@@ -142,23 +167,26 @@ class MessageItem(Item):
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
 
     def _fields(self, text: str) -> Json:
-        return {**self._kind, "content": [self._part(text)] if text else []}
+        if not text:
+            return {**self._message, "content": []}
+        return {**self._message, "content": [self._part(text)]}
 
     def _end_parts(self, item: Json) -> None:
-        self._send("output_text.done", content_index=0, text=item["content"][0]["text"], logprobs=self._logprobs)
-        self._send("content_part.done", content_index=0, part=item["content"][0])
+        part = item["content"][0]
+        self._send("output_text.done", content_index=0, text=part["text"], logprobs=self._logprobs)
+        self._send("content_part.done", content_index=0, part=part)
 
 
 class FunctionCallItem(Item):
     """A call to a function."""
 
-    prefix = "fc"
+    id_prefix = "fc"
 
     def __init__(self, writer: EventWriter, index: int, call_id: str, target: Target) -> None:
         super().__init__(writer, index)
-        self._call = {"call_id": call_id, "name": target.name} | (
-            {"namespace": target.namespace} if target.namespace else {}
-        )
+        self._call = {"call_id": call_id, "name": target.name}
+        if target.namespace:
+            self._call["namespace"] = target.namespace
 
     def open(self) -> None:
         super().open()
@@ -183,7 +211,7 @@ class WholeCallItem(FunctionCallItem):
     """A call that is sent only once it is whole, since half of it would not look broken."""
 
     def open(self) -> None:
-        pass
+        """It is announced when it is closed."""
 
     def as_text(self) -> str:
         """What the client is shown in its place if it is malformed."""
@@ -193,14 +221,15 @@ class WholeCallItem(FunctionCallItem):
 class ClientToolCallItem(WholeCallItem):
     """A call to a built-in tool that the client runs."""
 
-    prefix = "call"
+    id_prefix = "call"
 
     def close(self, status: str) -> Json:
-        Item.open(self)
+        self._announce()
         return super().close(status)
 
     def _fields(self, text: str) -> Json:
-        tool = CLIENT_TOOLS[name := self._call["name"]]
+        name = self._call["name"]
+        tool = CLIENT_TOOLS[name]
         try:
             arguments = tool.default_arguments | decode(text)
         except (ValueError, RecursionError):  # valid JSON that is beyond the decoder's limits
@@ -214,11 +243,12 @@ class ClientToolCallItem(WholeCallItem):
 class CustomCallItem(WholeCallItem):
     """A call to a custom tool."""
 
-    prefix = "ctc"
+    id_prefix = "ctc"
 
     def close(self, status: str) -> Json:
-        text, self._pieces = custom_input(self.arguments), []
-        Item.open(self)
+        text = custom_input(self.arguments)
+        self._pieces.clear()  # its raw input takes the place of the arguments that the model wrote
+        self._announce()
         self._stream_as("custom_tool_call_input")
         self.add(text)
         return super().close(status)

@@ -1,0 +1,191 @@
+"""Reads what a key has in the store: the items that a request refers to, and the routes for responses and traces.
+
+A client reads only what its own key's owner has stored. A few bytes of a request can stand for megabytes in the store,
+so whatever is decoded here is first added to the request's claim.
+"""
+
+from typing import Literal
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from ..config.schema import MB
+from ..core.errors import ApiError, bad_request, unsupported
+from ..core.json import Json
+from ..core.limits import Claim, offload
+from ..core.trace import TraceSummary, with_request
+from ..dialects.base import StoredItems, StoredReferences
+from ..dialects.bodies import validated
+from ..dialects.responses.items import as_listed
+from .context import RequestContext
+
+router = APIRouter()
+
+_MOST_ITEMS = 50_000  # in a conversation
+_MOST_REFERENCES = 10_000  # in a body
+
+
+class Page(BaseModel):
+    """The query of a listing."""
+
+    after: str | None = None
+    limit: int = Field(default=20, ge=1, le=100)
+
+
+class ItemsPage(Page):
+    """The query of a listing of a response's input items."""
+
+    order: Literal["asc", "desc"] = "desc"
+
+
+async def fetch_items(context: RequestContext, references: StoredReferences, body_size: int) -> StoredItems:
+    """The stored items that a body refers to."""
+    _check_length(references.input_length)
+    referenced = await _fetch_referenced(context, references, body_size)
+    earlier = []
+    if references.previous_response_id:
+        store = context.gateway.store
+        chain = await store.conversation(context.owner, references.previous_response_id, "previous_response_id")
+        _check_length(len(chain) + references.input_length)
+        earlier = [item for _, item in chain]
+        context.claim.add(_size_of(earlier))
+    return StoredItems(
+        earlier=await _decoded(earlier, context.claim),
+        referenced=await _decoded(referenced, context.claim),
+        size=_size_of(earlier) + _size_of(referenced),
+    )
+
+
+async def _fetch_referenced(context: RequestContext, references: StoredReferences, size: int) -> list[bytes]:
+    """The items that a body names one by one. They count as a part of that body, whose own size is `size`."""
+    if len(references.item_ids) > _MOST_REFERENCES:
+        raise bad_request(f"'input' may refer to at most {_MOST_REFERENCES:,} stored items.", "input")
+    items = []
+    for item_id in references.item_ids:
+        item = await context.gateway.store.item(context.owner, item_id)
+        context.claim.add(len(item))
+        size += len(item)
+        if size > context.gateway.config.limits.body_mb * MB:
+            message = "With the items that it refers to, the body is larger than limits.body_mb."
+            raise ApiError(413, message, code="request_too_large", param="input")
+        items.append(item)
+    return items
+
+
+async def _decoded(documents: list[bytes], claim: Claim) -> list[Json]:
+    """Stored documents, whose bytes have been claimed. Their values are claimed here, by a count of their commas."""
+    if not documents:
+        return []
+    size = _size_of(documents)
+    values = await offload(size, lambda: sum(document.count(b",") for document in documents))
+    claim.add(0, values)
+    return await offload(size, lambda: [msgspec.json.decode(document) for document in documents])
+
+
+def _size_of(documents: list[bytes]) -> int:
+    return sum(map(len, documents))
+
+
+def _check_length(items: int) -> None:
+    if items > _MOST_ITEMS:
+        raise bad_request(f"A conversation may have at most {_MOST_ITEMS:,} items.", "input")
+
+
+@router.head("/v1/responses/{response_id}", include_in_schema=False)
+@router.get("/v1/responses/{response_id}")
+async def retrieve_response(http: Request, response_id: str) -> Response:
+    context = RequestContext.of(http)
+    if http.query_params.get("stream") == "true":
+        raise unsupported("stream", "a stored response cannot be streamed again")
+    return _json_response(await context.gateway.store.document(context.owner, response_id))
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(http: Request, response_id: str) -> Json:
+    context = RequestContext.of(http)
+    await context.gateway.store.delete(context.owner, response_id)
+    return {"id": response_id, "object": "response.deleted", "deleted": True}
+
+
+@router.head("/v1/responses/{response_id}/input_items", include_in_schema=False)
+@router.get("/v1/responses/{response_id}/input_items")
+async def list_input_items(http: Request, response_id: str) -> Response:
+    context = RequestContext.of(http)
+    page = validated(ItemsPage, dict(http.query_params))
+    document = await context.gateway.store.document(context.owner, response_id)
+    chain = await context.gateway.store.conversation(context.owner, response_id)
+
+    keys = [key for key, _ in chain]
+    documents = [document] + [item for _, item in chain]
+    size = _size_of(documents)
+    context.claim.add(size)
+    response, *items = await _decoded(documents, context.claim)
+    inputs = items[: len(items) - len(response["output"])]  # a stored conversation ends with the response's output
+    return _json_response(await offload(size, lambda: _listing(keys, inputs, page)))
+
+
+def _listing(keys: list[str], inputs: list[Json], page: ItemsPage) -> bytes:
+    """One page of a response's input. An item with no id of its own, or a repeated one, is named after its key."""
+    by_id: dict[str, Json] = {}
+    for key, item in zip(keys, inputs, strict=False):
+        item_id = item.get("id")
+        if not isinstance(item_id, str) or item_id in by_id:
+            item_id = f"item_{key}"
+        by_id[item_id] = item
+
+    ids = list(by_id)
+    if page.order == "desc":
+        ids.reverse()
+    if page.after is not None:
+        if page.after not in by_id:
+            raise bad_request("'after' is not the id of one of this response's input items.", "after")
+        ids = ids[ids.index(page.after) + 1 :]
+    shown = ids[: page.limit]
+    listing = {
+        "object": "list",
+        "data": [as_listed(by_id[item_id]) | {"id": item_id} for item_id in shown],
+        "first_id": next(iter(shown), ""),
+        "last_id": next(reversed(shown), ""),
+        "has_more": len(ids) > page.limit,
+    }
+    return msgspec.json.encode(listing)
+
+
+@router.head("/traces", include_in_schema=False)
+@router.get("/traces")
+async def list_traces(http: Request) -> Response:
+    """Lists the caller's traces, the newest first."""
+    context = RequestContext.of(http)
+    store = context.gateway.store
+    page = validated(Page, dict(http.query_params))
+    owner_ids = await store.owners.ids_of(context.owner)
+    found = await store.traces.summaries(owner_ids, page.after, page.limit + 1)
+    shown = found[: page.limit]
+    last_id = None
+    if shown:
+        last_id = msgspec.json.decode(shown[-1], type=TraceSummary).trace_id
+    listing = {
+        "object": "list",
+        "data": [msgspec.Raw(summary) for summary in shown],
+        "last_id": last_id,
+        "has_more": len(found) > page.limit,
+        "keep": store.traces.config.keep,
+    }
+    return _json_response(msgspec.json.encode(listing))
+
+
+@router.head("/traces/{id}", include_in_schema=False)
+@router.get("/traces/{id}")
+async def retrieve_trace(http: Request, id: str) -> Response:
+    """Gets a trace, by its request's id or its reply's."""
+    context = RequestContext.of(http)
+    store = context.gateway.store
+    owner_ids = await store.owners.ids_of(context.owner)
+    document = await store.traces.document(id, owner_ids)
+    context.claim.add(len(document))
+    return _json_response(await offload(len(document), lambda: with_request(document)))
+
+
+def _json_response(document: bytes) -> Response:
+    return Response(document, media_type="application/json")
