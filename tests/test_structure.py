@@ -1,12 +1,13 @@
 """Rules of the tree that import-linter and ruff cannot state."""
 
 import ast
+import re
 import sys
 import tomllib
 from collections import Counter
+from functools import cache
 from importlib.metadata import packages_distributions
 
-import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -14,9 +15,21 @@ import thinkgate_parsers
 from tests.support.samples import ROOT
 
 
+@cache
+def all_nodes(folder):
+    return [node for path in (ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+
+
 def nodes(kinds, *folders):
-    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
-    return [node for path in paths for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, kinds)]
+    return [node for folder in folders for node in all_nodes(folder) if isinstance(node, kinds)]
+
+
+def imported_names(*folders):
+    """Each absolute import, as a dotted name."""
+    names = [alias.name for node in nodes(ast.Import, *folders) for alias in node.names]
+    for node in nodes(ast.ImportFrom, *folders):
+        names += [f"{node.module}.{alias.name}" for alias in node.names if not node.level]
+    return names
 
 
 def test_no_class_name_is_used_twice():
@@ -28,23 +41,31 @@ def test_every_class_says_what_it_is():
     assert [node.name for node in nodes(ast.ClassDef, "app", "parsers") if not ast.get_docstring(node)] == []
 
 
-def test_the_parsers_public_names_are_those_that_were_released():
-    released = (
-        "CallAbort CallArguments CallEnd CallStart Event Format Message Parser Reasoning Text ToolCall fold parse"
-    )
-    assert thinkgate_parsers.__all__ == released.split()
+def test_every_module_says_what_it_is_for():
+    paths = [path for folder in ("app", "parsers") for path in (ROOT / folder).rglob("*.py")]
+    assert [path.name for path in paths if not path.read_bytes().startswith((b'"""', b'r"""'))] == []
 
 
-@pytest.mark.parametrize("folder", ["app", "parsers"])
-def test_every_package_that_is_imported_is_declared(folder):
+def test_dialects_never_wait():
+    assert nodes((ast.Await, ast.AsyncFunctionDef), "app/thinkgate/dialects") == []
+
+
+def test_nothing_private_is_imported_from_a_library():
+    assert [name for name in imported_names("app", "parsers") if re.search(r"\._[a-z]", name)] == []
+
+
+def test_the_parsers_public_names_are_those_that_its_page_describes():
+    page = (ROOT / "docs" / "parser-api.md").read_text(encoding="utf-8")
+    assert [name for name in thinkgate_parsers.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+def test_every_package_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = (
         project["dependencies"] + project["optional-dependencies"]["local"] + project["optional-dependencies"]["redis"]
     )
     declared = {canonicalize_name(Requirement(line).name) for line in wanted}
-    modules = [alias.name for node in nodes(ast.Import, folder) for alias in node.names]
-    modules += [node.module for node in nodes(ast.ImportFrom, folder) if not node.level]
-    outside = {module.partition(".")[0] for module in modules} - {
+    outside = {name.partition(".")[0] for name in imported_names("app", "parsers")} - {
         *sys.stdlib_module_names,
         "thinkgate",
         "thinkgate_parsers",

@@ -1,5 +1,7 @@
 """What a client of Anthropic's Messages API receives, through its SDK."""
 
+import re
+
 import anthropic
 import pytest
 from anthropic.types import ModelInfo
@@ -90,8 +92,14 @@ async def test_a_malformed_call_ends_a_stream_in_an_error_after_all_that_was_who
 async def test_a_model_that_numbers_its_calls_gets_ids_that_never_repeat(stack, start, engine):
     ask = Asker(await stack.enter_async_context(sdk_for(await start(parser="kimi-k2"))))
     engine.always_writes(CALLS["kimi-k2"])
-    first, second = [(await ask(tools=TOOLS)).content[0] for _ in range(2)]
-    assert first.input == OSLO[1] and first.id != second.id
+    messages, ids = [*HELLO], set()
+    for _ in range(3):
+        (call,) = (await ask(messages, tools=TOOLS)).content
+        assert call.input == OSLO[1] and re.fullmatch(r"[\w-]+", call.id) and call.id not in ids
+        ids.add(call.id)
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": "Cold"}
+        # The client keeps only the last call, so the second and the third have the same number.
+        messages = [*HELLO, {"role": "assistant", "content": [call.to_dict()]}, {"role": "user", "content": [result]}]
 
 
 @pytest.mark.parametrize(

@@ -136,3 +136,11 @@ async def test_a_bad_request_is_refused_with_its_cause(prompt_of, engine, fields
     with pytest.raises(anthropic.BadRequestError, match=cause) as refusal:
         await prompt_of(**fields)
     assert refusal.value.body["error"]["type"] == "invalid_request_error" and not engine.requests
+
+
+async def test_a_final_assistant_message_is_continued_unless_it_has_a_call(prompt_of):
+    call = {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {}}
+    continued = await prompt_of([*HELLO, {"role": "assistant", "content": [text("I will")]}])
+    finished = await prompt_of([*HELLO, {"role": "assistant", "content": [text("I will"), call]}])
+    assert continued.endswith("I will")
+    assert "</tool_call><|im_end|>\n<|im_start|>assistant\n" in finished

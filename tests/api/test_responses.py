@@ -9,6 +9,8 @@ import pytest
 from tests.support.client import EVENT, ask
 from tests.support.samples import CALLS, WEATHER, hermes
 from tests.support.servers import call
+from thinkgate.core.errors import ApiError
+from thinkgate.store.responses import Store
 
 PATCH = {
     "type": "custom",
@@ -157,3 +159,14 @@ async def test_a_store_that_is_turned_off(start):
     assert response.store is False
     with pytest.raises(openai.BadRequestError, match="stores no responses"):
         await client.responses.create(model="m", input="Hi", previous_response_id=response.id)
+
+
+async def test_a_response_that_cannot_be_stored_fails_with_no_gap_in_its_events(client, monkeypatch):
+    async def refuse(*_):
+        raise ApiError(503, "The disk is full.", code="store_unavailable")
+
+    monkeypatch.setattr(Store, "save", refuse)
+    reply = await call(client, "POST", "/v1/responses", json={"input": "Hi", "stream": True})
+    events = [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: ")]
+    assert [event["type"] for event in events[-3:]] == ["response.output_item.done", "error", "response.failed"]
+    assert [event["sequence_number"] for event in events] == [*range(len(events))]

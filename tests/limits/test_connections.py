@@ -76,13 +76,39 @@ async def test_a_huge_head_gets_a_431(client, head):
     assert (await call(client, "GET", "/health", headers={"cookie": "a" * 32_000})).status_code == 200
 
 
-async def test_a_few_requests_may_be_pipelined_and_not_thousands(client):
+async def test_sixteen_requests_may_be_pipelined_and_no_more(client):
     async with connected(client) as (reader, writer):
-        writer.write(HEALTH * 3)
-        for _ in range(3):
-            await reader.readuntil(b'"ok"')
-        writer.write(HEALTH * 2000)
-        assert (await all_of(reader)).count(b'"ok"') <= 16
+        writer.write(HEALTH * 16)
+        for _ in range(16):
+            await asyncio.wait_for(reader.readuntil(b'"ok"}'), 20)
+        writer.write(HEALTH * 17)
+        assert await all_of(reader) == b""  # the connection is closed, since a refusal would pass for the first answer
+
+
+OFFER = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABk\r\n"
+OFFERING = REQUEST.replace(b"content-length", OFFER + b"content-length")
+CHUNKED = b"POST /chat/completions HTTP/1.1\r\n%stransfer-encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [
+        [OFFERING],
+        [OFFERING[:40], OFFERING[40:]],
+        [OFFERING[:78], OFFERING[78:-9], OFFERING[-9:]],
+        [HEALTH + OFFERING],
+        [CHUNKED % (OFFER, len(BODY), BODY)],
+        [OFFERING.replace(b"Upgrade, ", b"close, Upgrade, ")],
+        [OFFERING.replace(b"h2c", b"TLS/1.2")],
+    ],
+    ids=["whole", "split", "split in the offer", "pipelined", "chunked", "closing", "of TLS"],
+)
+async def test_an_offer_of_another_protocol_is_declined_and_the_body_is_kept(client, reads):
+    async with connected(client) as (reader, writer):
+        for data in reads:
+            writer.write(data)
+            await asyncio.sleep(0.01)
+        assert b"Hell" in await asyncio.wait_for(reader.readuntil(b"[DONE]"), 20)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limit")

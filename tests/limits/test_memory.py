@@ -89,6 +89,21 @@ async def test_a_small_body_counts_for_what_it_becomes(start, options):
     assert reply.status_code == 413 and "in_flight_mb" in reply.text
 
 
+@pytest.mark.parametrize("way", ["previous_response_id", "item_reference", "input_items"])
+async def test_stored_items_count_for_the_request_that_reads_them(start, way):
+    stored = await (await start()).responses.create(
+        model="m", input=[{"id": "msg_1", "role": "user", "content": "x" * MB}]
+    )
+    client = await start({"limits": {"in_flight_mb": 1}})
+    if way == "input_items":
+        reply = await call(client, "GET", f"/v1/responses/{stored.id}/input_items")
+    elif way == "item_reference":
+        reply = await call(client, "POST", "/v1/responses/input_tokens", json={"input": [{"id": "msg_1"}]})
+    else:
+        reply = await call(client, "POST", "/v1/responses/input_tokens", json={"previous_response_id": stored.id})
+    assert reply.status_code == 413 and "in_flight_mb" in reply.text
+
+
 async def test_many_choices_of_a_long_prompt_are_refused(client, engine):
     reply = await call(client, "POST", CHAT, json=BODIES[CHAT]("x" * MB) | {"n": 128})
     assert (reply.status_code, reply.json()["error"]["param"], engine.prompts) == (400, "n", [])

@@ -1,9 +1,11 @@
+import asyncio
 import json
+import logging
 
 import pytest
 
 from tests.support.samples import HELLO, WEATHER, hermes
-from tests.support.servers import call, eventually
+from tests.support.servers import call, connected, eventually
 
 FUNCTION = WEATHER["function"]
 BODIES = {
@@ -20,6 +22,30 @@ async def test_it_streams_the_prompt_the_raw_text_and_the_events(client, engine)
     assert events[0]["text"] == engine.prompts[0]
     assert "".join(event["text"] for event in events if event["type"] == "Raw") == text
     assert {"Reasoning", "Text", "CallStart", "CallEnd", "Finish", "Usage"} <= {event["type"] for event in events}
+
+
+async def test_a_failure_is_an_event_and_the_report_still_comes(client, engine):
+    engine.writes("Half", drop=True, gap=0.005)
+    reply = await call(client, "POST", "/inspect", json={"messages": HELLO})
+    *_, error, report = [json.loads(line[6:]) for line in reply.text.split("\n") if line]
+    assert (error["type"], report["type"], report["raw"]) == ("Error", "Report", "Half")
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llamacpp"])
+async def test_a_quiet_stream_has_heartbeats_and_leaving_it_frees_the_engine(start, engine, caplog):
+    caplog.set_level(logging.INFO, "thinkgate")
+    script = engine.writes("a", hang=True)
+    body = json.dumps({"messages": HELLO}).encode()
+    async with connected(await start({"heartbeat": 0.02})) as (reader, writer):
+        writer.write(b"POST /inspect HTTP/1.1\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+        await script.started.wait()
+        await asyncio.wait_for(reader.readuntil(b'"Heartbeat"'), 20)
+    await asyncio.wait_for(script.hung_up.wait(), 20)
+
+    async def is_logged_as_left():
+        return '"status":499' in caplog.text
+
+    await eventually(is_logged_as_left)
 
 
 async def test_it_can_be_turned_off(start):

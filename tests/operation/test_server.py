@@ -122,11 +122,21 @@ async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grac
         assert await asyncio.to_thread(server.wait, 20) == 0
 
 
-async def test_an_offer_of_http2_is_ignored_and_the_body_is_kept(engine):
-    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
-    async with serving("--upstream", engine.url, "--template", CHATML) as (_, client):
-        reply = await client.chat.completions.create(model="m", messages=HELLO, extra_headers=offer)
-    assert reply.choices[0].message.content == "Hello."
+@pytest.mark.parametrize("path", ["/v1/responses/resp_1", "/responses/resp_1"])
+async def test_a_route_has_one_name_in_the_metrics_and_lists_all_its_methods(client, path):
+    refusal = await call(client, "PUT", path)
+    assert (refusal.status_code, refusal.headers["allow"]) == (405, "DELETE, GET, HEAD")
+    assert refusal.json()["error"]["message"] == f"Method Not Allowed: PUT {path}"
+    assert (await call(client, "HEAD", path)).status_code == 404
+    assert await metric(client, "requests_total", route="/v1/responses/{response_id}") == 2
+
+
+async def test_a_fault_in_the_gateway_is_a_500_in_the_shape_of_its_api(client, monkeypatch, caplog):
+    monkeypatch.setattr("thinkgate.server.generate.decode_body", lambda *_: 1 / 0)
+    reply = await call(client, "POST", "/v1/messages", json={"messages": HELLO})
+    assert (reply.status_code, reply.json()["error"]["type"]) == (500, "api_error")
+    assert reply.headers["request-id"] in reply.json()["error"]["message"]
+    assert [record.name for record in caplog.records if record.exc_info] == ["thinkgate"]
 
 
 async def test_an_engine_of_every_model_that_is_down_hides_no_named_model_and_is_not_ready(engine):

@@ -220,6 +220,24 @@ async def test_a_store_that_is_blocked_delays_no_reply(start, tmp_path):
     await listed(client, 3)
 
 
+async def test_traces_that_wait_for_a_slow_store_are_bounded(start, monkeypatch, caplog):
+    may_write, save = asyncio.Event(), TraceStore.save
+
+    async def save_later(*given):
+        await may_write.wait()
+        await save(*given)
+
+    monkeypatch.setattr(TraceStore, "save", save_later)
+    monkeypatch.setattr("thinkgate.server.tracing._MOST_WAITING", 120_000)  # room for two short requests
+    client = await start({"traces": "all"})
+    replies = [await client.responses.create(model="m", input="Hi") for _ in range(4)]
+    may_write.set()
+    await listed(client, 2)
+    replies.append(await client.responses.create(model="m", input="Hi"))
+    assert [trace["reply_id"] for trace in await listed(client, 3)] == [replies[at].id for at in (4, 1, 0)]
+    assert "cannot keep up" in caplog.text
+
+
 async def test_a_store_that_is_down_fails_no_request_and_is_logged(start, redis_server, caplog):
     client = await start({"traces": "all", "store": redis_server.url})
     redis_server.stop()
