@@ -54,7 +54,7 @@ def schemas_in_this_process(request, monkeypatch):
 
     async def run_here(_, work, seconds, **options):
         result = pickle.loads(pickle.dumps(work))()
-        return pickle.loads(pickle.dumps((result,)))
+        return pickle.loads(pickle.dumps(result))
 
     if not (EXHAUSTIVE or request.path.parent.name in ("limits", "live")):
         monkeypatch.setattr(to_process, "run_sync", run_here)

@@ -1,4 +1,7 @@
-"""What the pipeline and an engine say to each other: an engine request goes in, and deltas come out."""
+"""What the pipeline and an engine say to each other: an engine request goes in, and deltas come out.
+
+These types are the same for every kind of engine. An engine's own routes, fields and frames stay in `engines/`.
+"""
 
 from typing import Literal
 
@@ -28,7 +31,7 @@ class EngineRequest(Struct, frozen=True):
     max_tokens: int | None = None  # None is the rest of the context
     constraint: Constraint | None = None
     logprobs: int | None = None  # how many alternatives to give for each token
-    own_fields: Json = {}  # the client's, in the engine's own words
+    own_fields: Json = {}  # fields of the client's request that belong to this kind of engine
     generated: int = 0  # tokens of the reply that earlier engine requests wrote
     markers: tuple[str, ...] = ()  # these must come back as text, even if they are special tokens
     running_counts: bool = False  # every delta should have counts, and not only the last

@@ -1,4 +1,8 @@
-"""What ties an engine's requests to the client's request that caused them, in logs, traces and caches."""
+"""Who a request is from, and how that follows it to the store and to the engine.
+
+An owner's id is stored with its responses and traces, so the way in which it is derived must never change. What an
+engine is told of the client's request is kept in context variables, so that no layer in between has to pass it on.
+"""
 
 import hashlib
 import itertools
@@ -9,11 +13,19 @@ from contextvars import ContextVar
 
 from msgspec import Struct
 
-# Whom stored responses and traces belong to.
+_TRACEPARENT = re.compile(rb"[\da-f]{2}-[\da-f]{32}-[\da-f]{16}-[\da-f]{2}(-[!-~]{0,200})?")
+
+# The running request's id, and its `traceparent` header if it has a valid one.
+_current: ContextVar[tuple[bytes, bytes] | None] = ContextVar("request", default=None)
+_cache_scope: ContextVar[str] = ContextVar("cache_scope", default="")
+_suffixes = itertools.count(secrets.randbits(24))  # Each process starts at another number.
 
 
 class Owner(Struct, frozen=True):
-    """A key's name, or else a key that has none. With no keys at all, everyone is the one whose id is empty."""
+    """Whom stored responses and traces belong to: a key's name, or else a key that has none.
+
+    With no keys at all, everyone is the one owner whose id is empty.
+    """
 
     id: str = ""
     name: str = ""
@@ -21,6 +33,7 @@ class Owner(Struct, frozen=True):
 
 
 def id_of_key(key: bytes) -> str:
+    """The id of the owner that a key with no name is. The key cannot be read from it."""
     return hashlib.sha256(key).hexdigest()[:32]
 
 
@@ -28,15 +41,11 @@ def named_owner(name: str, key_ids: Iterable[str]) -> Owner:
     return Owner(f"name-{id_of_key(name.encode())}", name, tuple(key_ids))
 
 
-_TRACEPARENT = re.compile(rb"[\da-f]{2}-[\da-f]{32}-[\da-f]{16}-[\da-f]{2}(-[!-~]{0,200})?")
-_current: ContextVar[tuple[bytes, bytes] | None] = ContextVar("request", default=None)
-_cache_scope: ContextVar[str] = ContextVar("cache_scope", default="")
-_numbers = itertools.count(secrets.randbits(24))
-
-
 def enter_request(request_id: str, traceparent: bytes, cache_scope: str = "") -> None:
     """Marks all that this task asks of an engine from now on. A `traceparent` that is not valid is dropped."""
-    _current.set((request_id.encode(), traceparent if traceparent and _TRACEPARENT.fullmatch(traceparent) else b""))
+    if traceparent and not _TRACEPARENT.fullmatch(traceparent):
+        traceparent = b""
+    _current.set((request_id.encode(), traceparent))
     _cache_scope.set(cache_scope)
 
 
@@ -51,7 +60,11 @@ def cache_scope() -> str:
 
 def engine_headers() -> list[tuple[bytes, bytes]]:
     """The headers for one engine request. Its id gets a suffix, since vLLM refuses an id that is in use."""
-    if (current := _current.get()) is None:
+    current = _current.get()
+    if current is None:
         return []
-    own_id = b"x-request-id", b"%s-%x" % (current[0], next(_numbers))
-    return [own_id, (b"traceparent", current[1])] if current[1] else [own_id]
+    request_id, traceparent = current
+    headers = [(b"x-request-id", b"%s-%x" % (request_id, next(_suffixes)))]
+    if traceparent:
+        headers.append((b"traceparent", traceparent))
+    return headers

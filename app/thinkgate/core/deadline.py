@@ -1,4 +1,8 @@
-"""Limits the CPU time of work that a client can make long, such as rendering. That work calls `check_time` often."""
+"""Limits the CPU time of work that a client can make long, such as rendering.
+
+Nothing can interrupt a thread, so such work has to call `check_time` often. Outside `within`, that call does nothing.
+This module stands apart from `limits.py` so that pure code can call it without importing asyncio.
+"""
 
 import math
 import threading
@@ -17,7 +21,8 @@ class _Deadline(threading.local):
     """One thread's deadline."""
 
     cpu_time = math.inf
-    not_before = math.inf  # on the wall clock, which is five times cheaper to read
+    # The earliest moment at which that CPU time can be reached, by the wall clock, which is five times cheaper to read.
+    not_before = math.inf
 
 
 _deadline = _Deadline()
@@ -25,7 +30,8 @@ _deadline = _Deadline()
 
 def within(seconds: float, work: Callable[[], T]) -> T:
     """Gives the work's result, or raises OutOfTime."""
-    _deadline.cpu_time, _deadline.not_before = thread_time() + seconds, monotonic() + seconds
+    _deadline.cpu_time = thread_time() + seconds
+    _deadline.not_before = monotonic() + seconds
     try:
         return work()
     finally:
@@ -33,7 +39,9 @@ def within(seconds: float, work: Callable[[], T]) -> T:
 
 
 def check_time() -> None:
+    """Raises OutOfTime if this thread's work has used up its time."""
     if monotonic() > _deadline.not_before:
-        if (left := _deadline.cpu_time - thread_time()) <= 0:
+        left = _deadline.cpu_time - thread_time()
+        if left <= 0:
             raise OutOfTime
         _deadline.not_before = monotonic() + left

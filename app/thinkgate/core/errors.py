@@ -1,4 +1,7 @@
-"""The two kinds of failure: one that a client is told about, and one that the operator has to mend."""
+"""The two kinds of failure: one that a client is told about, and one that the operator has to mend.
+
+Any other exception is a bug in the gateway. Its message may hold a client's text, so it is neither sent nor logged.
+"""
 
 OVERFLOW = "context_length_exceeded"
 BAD_OUTPUT = "invalid_model_output"
@@ -13,16 +16,20 @@ class ApiError(Exception):
 
     def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.code, self.param = status, message, code, param
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param
         self.headers: dict[str, str] = {}
 
 
 class PromptTooLong(ApiError):
-    """An overflow whose two figures are known."""
+    """A prompt that does not fit the context, where both its length and the context's are known."""
 
     def __init__(self, cause: ApiError, tokens: int, maximum: int) -> None:
         super().__init__(cause.status, cause.message, code=cause.code, param=cause.param)
-        self.tokens, self.maximum = tokens, maximum
+        self.tokens = tokens
+        self.maximum = maximum
 
 
 class AnswerOffSchema(ApiError):
@@ -38,6 +45,7 @@ def bad_request(message: str, param: str | None = None) -> ApiError:
 
 
 def too_costly(message: str) -> ApiError:
+    """A request that is valid, but would take more time or memory than one may have."""
     return ApiError(400, message, code="request_too_complex")
 
 
@@ -46,8 +54,9 @@ def unsupported(param: str, why: str) -> ApiError:
 
 
 def bad_output(message: str) -> ApiError:
+    """A reply that does not hold what its request demands."""
     error = ApiError(502, message, code=BAD_OUTPUT)
-    error.headers["x-should-retry"] = "false"  # the SDKs would ask again, and pay for each reply
+    error.headers["x-should-retry"] = "false"  # The SDKs would ask again, and pay for each reply.
     return error
 
 

@@ -1,4 +1,8 @@
-"""What the pipeline gives a dialect to encode: the parser's events, and a few of its own."""
+"""What the pipeline gives a dialect to encode: the parser's events, and a few of its own.
+
+A dialect gets one Preparation, then batches of events, and then the Usage. Each choice's last event is its Finish.
+A reply that is not streamed is these same events, folded.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -41,6 +45,7 @@ Batch = tuple[int, list[Event]]  # a choice's index, and what one read from the 
 
 
 def message_of(events: list[Event]) -> Message:
+    """One choice's events, folded into a whole message."""
     return fold(event for event in events if not isinstance(event, Logprobs | Raw | Finish))
 
 
@@ -58,6 +63,7 @@ class Preparation(Struct, frozen=True):
     report: Callable[[], Awaitable[Report]] | None = None  # if the request is recorded, all that happened in it
 
     def facts(self) -> Json:
+        """What a trace and the inspector show of it."""
         return {"engine": self.engine, "format": self.format, "thinking": self.thinking}
 
 

@@ -1,4 +1,7 @@
-"""JSON that the gateway passes on without giving it a type, such as a client's schemas, and the limits on it."""
+"""JSON that the gateway passes on without giving it a type, such as a client's schemas, and the limits on it.
+
+Both checks may meet a body of many megabytes, so neither has a loop in Python that runs for each value or byte.
+"""
 
 import gc
 from typing import Any
@@ -6,29 +9,39 @@ from typing import Any
 from .errors import too_costly
 
 Json = dict[str, Any]
-MAX_NESTING = 100  # templates and schema checks recurse over a client's JSON
-MAX_VALUES = 500_000  # no other thread runs while they are decoded, and each takes up to 30 times its text
-_WINDOW = 2**20
+MAX_NESTING = 100  # Templates and schema checks recurse over a client's JSON.
+MAX_VALUES = 500_000  # No other thread runs while they are decoded, and each takes up to 30 times its text.
+_WINDOW = 2**20  # bytes that are searched at a time
 
 
 def count_values(document: Json) -> int | None:
     """How many values a document holds, or None if it is nested too deep."""
-    level, count = gc.get_referents(document), 0  # the members of lists and dicts, found with no loop in Python
+    level = gc.get_referents(document)  # This gives the members of lists and dicts.
+    count = 0
     for _ in range(MAX_NESTING):
         count += len(level)
-        if not (level := gc.get_referents(*level)):
+        level = gc.get_referents(*level)
+        if not level:
             return count
     return None
 
 
 def check_size(data: bytes, what: str, marks: tuple[bytes, ...] = (b",", b"[", b"{")) -> None:
     """Refuses JSON text with too many values, before it is decoded. It counts the `marks` outside its strings."""
-    if len(data) <= _WINDOW or sum(map(data.count, marks)) <= MAX_VALUES:
+    if len(data) <= _WINDOW or _count_marks(data, marks) <= MAX_VALUES:
         return
-    data, count, in_string = data.replace(b"\\\\", b"").replace(b'\\"', b""), 0, False
+    # With no escaped backslash or quote left, every quote begins or ends a string.
+    data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    count = 0
+    quotes = 0  # before this window
     for start in range(0, len(data), _WINDOW):
         pieces = data[start : start + _WINDOW].split(b'"')
-        count += sum(map(b"".join(pieces[in_string::2]).count, marks))
-        in_string ^= len(pieces) % 2 == 0
+        outside_strings = b"".join(pieces[quotes % 2 :: 2])
+        count += _count_marks(outside_strings, marks)
+        quotes += len(pieces) - 1
         if count > MAX_VALUES:
             raise too_costly(f"{what} may hold at most {MAX_VALUES:,} JSON values.")
+
+
+def _count_marks(data: bytes, marks: tuple[bytes, ...]) -> int:
+    return sum(data.count(mark) for mark in marks)

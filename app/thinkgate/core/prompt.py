@@ -1,4 +1,8 @@
-"""A prompt: what an engine is asked to continue, in segments that say who wrote each part."""
+"""A prompt, which is what an engine is asked to continue, and the chat template that one is rendered from.
+
+A prompt is made of segments that say who wrote each part. Those of the template come first, and the reply so far
+follows them. A prompt is never changed: a later phase gets a new one.
+"""
 
 import re
 from collections.abc import Mapping
@@ -9,6 +13,8 @@ from msgspec import Struct, structs
 from .request import Image, Sampling
 
 _MOST_TOKENS_OF_AN_IMAGE = 2**15
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?|\w[\w.-]*)(@\S+)?")
+_TEMPLATE_SUFFIXES = (".jinja", ".json", ".gguf")
 
 
 class Rendered(Struct, frozen=True):
@@ -52,12 +58,18 @@ class Prompt(Struct, frozen=True):
 
     @property
     def reply(self) -> str:
+        """What the prompt has of the reply."""
         return "".join([segment.text for segment in self.segments if not isinstance(segment, Rendered)])
 
     @property
     def size(self) -> int:
         """About how many bytes it takes to send."""
-        return sum([len(segment.text) for segment in self.segments] + [len(image.base64) for image in self.images])
+        size = 0
+        for segment in self.segments:
+            size += len(segment.text)
+        for image in self.images:
+            size += len(image.base64)
+        return size
 
     @property
     def most_tokens(self) -> int:
@@ -65,7 +77,9 @@ class Prompt(Struct, frozen=True):
         return len(self.text.encode()) + _MOST_TOKENS_OF_AN_IMAGE * len(self.images)
 
     def extended(self, segment: Segment) -> "Prompt":
-        return structs.replace(self, segments=(*self.segments, segment)) if segment.text else self
+        if not segment.text:
+            return self
+        return structs.replace(self, segments=(*self.segments, segment))
 
     def without_tail(self, length: int) -> "Prompt":
         """The prompt without its last `length` characters."""
@@ -78,14 +92,12 @@ class Prompt(Struct, frozen=True):
         return structs.replace(self, segments=tuple(segments))
 
 
-# A chat template as it is shipped. Files, the Hugging Face hub and some engines can each supply one.
-
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?|\w[\w.-]*)(@\S+)?")
-
-
 @dataclass(frozen=True, slots=True)
 class TemplateSource:
-    """A template's text, and the facts about its model that came with it."""
+    """A template's text, and the facts about its model that came with it.
+
+    A file, the Hugging Face hub and some engines can each supply one.
+    """
 
     origin: str
     text: str
@@ -98,4 +110,6 @@ class TemplateSource:
 
 def is_hub_id(reference: str) -> bool:
     """Whether a reference that is no file or folder can name a repository, as `owner/name:quantization@revision`."""
-    return bool(_HUB_ID.fullmatch(reference)) and not reference.lower().endswith((".jinja", ".json", ".gguf"))
+    if reference.lower().endswith(_TEMPLATE_SUFFIXES):
+        return False
+    return _HUB_ID.fullmatch(reference) is not None

@@ -1,4 +1,7 @@
-"""The one request that every dialect decodes to. Nothing after this point knows which API the client used."""
+"""The one request that every dialect decodes to. Nothing after this point knows which API the client used.
+
+A request and its parts are frozen, so offloaded work can read them from any thread, and can be run again.
+"""
 
 import re
 import secrets
@@ -12,11 +15,23 @@ from thinkgate_parsers import ToolCall
 
 from .json import Json
 
-# Sampling settings, which a request, the configuration and a model's own files may each give.
+Role = Literal["system", "user", "assistant", "tool"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+# This holds an image's place in a text. Letters and digits pass through any template unchanged, and a client cannot
+# guess these.
+IMAGE_MARK = f"zqimage{secrets.token_hex(8)}z"
+NUMBERED_MARK = re.compile(f"{IMAGE_MARK}([0-9]+)z")
+
+
+# Sampling.
 
 
 class Sampling(Struct, frozen=True):
-    """How to pick each token. A setting that is None is left to the engine."""
+    """How to pick each token. A setting that is None is left to the engine.
+
+    A request, the configuration and a model's own files may each give some.
+    """
 
     temperature: float | None = None
     top_p: float | None = None
@@ -33,7 +48,10 @@ class Sampling(Struct, frozen=True):
         return {name: value for name, value in structs.asdict(self).items() if value is not None}
 
     def over(self, defaults: "Sampling") -> "Sampling":
-        return self if defaults == _UNSET else structs.replace(defaults, **self.given())
+        """These settings, with the defaults for those that are None."""
+        if defaults == _UNSET:
+            return self
+        return structs.replace(defaults, **self.given())
 
 
 _UNSET = Sampling()
@@ -52,10 +70,11 @@ class SamplingFields(BaseModel):
 
     def as_sampling(self) -> Sampling:
         """Also takes `seed` and `logit_bias` from a subclass that has them."""
-        return Sampling(*map(vars(self).get, Sampling.__struct_fields__))
+        fields = vars(self)
+        return Sampling(*map(fields.get, Sampling.__struct_fields__))
 
 
-# What an engine can be told to hold its output to. Each engine lists the kinds that it takes, and spells them.
+# Constraints: what an engine can hold its output to. Each engine lists the kinds that it takes, and spells them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,11 +106,7 @@ class Regex:
 Constraint = JsonSchema | Grammar | Regex
 
 
-# An image that has been checked, and the mark that holds its place in a text.
-
-# Letters and digits pass through any template unchanged, and a client cannot guess these.
-IMAGE_MARK = f"zqimage{secrets.token_hex(8)}z"
-NUMBERED_MARK = re.compile(f"{IMAGE_MARK}([0-9]+)z")
+# The conversation.
 
 
 class Image(Struct, frozen=True):
@@ -108,10 +123,6 @@ class Image(Struct, frozen=True):
 def numbered_mark(number: int) -> str:
     """Stands for one of a request's images, whose order may change while the conversation is adapted."""
     return f"{IMAGE_MARK}{number}z"
-
-
-Role = Literal["system", "user", "assistant", "tool"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class TextPart(Struct, frozen=True):
@@ -140,6 +151,9 @@ class Turn(Struct, frozen=True):
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool result answers
     name: str = ""
+
+
+# What a client asks of the reply.
 
 
 class Tool(Struct, frozen=True):
@@ -226,4 +240,6 @@ class Request(Struct, frozen=True):
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
         allowed = self.tool_choice.allowed
-        return self.tools if allowed is None else tuple(tool for tool in self.tools if tool.name in allowed)
+        if allowed is None:
+            return self.tools
+        return tuple(tool for tool in self.tools if tool.name in allowed)
