@@ -97,6 +97,14 @@ def test_a_named_call_is_opened_and_its_grammar_covers_the_closer():
     assert after(NAMED, calls, PhaseEnd.FINISHED, CLOSED) is None
 
 
+@pytest.mark.parametrize("parallel", [True, False])
+def test_the_grammar_allows_a_second_call_only_if_the_client_does(parallel):
+    accepts = Gbnf(first(replace(NAMED, parallel_calls=parallel), CLOSED).constraint.write()).accepts
+    one = ' {"city": "Oslo", "days": 2}}\n</tool_call>'
+    assert accepts(one)
+    assert accepts(f'{one}\n<tool_call>\n{{"name": "weather", "arguments":{one}') == parallel
+
+
 @pytest.mark.parametrize(
     ("goal", "is_watched"),
     [
@@ -137,7 +145,7 @@ def test_a_call_is_closed_only_right_after_whole_json(written):
     assert after(NAMED, Phase(Purpose.CALL_JSON), PhaseEnd.FINISHED, CALLING, written) is None
 
 
-@pytest.mark.parametrize("end", [PhaseEnd.FINISHED, PhaseEnd.RAMBLED])
+@pytest.mark.parametrize("end", [PhaseEnd.FINISHED, PhaseEnd.PREAMBLE_TOO_LONG])
 def test_prose_is_given_its_chance_to_lead_to_a_call_and_is_otherwise_replaced(end):
     goal = replace(JSON, tools=TOOLS)
     assert after(goal, THINK, Point.ANSWER, CLOSED, discarded='{"').purpose is Purpose.ANSWER

@@ -63,7 +63,8 @@ from ..core.json import Json
 from ..core.prompt import Generated, Prompt
 from ..core.request import Constraint, Grammar, JsonSchema, Tool
 
-# What the planner is told, and what it answers: a request's goal, a phase, and how a phase ended.
+_CALL_POINTS = (Point.CALL, Point.ARGUMENTS)
+_STARTS_OF_JSON = ("{", "[", "`")  # The last opens a code fence.
 
 
 class Goal(Struct, frozen=True, dict=True):
@@ -90,26 +91,34 @@ class Goal(Struct, frozen=True, dict=True):
 
     @property
     def can_constrain_calls(self) -> bool:
-        return Grammar in self.constraints or (JsonSchema in self.constraints and self.format.writes_json)
+        if Grammar in self.constraints:
+            return True
+        return JsonSchema in self.constraints and self.format.writes_json
 
     @cached_property
     def call_points(self) -> tuple[Point, ...]:
-        """Where to take over a call that the model begins by itself. None, unless a tool is strict."""
+        """Where to take over a call that the model begins by itself. There are none unless a tool is strict."""
         if not (self.can_constrain_calls and any(map(self.is_strict, self.tools))):
             return ()
         if Grammar in self.constraints:
-            return Point.CALL, Point.ARGUMENTS
-        if has_envelope(self.format):  # a schema binds the whole envelope, so it needs an opener to start from
-            return () if self.format.unmarked else (Point.CALL,)
-        return (Point.ARGUMENTS,)
+            return _CALL_POINTS
+        if not has_envelope(self.format):
+            return (Point.ARGUMENTS,)
+        if self.format.unmarked:
+            return ()  # A schema binds the whole envelope, so it needs an opener to start from.
+        return (Point.CALL,)
 
     @property
     def constrains_calls(self) -> bool:
-        return self.can_constrain_calls if self.must_call else bool(self.call_points)
+        if self.must_call:
+            return self.can_constrain_calls
+        return bool(self.call_points)
 
     @property
     def constrains_answer(self) -> bool:
-        return bool(self.answer_grammar) or (self.answer_schema is not None and JsonSchema in self.constraints)
+        if self.answer_grammar:
+            return True
+        return self.answer_schema is not None and JsonSchema in self.constraints
 
     @property
     def may_stop(self) -> bool:
@@ -146,12 +155,17 @@ class Phase(Struct, frozen=True):
     purpose: Purpose
     prefill: str = ""
     constraint: Constraint | UnwrittenGrammar | None = None
-    until: tuple[Point, ...] = ()
+    until: tuple[Point, ...] = ()  # the points at which the parser is to pause
     generates: bool = True  # otherwise the prefill is all there is
     rewinds: bool = False  # what the last phase wrote is thrown away first
     budget: int | None = None  # for all of the reply's reasoning, not only this phase's
     breaks: tuple[str, ...] = ()  # strings near which it is likely to be interrupted
     follows_budget: bool = False  # its prefill closes reasoning that had spent the budget
+
+    @property
+    def may_be_interrupted(self) -> bool:
+        """Whether a pause or the budget may end it, so that another phase has to go on from its text."""
+        return bool(self.until) or self.budget is not None
 
 
 class PhaseEnd(Enum):
@@ -160,10 +174,14 @@ class PhaseEnd(Enum):
     FINISHED = auto()  # the model ended its turn, or completed its constraint
     TRUNCATED = auto()  # the token limit or the context ran out
     PAUSED = auto()  # the parser reached one of the phase's points
-    BUDGET_SPENT = auto()
+    BUDGET_SPENT = auto()  # the reasoning has used all its tokens
     STOPPED = auto()  # a stop string came, or the one call that is allowed is over
-    RAMBLED = auto()  # a preamble grew too long to be one
+    PREAMBLE_TOO_LONG = auto()  # so no call is likely to follow it
     BROKEN_OFF = auto()  # the engine ended the stream at a break, and none of the above applied there
+
+
+# The ends that the gateway brings about, as opposed to the engine.
+INTERRUPTIONS = (PhaseEnd.PAUSED, PhaseEnd.BUDGET_SPENT, PhaseEnd.STOPPED, PhaseEnd.PREAMBLE_TOO_LONG)
 
 
 class Outcome(Struct, frozen=True):
@@ -176,26 +194,31 @@ class Outcome(Struct, frozen=True):
     discarded: str = ""  # what the model had written beyond that point
 
 
-_CALL_POINTS = (Point.CALL, Point.ARGUMENTS)
-_STARTS_OF_JSON = ("{", "[", "`")  # the last opens a code fence
-
-
 def first_phase(goal: Goal, progress: Progress, prompt: Prompt) -> Phase:
+    """The phase with which a reply begins. `progress` is the parser's, once it has read the prompt."""
     is_open = progress.thinking is Thinking.OPEN
     may_think = is_open or (progress.thinking is Thinking.UNDECIDED and goal.expects_thought)
     if goal.must_call:
-        phase = Phase(Purpose.THINK, until=(Point.REPLY,)) if may_think else _force_call(goal, progress, prompt.text)
+        if may_think:
+            phase = Phase(Purpose.THINK, until=(Point.REPLY,))
+        else:
+            phase = _force_call(goal, progress, prompt.text)
     elif goal.constrains_answer:
-        thinking = Phase(Purpose.THINK, until=(Point.ANSWER, *goal.call_points))
-        phase = thinking if may_think or goal.tools else _answer(goal)
+        if may_think or goal.tools:
+            phase = Phase(Purpose.THINK, until=(Point.ANSWER, *goal.call_points))
+        else:
+            phase = _answer(goal)
     else:
         phase = _free(goal)
-    phase = _with_breaks(goal, _with_budget(goal, phase))
-    return _close_reasoning(goal, phase, progress, prompt.text) if is_open and goal.thinking_budget == 0 else phase
+    phase = _with_budget(goal, phase)
+    phase = _with_breaks(goal, phase)
+    if is_open and goal.thinking_budget == 0:
+        return _close_reasoning(goal, phase, progress, prompt.text)
+    return phase
 
 
 def next_phase(goal: Goal, last: Phase, outcome: Outcome) -> Phase | None:
-    """None when the reply is over."""
+    """The phase that follows the last one, or None when the reply is over."""
     if outcome.end in (PhaseEnd.TRUNCATED, PhaseEnd.STOPPED):
         return None
     if outcome.end is PhaseEnd.BROKEN_OFF:
@@ -203,33 +226,44 @@ def next_phase(goal: Goal, last: Phase, outcome: Outcome) -> Phase | None:
     if outcome.end is PhaseEnd.BUDGET_SPENT:
         return _close_reasoning(goal, last, outcome.progress, outcome.prompt.text)
     following = _successor(goal, last.purpose, outcome)
-    return following and _with_budget(goal, following)
+    if following is None:
+        return None
+    return _with_budget(goal, following)
 
 
 def _successor(goal: Goal, done: Purpose, outcome: Outcome) -> Phase | None:
-    progress = outcome.progress
+    """What follows a phase that has served its purpose."""
     if outcome.point in _CALL_POINTS:
         return _take_over_call(goal, outcome)
     match done:
-        case Purpose.THINK if goal.must_call:
-            # A model may end its turn with a call inside its reasoning. That is the call.
-            return None if progress.calling else _force_call(goal, progress, outcome.prompt.text)
-        case Purpose.THINK if outcome.point is Point.ANSWER:
-            # With channels the pause comes right after a header, and so shows nothing of the text.
-            is_prose = goal.tools and not outcome.discarded.lstrip().startswith(_STARTS_OF_JSON)
-            return Phase(Purpose.PREAMBLE, until=_CALL_POINTS) if is_prose else _answer(goal)
-        case Purpose.THINK if not progress.has_reply:  # it ended its turn with nothing but reasoning
-            text = outcome.prompt.text
-            closer = _closer(goal, progress, text)
-            return _answer(goal, closer + start_of_answer(goal.format, text + closer))
-        case Purpose.PREAMBLE:
+        case Purpose.THINK:
+            return _after_reasoning(goal, outcome)
+        case Purpose.PREAMBLE:  # No call followed it.
             return replace(_answer(goal), rewinds=True)
         case Purpose.CALL_JSON:
-            # The constraint ends the text with the JSON. If the engine dropped it, the model has closed the call.
-            written = outcome.prompt.segments[-1]
-            if isinstance(written, Generated) and is_json(written.text):
-                return replace(_free(goal, end_of_call(goal.format, progress.calling)), generates=goal.parallel_calls)
+            return _close_call(goal, outcome)
     return None
+
+
+def _after_reasoning(goal: Goal, outcome: Outcome) -> Phase | None:
+    progress = outcome.progress
+    if goal.must_call:
+        if progress.calling:
+            return None  # A model may end its turn with a call inside its reasoning. That is the call.
+        return _force_call(goal, progress, outcome.prompt.text)
+    if outcome.point is Point.ANSWER:
+        # With channels the pause comes right after a header, and so shows nothing of the text.
+        begins_as_json = outcome.discarded.lstrip().startswith(_STARTS_OF_JSON)
+        if goal.tools and not begins_as_json:
+            return Phase(Purpose.PREAMBLE, until=_CALL_POINTS)
+        return _answer(goal)
+    if progress.has_reply:
+        return None
+    # The model ended its turn with nothing but reasoning.
+    text = outcome.prompt.text
+    prefill = _reasoning_closer(goal, progress, text)
+    prefill += start_of_answer(goal.format, text + prefill)
+    return _answer(goal, prefill)
 
 
 def _free(goal: Goal, prefill: str = "") -> Phase:
@@ -237,56 +271,82 @@ def _free(goal: Goal, prefill: str = "") -> Phase:
 
 
 def _answer(goal: Goal, prefill: str = "") -> Phase:
-    return Phase(Purpose.ANSWER, prefill, goal.answer_grammar or JsonSchema(goal.escape(goal.answer_schema or {})))
+    if goal.answer_grammar:
+        return Phase(Purpose.ANSWER, prefill, goal.answer_grammar)
+    schema = goal.escape(goal.answer_schema or {})
+    return Phase(Purpose.ANSWER, prefill, JsonSchema(schema))
 
 
 def _force_call(goal: Goal, progress: Progress, text: str) -> Phase:
     """Opens a call for the model. Its name is written too if there is only one, unless a schema has to hold that."""
-    holds_name = goal.can_constrain_calls and Grammar not in goal.constraints and has_envelope(goal.format)
-    name = goal.tools[0].name if len(goal.tools) == 1 and not holds_name else ""
-    prefill = _closer(goal, progress, text)
+    uses_schema = goal.can_constrain_calls and Grammar not in goal.constraints
+    schema_holds_name = uses_schema and has_envelope(goal.format)
+    name = ""
+    if len(goal.tools) == 1 and not schema_holds_name:
+        name = goal.tools[0].name
+    prefill = _reasoning_closer(goal, progress, text)
     prefill += start_of_call(goal.format, text + prefill, name or None, goal.first_call_index)
     if not goal.can_constrain_calls:
         return Phase(Purpose.FREE, prefill)
-    return _constrain_call(goal, Place.NAMED if name else Place.BEFORE_NAME, name, prefill)
+    if name:
+        return _constrain_call(goal, Place.NAMED, name, prefill)
+    return _constrain_call(goal, Place.BEFORE_NAME, "", prefill)
 
 
 def _take_over_call(goal: Goal, outcome: Outcome) -> Phase:
     """Goes on with a call that the model has begun: under a constraint, if one applies to it."""
-    name = outcome.progress.calling if outcome.point is Point.ARGUMENTS else ""
-    is_wanted = goal.must_call or outcome.point in goal.call_points
-    if not is_wanted or (name and name not in (tool.name for tool in goal.tools)):
+    if not goal.must_call and outcome.point not in goal.call_points:
         return _free(goal)
-    return _constrain_call(goal, Place.NAMED if name else Place.OPENED, name, "", in_list=outcome.progress.in_list)
+    name = outcome.progress.calling
+    in_list = outcome.progress.in_list
+    if outcome.point is not Point.ARGUMENTS or not name:
+        return _constrain_call(goal, Place.OPENED, "", "", in_list=in_list)
+    if not any(tool.name == name for tool in goal.tools):
+        return _free(goal)
+    return _constrain_call(goal, Place.NAMED, name, "", in_list=in_list)
 
 
 def _constrain_call(goal: Goal, place: Place, name: str, prefill: str, *, in_list: bool = False) -> Phase:
+    """Holds the rest of a call to a grammar if the engine takes one, and else to a schema. `name` may still be ""."""
     # A grammar limits what a tag's value may hold, so a forced call is held to its schema only if that is JSON.
-    is_held = goal.must_call and goal.format.writes_json
-    tools = [Signature(tool.name, goal.escape(tool.parameters), is_held or goal.is_strict(tool)) for tool in goal.tools]
+    all_are_strict = goal.must_call and goal.format.writes_json
+    tools = []
+    for offered in goal.tools:
+        is_strict = all_are_strict or goal.is_strict(offered)
+        tools.append(Signature(offered.name, goal.escape(offered.parameters), is_strict))
+
     if Grammar in goal.constraints:
         write = partial(
             calls_grammar, goal.format, tools, place, name=name, parallel=goal.parallel_calls, in_list=in_list
         )
         return Phase(Purpose.CALLS, prefill, UnwrittenGrammar(write))
-    if schema := envelope_schema(goal.format, tools):
-        return Phase(Purpose.CALL_JSON, prefill, JsonSchema(schema))
-    if not name:  # only the model can write it
+    envelope = envelope_schema(goal.format, tools)
+    if envelope:
+        return Phase(Purpose.CALL_JSON, prefill, JsonSchema(envelope))
+    if not name:  # A schema can hold only the arguments, so the model first writes the name freely.
         return Phase(Purpose.FREE, prefill, until=(Point.ARGUMENTS,))
     tool = next(tool for tool in tools if tool.name == name)
-    return Phase(Purpose.CALL_JSON, prefill, JsonSchema(dict(tool.parameters))) if tool.strict else _free(goal)
+    if not tool.strict:
+        return _free(goal)
+    return Phase(Purpose.CALL_JSON, prefill, JsonSchema(dict(tool.parameters)))
 
 
-def _closer(goal: Goal, progress: Progress, text: str) -> str:
-    """The text that closes the reasoning, if it is open."""
-    return end_of_reasoning(goal.format, text, progress.reasoning_opener) if progress.thinking is Thinking.OPEN else ""
+def _close_call(goal: Goal, outcome: Outcome) -> Phase | None:
+    """Writes the closer of a call that was held to a schema, since that constraint ends the text with the JSON."""
+    written = outcome.prompt.segments[-1]
+    if not (isinstance(written, Generated) and is_json(written.text)):
+        return None  # The engine dropped the constraint, so the model has closed the call itself.
+    closer = end_of_call(goal.format, outcome.progress.calling)
+    return replace(_free(goal, closer), generates=goal.parallel_calls)
 
 
 def _with_budget(goal: Goal, phase: Phase) -> Phase:
     """A budget is checked after each delta, which is too late for a budget of 0. That one pauses at the opener."""
     if goal.thinking_budget is None:
         return phase
-    until = (*phase.until, Point.REASONING) if goal.thinking_budget == 0 else phase.until
+    until = phase.until
+    if goal.thinking_budget == 0:
+        until += (Point.REASONING,)
     return replace(phase, budget=goal.thinking_budget, until=until)
 
 
@@ -294,9 +354,14 @@ def _with_breaks(goal: Goal, phase: Phase) -> Phase:
     """Names the strings at which the first phase is likely to end, since its counts are those that the client gets."""
     if phase.purpose is Purpose.THINK:
         return replace(phase, breaks=reasoning_closers(goal.format))
-    one_call = call_closers(goal.format) if goal.tools and not goal.parallel_calls else ()
-    at_call = goal.format.openers[:1] if goal.call_points else one_call
-    return replace(phase, breaks=goal.stop + at_call) if phase.purpose is Purpose.FREE else phase
+    if phase.purpose is not Purpose.FREE:
+        return phase
+    breaks = goal.stop
+    if goal.call_points:
+        breaks += goal.format.openers[:1]
+    elif goal.tools and not goal.parallel_calls:
+        breaks += call_closers(goal.format)
+    return replace(phase, breaks=breaks)
 
 
 def _close_reasoning(goal: Goal, phase: Phase, progress: Progress, text: str) -> Phase:
@@ -305,10 +370,18 @@ def _close_reasoning(goal: Goal, phase: Phase, progress: Progress, text: str) ->
     Some formats let the model then choose between a call, an answer and more reasoning. It is left that choice once,
     if it has tools. After a second time the budget is lifted, so that a reply always comes to an end.
     """
-    prefill = _closer(goal, progress, text)
-    if not goal.must_call and (phase.follows_budget or not goal.tools):
+    prefill = _reasoning_closer(goal, progress, text)
+    may_choose = bool(goal.tools) and not phase.follows_budget
+    if not goal.must_call and not may_choose:
         prefill += rule_out_reasoning(goal.format, text + prefill)
     if not phase.follows_budget:
         return replace(phase, prefill=prefill, breaks=(), follows_budget=True)
     until = tuple(point for point in phase.until if point is not Point.REASONING)
     return replace(phase, prefill=prefill, budget=None, until=until)
+
+
+def _reasoning_closer(goal: Goal, progress: Progress, text: str) -> str:
+    """The text that closes the reasoning, if it is open."""
+    if progress.thinking is not Thinking.OPEN:
+        return ""
+    return end_of_reasoning(goal.format, text, progress.reasoning_opener)

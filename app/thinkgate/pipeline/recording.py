@@ -78,7 +78,7 @@ class Recording:
         problems: list[Problem] = []
         calls: list[tuple[int, TracedPart]] = []
         for index, choice in enumerate(await self._described_choices()):
-            problems += _reading_problems(index, choice, self._readers[index].failed_calls)
+            problems += _reading_problems(index, choice, self._readers[index].filters.failed_calls)
             calls += [(index, part) for part in choice.parts if part.status == "complete"]
         if not checks_calls:
             return problems
@@ -143,10 +143,10 @@ def _describe_request(choice: int, sent: SentRequest) -> TracedEngineRequest:
 
 def _describe_choice(reader: ReplyReader) -> TracedChoice:
     assert isinstance(reader.parser, MarkingParser)
-    assert reader.events is not None
-    parts = _describe_parts(reader.events)
+    assert reader.filters.recorded is not None
+    parts = _describe_parts(reader.filters.recorded)
     spans = _describe_spans(reader.transcript.prompt, reader.parser)
-    return TracedChoice(reader.finish_reason or None, parts, spans)
+    return TracedChoice(reader.filters.finish_reason or None, parts, spans)
 
 
 def _describe_parts(events: list[Event]) -> list[TracedPart]:
