@@ -19,7 +19,7 @@ from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Image, Request, TextPart, Turn
-from ..core.trace import Report, Trace, with_request
+from ..core.trace import GenerationReport, Trace, with_request
 from ..dialects import dialects_by_path, guess_path
 from ..dialects.base import StoredItems
 from ..dialects.bodies import read_json, validated
@@ -239,7 +239,7 @@ async def _find(config: StoreConfig, name: str) -> bytes:
         await store.close()
 
 
-def _write_case(report: Report, path: Path) -> None:
+def _write_case(report: GenerationReport, path: Path) -> None:
     if not report.reply:
         raise SetupError("this request was refused before it reached the model, so there is no text to replay")
     try:

@@ -4,7 +4,6 @@ A dialect gets one Preparation, then batches of events, and then the Usage. Each
 A reply that is not streamed is these same events, folded.
 """
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +16,6 @@ from .completion import TokenLogprob
 from .json import Json
 from .prompt import Prompt
 from .request import Sampling
-from .trace import Report
 
 
 class Logprobs(Struct, frozen=True):
@@ -60,7 +58,6 @@ class Preparation(Struct, frozen=True):
     streamed_tools: frozenset[str] | None  # those whose arguments go out in fragments; None is all
     token_limit: int | None  # the client's, or else the model's
     context_size: int | None  # in tokens, if the engine says
-    report: Callable[[], Awaitable[Report]] | None = None  # if the request is recorded, all that happened in it
 
     def facts(self) -> Json:
         """What a trace and the inspector show of it."""

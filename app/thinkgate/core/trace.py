@@ -129,7 +129,7 @@ class TracedParser(Struct):
     format: Json
 
 
-class Report(Struct, omit_defaults=True):
+class GenerationReport(Struct, omit_defaults=True):
     """All that happened in a generation. The inspector is sent one too, for a request that it runs."""
 
     problems: list[Problem]
@@ -146,6 +146,8 @@ class Report(Struct, omit_defaults=True):
 
 
 class _RequestText(Struct):
+    """The one field of a stored trace that is neither a fact nor a part of its report."""
+
     request_text: str
 
 
@@ -153,13 +155,13 @@ class Trace(Struct):
     """The whole record of one request. It is stored as one flat JSON object, with the fields of all three parts."""
 
     facts: TraceFacts
-    report: Report
+    report: GenerationReport
     request_text: str  # the client's body, exactly as written
 
     @classmethod
     def decode(cls, document: bytes) -> Self:
         facts = msgspec.json.decode(document, type=TraceFacts)
-        report = msgspec.json.decode(document, type=Report)
+        report = msgspec.json.decode(document, type=GenerationReport)
         body = msgspec.json.decode(document, type=_RequestText)
         return cls(facts, report, body.request_text)
 

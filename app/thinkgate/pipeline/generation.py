@@ -86,10 +86,8 @@ class Generation:
             marks_spans=request.recorded,
         )
         self.recording: Recording | None = None
-        report = None
         if request.recorded:
             self.recording = Recording(prompt, settings)
-            report = self.recording.report
         self.preparation = Preparation(
             prompt,
             sampling,
@@ -99,7 +97,6 @@ class Generation:
             streamed_tools=streamed_tools,
             token_limit=token_limit,
             context_size=chat.engine.context_size,
-            report=report,
         )
 
         own_fields, self.ignored_fields = chat.engine.capabilities.own_fields.partition(request.other_fields)

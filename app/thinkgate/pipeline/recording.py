@@ -26,8 +26,8 @@ from ..core.limits import isolated, offload
 from ..core.prompt import Generated, Prefilled, Prompt, Rendered
 from ..core.request import Tool
 from ..core.trace import (
+    GenerationReport,
     Problem,
-    Report,
     TracedChoice,
     TracedEngineRequest,
     TracedParser,
@@ -88,14 +88,14 @@ class Recording:
                 problems.append(Problem(kind="off_schema", choice=index, message=f"The call to {call.name} {error}"))
         return problems
 
-    async def report(self, problems: list[Problem] | None = None) -> Report:
+    async def report(self, problems: list[Problem] | None = None) -> GenerationReport:
         """All that happened. A caller that already has the `problems` passes them, so they are not looked for again."""
         if problems is None:
             problems = await self.problems()
         requests: list[TracedEngineRequest] = []
         for index, sent in enumerate(self._sent):
             requests += [_describe_request(index, request) for request in sent]
-        return Report(
+        return GenerationReport(
             problems,
             prompt=self._prompt.text,
             raw="".join(request.raw for request in requests if request.choice == 0),
@@ -261,7 +261,7 @@ class Case(BaseModel):
         return settings.parser(Prompt((Rendered(self.prompt_end), Prefilled(self.prefill))))
 
 
-def case_of(report: Report) -> Json:
+def case_of(report: GenerationReport) -> Json:
     """The contents of a case file, for the first choice that has a problem, or else for the first of all."""
     assert report.reply and report.parser
     with_problems = (problem.choice for problem in report.problems if problem.choice is not None)

@@ -14,7 +14,7 @@ from msgspec.json import encode
 from ..core.context import Owner
 from ..core.errors import ApiError, SetupError
 from ..core.limits import offload
-from ..core.trace import LogLine, Problem, Report, Trace, TraceFacts
+from ..core.trace import GenerationReport, LogLine, Problem, Trace, TraceFacts
 from ..pipeline.recording import Recording
 from ..store.records import TraceRecord
 from ..store.responses import Store, new_trace_key
@@ -40,7 +40,7 @@ class _WaitingTrace(Struct):
     recording: Recording | None  # None if it was never rendered
     size: int
 
-    def as_record(self, owner_id: str, report: Report) -> TraceRecord:
+    def as_record(self, owner_id: str, report: GenerationReport) -> TraceRecord:
         facts = self.facts
         trace = Trace(facts, report, self.body.decode(errors="replace"))
         summary = encode(trace.summary())
@@ -115,7 +115,7 @@ class Tracer:
         if recording:
             report = await recording.report(problems)
         else:
-            report = Report.of_refusal(problems)
+            report = GenerationReport.of_refusal(problems)
         owner_id = await self._owners.id_of(waiting.owner)
         record = await offload(waiting.size, lambda: waiting.as_record(owner_id, report))
         await self._traces.save(record)
