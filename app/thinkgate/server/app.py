@@ -14,11 +14,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.routing import APIRoute
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from ..core.json import Json
 from . import generate, inspector, relay, status, stored
@@ -27,8 +27,8 @@ from .gateway import Gateway
 
 _VERSION = version("thinkgate")
 _OPEN_PATHS = ("/", "/health", "/ready")  # these need no key
-_RESPONSES: dict[int | str, Json] = {
-    200: {"description": "A JSON document, or server-sent events if the request has `stream`"},
+_RESPONSES = {
+    "200": {"description": "A JSON document, or server-sent events if the request has `stream`"},
     "default": {"description": "An error, in the shape of the route's API"},
 }
 
@@ -44,19 +44,19 @@ class GatewayApp(FastAPI):
             docs_url=None,  # both pages load their scripts from another site
             redoc_url=None,
             redirect_slashes=False,
-            responses=_RESPONSES,
+            telemetry={"tracing": False, "metrics": False, "logs": False},  # log.py reports each request
             exception_handlers={HTTPException: self._wrong_method},
         )
         self._gateway = gateway
         config = gateway.config
 
-        self._routers: list[APIRouter] = [generate.router, stored.router, relay.router, status.router]
+        routers = [generate.router, stored.router, relay.router, status.router]
         open_paths = {*_OPEN_PATHS}
         if config.inspector:
-            self._routers.append(inspector.router)
+            routers.append(inspector.router)
             open_paths.update(inspector.PAGE_PATHS)
-        for router in self._routers:
-            self.include_router(router)
+        for router in routers:
+            self.router.routes += router.routes  # `include_router` would have each request matched twice
         self.router.default = relay.pass_through
 
         self.add_middleware(RequestMiddleware, gateway=gateway, open_paths=open_paths)
@@ -70,17 +70,20 @@ class GatewayApp(FastAPI):
             )
 
     def openapi(self) -> Json:
-        """FastAPI's document, with what it cannot know: the schemas of the bodies, and how a key is sent."""
+        """FastAPI's document, with what it cannot know: the bodies' schemas, the responses, and how a key is sent."""
         document = super().openapi()
-        if "security" not in document:
-            bodies = dict.fromkeys(dialect.schema for dialect in self._gateway.dialects.values())
-            _, schemas = models_json_schema(
-                [(body, "validation") for body in bodies], ref_template=generate.SCHEMA_PLACE
-            )
-            components = document.setdefault("components", {})
-            components.setdefault("schemas", {}).update(schemas["$defs"])
-            components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-            document["security"] = [{"key": []}, {}]
+        if "security" in document:  # FastAPI keeps the document, so this one has been completed before
+            return document
+        bodies = dict.fromkeys(dialect.schema for dialect in self._gateway.dialects.values())
+        _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=generate.SCHEMA_PLACE)
+        document["components"] = {
+            "schemas": schemas["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        }
+        document["security"] = [{"key": []}, {}]
+        for operations in document["paths"].values():
+            for operation in operations.values():
+                operation["responses"] = _RESPONSES
         return document
 
     @asynccontextmanager
@@ -93,10 +96,9 @@ class GatewayApp(FastAPI):
     async def _wrong_method(self, http: Request, error: HTTPException) -> Response:
         """The 405, which is the only HTTPException here. The router's own `Allow` has only one route's methods."""
         methods: set[str] = set()
-        for router in self._routers:
-            for route in router.routes:
-                if isinstance(route, APIRoute) and route.path_regex.match(http.scope["path"]):
-                    methods.update(route.methods or ())
+        for route in self.routes:
+            if isinstance(route, Route) and route.path_regex.match(http.scope["path"]):
+                methods.update(route.methods or ())
         context = RequestContext.of(http)
         failure = context.no_route(error.status_code, error.detail)
         failure.headers["allow"] = ", ".join(sorted(methods))

@@ -39,8 +39,11 @@ _GZIP = zlib.MAX_WBITS | 16  # zlib's way to ask for gzip's header
 class RequestContext:
     """All that belongs to one request. A route gets it with `RequestContext.of`."""
 
-    def __init__(self, gateway: Gateway, scope: Scope) -> None:
+    def __init__(self, gateway: Gateway, scope: Scope, send: Send) -> None:
         self.gateway = gateway
+        # A stream's tokens are sent with this. The `send` that a route gets is wrapped once for each layer on the way,
+        # to watch for the start of the response, and those wrappers would add to the cost of every token.
+        self.send_body = send
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.claim = Claim(gateway.memory)  # what it holds of the memory for requests
         self.log = RequestLog(self._request_id(), scope["method"], scope["path"])
@@ -141,7 +144,7 @@ class RequestContext:
         return ApiError(status, f"{reason}: {self.log.method} {self.log.path[:200]}", code="unknown_route")
 
     def close(self) -> None:
-        """Logs the request, and lets go of its conversation, which an idle connection would keep in memory."""
+        """Logs the request, and lets go of its conversation."""
         self.claim.release()
         line = self.log.report(self.gateway.metrics)
         if self.traced_body is not None:
@@ -179,8 +182,9 @@ class RequestMiddleware:
         if scope["type"] != "http":
             raise NotImplementedError(f"only HTTP is served, and not {scope['type']}")
 
-        context = RequestContext(self._gateway, scope)
-        scope.setdefault("state", {})["context"] = context
+        context = RequestContext(self._gateway, scope, send)
+        state = scope.setdefault("state", {})
+        state["context"] = context
         if _WITHOUT_V1.fullmatch(scope["path"]):  # OpenAI's routes also answer without their prefix
             scope["path"] = "/v1" + scope["path"]
         log = context.log
@@ -212,6 +216,7 @@ class RequestMiddleware:
             self._gateway.requests.discard(task)
             if "route" in scope:
                 log.route = scope["route"].path
+            del state["context"]  # an idle connection keeps its last scope
             context.close()
 
     def _admit(self, context: RequestContext) -> None:

@@ -152,7 +152,7 @@ class Reply(Response):
         stream = None
         if self._request.stream:
             assert isinstance(self._encoder, StreamEncoder)
-            stream = EventStream(send, self._encoder, self._context.gateway.config.heartbeat)
+            stream = EventStream(self._context, send, self._encoder)
         try:
             usage = await self._context.while_connected(self._generate(stream), receive)
             ending = self._encoder.close(usage)
@@ -222,28 +222,29 @@ class EventStream:
     sse-starlette does not send these streams, because of what it costs: see docs/performance.md.
     """
 
-    def __init__(self, send: Send, encoder: StreamEncoder, heartbeat_seconds: float) -> None:
+    def __init__(self, context: RequestContext, send: Send, encoder: StreamEncoder) -> None:
         self.encoder = encoder
         self.is_open = False
-        self._send = send
-        self._heartbeat_seconds = heartbeat_seconds
+        self._send_head = send
+        self._send_body = context.send_body
+        self._heartbeat_seconds = context.gateway.config.heartbeat
         self._is_quiet = True  # nothing was sent since the last heartbeat was due
         self._next_beat: asyncio.TimerHandle | asyncio.Task[None] = self._schedule_beat()
 
     async def open(self, data: bytes) -> None:
         self.is_open = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        await self._send_head({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
         await self.write(data)
 
     def write(self, data: bytes) -> Awaitable[None]:
         self._is_quiet = False
-        return self._send({"type": "http.response.body", "body": data, "more_body": True})
+        return self._send_body({"type": "http.response.body", "body": data, "more_body": True})
 
     def stop_heartbeats(self) -> None:
         self._next_beat.cancel()
 
     async def close(self, data: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": data})
+        await self._send_body({"type": "http.response.body", "body": data})
 
     def _schedule_beat(self) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(self._heartbeat_seconds, self._start_beat)

@@ -10,6 +10,7 @@ A gateway with keys needs no such rules, since a page has no key to send.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -70,7 +71,7 @@ def site_refusal(headers: Mapping[bytes, bytes], config: Config) -> ApiError | N
     if config.api_keys:
         return None
     host = headers.get(b"host", b"").decode("latin-1").lower()
-    if not (config.no_auth or _is_own_host(host, config.cors_origins)):
+    if not (config.no_auth or _is_own_host(host) or _is_listed_host(host, config.cors_origins)):
         message = (
             f"This gateway has no API key, so it does not answer to the name '{host[:200]}'. "
             "Use its address or localhost, or start it with --api-key or --no-auth."
@@ -88,7 +89,8 @@ def site_refusal(headers: Mapping[bytes, bytes], config: Config) -> ApiError | N
     return None
 
 
-def _is_own_host(host: str, listed_origins: list[str]) -> bool:
+@lru_cache(maxsize=16)
+def _is_own_host(host: str) -> bool:
     """Whether the `Host` is one that no other site can have pointed at the gateway."""
     if not host:  # a browser always sends one
         return True
@@ -96,13 +98,18 @@ def _is_own_host(host: str, listed_origins: list[str]) -> bool:
     if not name:
         return False
     _, _, domain = name.rpartition(".")
-    if domain in _RESERVED_DOMAINS or name in map(_name_in, listed_origins):
+    if domain in _RESERVED_DOMAINS:
         return True
     try:
         ip_address(name)
     except ValueError:
         return False
     return True
+
+
+def _is_listed_host(host: str, listed_origins: list[str]) -> bool:
+    name = _name_in(f"//{host}")
+    return bool(name) and name in map(_name_in, listed_origins)
 
 
 def _name_in(url: str) -> str:

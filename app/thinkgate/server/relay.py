@@ -248,7 +248,7 @@ class RelayedResponse(Response):
             # A stream ends with an error frame. Any other body is left unfinished, which closes the connection.
             if self._context.log.stream:
                 frame = b"\n\ndata: %s\n\n" % encode(error_document(error))
-                await send({"type": "http.response.body", "body": frame})
+                await self._context.send_body({"type": "http.response.body", "body": frame})
 
     async def _ask_engine(self, send: Send) -> None:
         try:
@@ -287,8 +287,8 @@ class RelayedResponse(Response):
             if log.first_token is None:
                 log.record_first_token()
                 timeout = timeouts.idle
-            await send({"type": "http.response.body", "body": passing.feed(data), "more_body": True})
-        await send({"type": "http.response.body", "body": passing.finish()})
+            await self._context.send_body({"type": "http.response.body", "body": passing.feed(data), "more_body": True})
+        await self._context.send_body({"type": "http.response.body", "body": passing.finish()})
 
 
 class ResponseFilter:
