@@ -1,7 +1,10 @@
-"""What a store keeps, whatever it keeps it in.
+"""What a store keeps, and what a backend must do with it, whether that is SQLite or Redis.
 
 A conversation is a chain of nodes, one for each item. A node's key is a hash of its parent's key and its item, so
 conversations that begin alike share their nodes, and storage grows linearly even if a client resends all history.
+
+A backend knows nothing of JSON or of API keys. It is given bytes, under ids that have their owner's id in front.
+How those ids and the nodes' keys are made is part of the stored format, and must not change within a version.
 """
 
 import hashlib
@@ -40,23 +43,32 @@ class Sweep:
 
 
 class StoreBackend(Protocol):
-    """A place to keep responses. Ids arrive with their owner in front, and what is older than `since` has expired."""
+    """A place to keep responses. What is older than `since` has expired. Any method may raise `unavailable`."""
 
-    async def check(self) -> None: ...
-    async def save(self, response_id: str, document: bytes, nodes: list[Node], now: float) -> None: ...
+    async def check(self) -> None:
+        """Raises if the store cannot be reached, or has a newer schema."""
+
+    async def save(self, response_id: str, document: bytes, nodes: list[Node], now: float) -> None:
+        """`nodes` are the whole conversation, the response's own output included."""
+
     async def document(self, response_id: str, since: float) -> bytes | None: ...
-    async def chain(self, response_id: str, since: float) -> list[tuple[str, bytes]] | None: ...
-    async def item(self, item_id: str) -> bytes | None: ...
-    async def delete(self, response_id: str) -> None: ...
+
+    async def chain(self, response_id: str, since: float) -> list[tuple[str, bytes]] | None:
+        """The key and the body of each node up to the end of the response, the first one first."""
+
+    async def item(self, item_id: str) -> bytes | None:
+        """The body of the earliest node with this id. A client may have sent the item back with parts left out."""
+
+    async def delete(self, response_id: str) -> None:
+        """Also removes the nodes that no other response needs."""
+
     async def sweep(self, since: float, max_bytes: int) -> Sweep: ...
 
     async def adopt(self, former: str, owner: str) -> str:
         """Gives a former owner's id to this owner, unless another has it already. Says which owner has it."""
-        ...
 
     async def former_owners(self) -> dict[str, str]:
         """The owner that each former one has become."""
-        ...
 
     async def erase_deleted(self) -> None:
         """Takes what has been deleted off the disk."""
@@ -83,26 +95,28 @@ class TraceBackend(Protocol):
 
     async def keys(self, name: str, owner: str | None) -> list[str]:
         """The keys of up to 100 traces that have this key or name. With None, they may be of any owner."""
-        ...
 
     async def document(self, key: str) -> bytes | None: ...
+
     async def summaries(self, owner: str, since: str, before: str, limit: int) -> list[tuple[str, bytes]]:
         """Keys and summaries, the newest first."""
-        ...
 
     async def delete(self, reply_id: str, now: float, marks_since: float) -> None:
         """Removes the reply's trace, and marks the reply as deleted. Marks from before `marks_since` are dropped."""
 
     def exists(self) -> bool:
         """False if no trace was ever kept here."""
-        ...
 
     async def sweep(self, since: str, max_bytes: int) -> Sweep: ...
-    async def erase_deleted(self) -> None: ...
+
+    async def erase_deleted(self) -> None:
+        """Takes what has been deleted off the disk."""
+
     async def close(self) -> None: ...
 
 
 def owned(owner: str, name: str) -> str:
+    """An id as a backend is given it."""
     return f"{owner}:{name}"
 
 
@@ -111,12 +125,18 @@ def owner_of(owned_name: str) -> str:
 
 
 def chain_of(owner: str, items: list[Json]) -> list[Node]:
+    """A conversation's nodes. The owner is part of each hash, so two owners never share one."""
     nodes: list[Node] = []
+    parent = ""
     for item in items:
         check_time()
-        parent, body = nodes[-1].key if nodes else "", encode(item)
+        body = encode(item)
         key = hashlib.sha256(f"{owner}:{parent}:".encode() + body).hexdigest()[:32]
-        nodes.append(Node(key, parent, owned(owner, item["id"]) if isinstance(item.get("id"), str) else "", body))
+        item_id = ""
+        if isinstance(item.get("id"), str):
+            item_id = owned(owner, item["id"])
+        nodes.append(Node(key, parent, item_id, body))
+        parent = key
     return nodes
 
 
@@ -126,6 +146,7 @@ def unavailable(reason: object) -> ApiError:
 
 
 def check_version(found: int, where: str) -> None:
+    """Refuses a store that a later release has written."""
     if found > VERSION:
         raise SetupError(
             f"{where} has schema version {found}, and this thinkgate knows only up to {VERSION}. "

@@ -1,4 +1,8 @@
-"""The store for several replicas. Its operations are in store.lua and traces.lua, which share sweeping.lua."""
+"""The store for several replicas, in Redis.
+
+Every operation is one call of a Lua script, and so is atomic across replicas. The scripts are store.lua and traces.lua,
+each with sweeping.lua in front of it. This module only passes arguments to them, and decodes what they return.
+"""
 
 from importlib.resources import files
 from typing import Any
@@ -10,21 +14,23 @@ from redis.exceptions import RedisError
 
 from .records import VERSION, Node, Sweep, TraceRecord, check_version, unavailable
 
+# The names of the Redis keys, in the order in which the scripts unpack them. They are part of the stored format.
 _SWEEP_NAMES = "size ages holdings counted scan"
 _NAMES = f"{_SWEEP_NAMES} version bodies parents uses item_ids items documents heads by_owner former_owners"
 _TRACE_NAMES = f"{_SWEEP_NAMES} documents summaries labels by_owner by_name deleted_replies"
-_SECONDS = 5
+_TIMEOUT = 5  # seconds
 
 
-class _LuaFile:
-    """One Lua file, with its keys and its own connections. Each call is one atomic operation."""
+class _LuaScript:
+    """One Lua script, with its keys and its own connections. A call's first argument names the operation."""
 
     def __init__(self, url: str, file: str, keys: list[str]) -> None:
         # The one retry replaces a pooled connection that a restart has closed.
         pool = BlockingConnectionPool.from_url(
-            url, timeout=_SECONDS, socket_timeout=_SECONDS, socket_connect_timeout=_SECONDS, retry=Retry(NoBackoff(), 1)
+            url, timeout=_TIMEOUT, socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT, retry=Retry(NoBackoff(), 1)
         )
-        self._redis, self._keys = Redis.from_pool(pool), keys
+        self._redis = Redis.from_pool(pool)
+        self._keys = keys
         sources = [files(__package__).joinpath(name).read_text() for name in ("sweeping.lua", file)]
         self._script = self._redis.register_script("".join(sources))
 
@@ -32,7 +38,7 @@ class _LuaFile:
         try:
             return await self._script(keys=self._keys, args=arguments)
         except (RedisError, OSError) as error:
-            raise unavailable(type(error).__name__) from None  # its message would show clients the address
+            raise unavailable(type(error).__name__) from None  # Its message would show clients the address.
 
     async def sweep(self, since: float | str, max_bytes: int) -> Sweep:
         has_more, evicted_from = await self("sweep", since, max_bytes)
@@ -46,13 +52,15 @@ class RedisBackend:
     """Responses in Redis."""
 
     def __init__(self, url: str) -> None:
-        self._run = _LuaFile(url, "store.lua", [f"thinkgate:{name}" for name in _NAMES.split()])
+        self._run = _LuaScript(url, "store.lua", [f"thinkgate:{name}" for name in _NAMES.split()])
 
     async def check(self) -> None:
         check_version(await self._run("version", VERSION), "The Redis store")
 
     async def save(self, response_id: str, document: bytes, nodes: list[Node], now: float) -> None:
-        fields = (field for node in reversed(nodes) for field in (node.key, node.parent, node.item_id, node.body))
+        fields: list[str | bytes] = []
+        for node in reversed(nodes):
+            fields += (node.key, node.parent, node.item_id, node.body)
         await self._run("save", response_id, document, f"{now:.6f}", *fields)
 
     async def document(self, response_id: str, since: float) -> bytes | None:
@@ -60,7 +68,9 @@ class RedisBackend:
 
     async def chain(self, response_id: str, since: float) -> list[tuple[str, bytes]] | None:
         found = await self._run("chain", response_id, since)
-        return [(key.decode(), body) for key, body in reversed(found)] if isinstance(found, list) else None
+        if not isinstance(found, list):
+            return None
+        return [(key.decode(), body) for key, body in reversed(found)]
 
     async def item(self, item_id: str) -> bytes | None:
         return await self._run("item", item_id) or None
@@ -72,10 +82,11 @@ class RedisBackend:
         return await self._run.sweep(since, max_bytes)
 
     async def adopt(self, former: str, owner: str) -> str:
-        return str((await self._run("adopt", former, owner)).decode())
+        adopter: bytes = await self._run("adopt", former, owner)
+        return adopter.decode()
 
     async def former_owners(self) -> dict[str, str]:
-        found = [each.decode() for each in await self._run("former_owners")]
+        found = [each.decode() for each in await self._run("former_owners")]  # Keys and values alternate.
         return dict(zip(found[::2], found[1::2], strict=True))
 
     async def erase_deleted(self) -> None:
@@ -89,19 +100,24 @@ class RedisTraces:
     """Traces in Redis."""
 
     def __init__(self, url: str) -> None:
-        self._run = _LuaFile(url, "traces.lua", [f"thinkgate:traces:{name}" for name in _TRACE_NAMES.split()])
+        self._run = _LuaScript(url, "traces.lua", [f"thinkgate:traces:{name}" for name in _TRACE_NAMES.split()])
 
     async def save(self, record: TraceRecord) -> None:
         await self._run("save", record.key, record.owner, *record.names, record.summary, record.document)
 
     async def keys(self, name: str, owner: str | None) -> list[str]:
-        return [key.decode() for key in await self._run("keys", name, *(() if owner is None else (owner,)))]
+        if owner is None:
+            found = await self._run("keys", name)
+        else:
+            found = await self._run("keys", name, owner)
+        return [key.decode() for key in found]
 
     async def document(self, key: str) -> bytes | None:
         return await self._run("document", key) or None
 
     async def summaries(self, owner: str, since: str, before: str, limit: int) -> list[tuple[str, bytes]]:
-        return [(key.decode(), summary) for key, summary in await self._run("summaries", owner, since, before, limit)]
+        found = await self._run("summaries", owner, since, before, limit)
+        return [(key.decode(), summary) for key, summary in found]
 
     async def delete(self, reply_id: str, now: float, marks_since: float) -> None:
         await self._run("delete", reply_id, now, marks_since)
@@ -113,7 +129,7 @@ class RedisTraces:
         return await self._run.sweep(since, max_bytes)
 
     async def erase_deleted(self) -> None:
-        """As for responses."""
+        """Redis's own settings decide when its files are written anew."""
 
     async def close(self) -> None:
         await self._run.close()

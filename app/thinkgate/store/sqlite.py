@@ -1,4 +1,13 @@
-"""One SQLite file, shared by all workers. Reads and writes each have a thread, so a read never waits behind a write."""
+"""The default store, in SQLite. All workers share its files.
+
+Responses are in one file. Traces are in another, so they neither delay responses nor count against their size. Each
+operation is one transaction, in a thread, so the event loop never waits for the disk. The tables are a stored format:
+a table or an index may be added, and is then made when an older file is opened.
+
+When a file is too large, the owner who holds most loses its oldest record, so no owner can push out a smaller one.
+The table `holdings` has each owner's share. It is counted anew if its number of records is not the file's, as in a
+file that was written without it.
+"""
 
 import asyncio
 import os
@@ -15,129 +24,13 @@ from .records import VERSION, Node, Sweep, TraceRecord, check_version, owner_of,
 
 T = TypeVar("T")
 
-_BUSY_SECONDS = 10
-
-
-class Database:
-    """The file, which is opened at its first use. `schema` has the statement that makes each table and index."""
-
-    def __init__(self, path: Path, schema: Sequence[str]) -> None:
-        self.path = path
-        self._reader, self._writer = _Session(path, schema), _Session(path, schema)
-        self._has_deleted = True  # as an earlier process may have
-
-    async def check(self) -> None:
-        if not self._reader.is_open:
-            await self.read(lambda db: None)
-
-    async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await self._reader.run("BEGIN", work)
-
-    async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await self._writer.run("BEGIN IMMEDIATE", work)
-
-    def note_deletion(self) -> None:
-        self._has_deleted = True
-
-    async def erase_deleted(self) -> None:
-        """Empties the write-ahead log, which still holds deleted text. If it is in use, the next call tries again."""
-
-        def checkpoint(db: sqlite3.Connection) -> None:
-            self._has_deleted = bool(db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
-
-        if self._has_deleted:
-            await self._writer.run("", checkpoint)
-
-    async def close(self) -> None:
-        await self._reader.close()
-        await self._writer.close()
-
-
-class _Session:
-    """A connection, and the one thread that uses it."""
-
-    def __init__(self, path: Path, schema: Sequence[str]) -> None:
-        self._path, self._schema = path, schema
-        self._thread = ThreadPoolExecutor(1, "thinkgate-store")
-        self._db: sqlite3.Connection | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self._db is not None
-
-    async def run(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
-        def in_transaction() -> T:
-            self._db = self._db or _open(self._path, self._schema)
-            with self._db:
-                self._db.execute(begin)
-                return work(self._db)
-
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, in_transaction)
-        except (sqlite3.Error, OSError) as error:
-            raise unavailable(getattr(error, "strerror", None) or error) from None
-
-    async def close(self) -> None:
-        def close() -> None:
-            if self._db:
-                self._db.close()
-            self._db = None
-
-        await asyncio.get_running_loop().run_in_executor(self._thread, close)
-        self._thread.shutdown()
-
-
-def _open(path: Path, schema: Sequence[str]) -> sqlite3.Connection:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError):  # closing a file that SQLite has open would drop its locks
-        path.touch(mode=0o600, exist_ok=False)  # it holds users' conversations
-    db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
-    try:
-        check_version(db.execute("PRAGMA user_version").fetchone()[0], str(path))
-        _use_wal(db)
-        db.execute("PRAGMA secure_delete = ON")  # or a deleted conversation stays readable in free pages
-        if _missing_parts(db, schema):
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                for statement in (*_missing_parts(db, schema), f"PRAGMA user_version = {VERSION}"):
-                    db.execute(statement)
-    except BaseException:
-        db.close()
-        raise
-    return db
-
-
-def _missing_parts(db: sqlite3.Connection, schema: Sequence[str]) -> list[str]:
-    present = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
-    return [statement for statement in schema if statement.split()[2] not in present]
-
-
-def _use_wal(db: sqlite3.Connection) -> None:
-    """Switches to WAL, so that a commit survives a kill. The switch ignores the busy time-out, so it is retried."""
-    deadline = time.monotonic() + _BUSY_SECONDS
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            break
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
-    db.execute("PRAGMA synchronous = NORMAL")
-
-
-# Keeps a SQLite file within its retention and its size, for responses and traces alike.
-#
-# When the file is too large, the owner who holds most loses its oldest record, so no owner can push out a smaller one.
-# The table `holdings` has each owner's share. It is counted anew if its number of records is not the file's, as in a
-# file that was written without it.
-
-HOLDINGS = "CREATE TABLE holdings (owner TEXT PRIMARY KEY, size INTEGER NOT NULL, records INTEGER NOT NULL)"
-_BATCH = 100
+_BUSY_SECONDS = 10  # for which another process's lock is waited for
+_BATCH = 100  # records that one sweep removes, so that no transaction is long
+_HOLDINGS = "CREATE TABLE holdings (owner TEXT PRIMARY KEY, size INTEGER NOT NULL, records INTEGER NOT NULL)"
 
 
 @dataclass(frozen=True, slots=True)
-class SweepQueries:
+class _SweepQueries:
     """What a sweep has to ask about one kind of record."""
 
     expired: str  # the ids from before a given time
@@ -147,61 +40,7 @@ class SweepQueries:
     holdings: str  # each owner, its size and its number of records
 
 
-def charge(db: sqlite3.Connection, owner: str, size: int, records: int) -> None:
-    """Adds to an owner's share, or with negative numbers takes from it."""
-    db.execute(
-        "INSERT INTO holdings VALUES (:owner, :size, :records) "
-        "ON CONFLICT (owner) DO UPDATE SET size = size + :size, records = records + :records",
-        {"owner": owner, "size": size, "records": records},
-    )
-
-
-def sweep(
-    db: sqlite3.Connection,
-    queries: SweepQueries,
-    remove: Callable[[sqlite3.Connection, str], None],
-    since: float | str,
-    max_bytes: int,
-) -> Sweep:
-    expired = db.execute(f"{queries.expired} LIMIT {_BATCH}", (since,)).fetchall()
-    for (record_id,) in expired:
-        remove(db, record_id)
-    if len(expired) == _BATCH:
-        return Sweep(has_more=True, evicted_from=[])
-    if _size_of(db) <= max_bytes:
-        return Sweep(has_more=False, evicted_from=[])
-    if db.execute(queries.count).fetchone() != db.execute("SELECT total(records) FROM holdings").fetchone():
-        _count_anew(db, queries)
-    newest = db.execute(queries.newest).fetchone()
-    evicted_from: list[str] = []
-    while _size_of(db) > max_bytes and len(evicted_from) < _BATCH:
-        largest = db.execute("SELECT owner FROM holdings WHERE records > 0 ORDER BY size DESC LIMIT 1").fetchone()
-        if largest is None:
-            break
-        oldest = db.execute(queries.oldest_of_owner, largest).fetchone()
-        if oldest is None:
-            _count_anew(db, queries)
-            continue
-        if oldest == newest:
-            break
-        remove(db, oldest[0])
-        evicted_from.append(largest[0])
-    return Sweep(has_more=len(evicted_from) == _BATCH, evicted_from=evicted_from)
-
-
-def _count_anew(db: sqlite3.Connection, queries: SweepQueries) -> None:
-    db.execute("DELETE FROM holdings")
-    db.execute(f"INSERT INTO holdings {queries.holdings}")
-
-
-def _size_of(db: sqlite3.Connection) -> int:
-    pages, free, page_size = (
-        db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
-    )
-    return int((pages - free) * page_size)
-
-
-# Responses in SQLite, which is the default store.
+# The SQL for responses.
 
 _OWNER = "substr(id, 1, instr(id, ':') - 1)"
 _ROW_SIZE = 250  # about what a node's keys and its entries in the indexes take, in bytes
@@ -214,9 +53,9 @@ _SCHEMA = (
     "CREATE INDEX responses_by_age ON responses (created)",
     f"CREATE INDEX responses_by_owner ON responses ({_OWNER}, created)",
     "CREATE TABLE former_owners (former TEXT PRIMARY KEY, owner TEXT NOT NULL)",
-    HOLDINGS,
+    _HOLDINGS,
 )
-_SWEEP = SweepQueries(
+_SWEEP = _SweepQueries(
     expired="SELECT id FROM responses WHERE created < ? ORDER BY created",
     newest="SELECT id FROM responses ORDER BY created DESC LIMIT 1",
     oldest_of_owner=f"SELECT id FROM responses WHERE {_OWNER} = ? ORDER BY created LIMIT 1",
@@ -239,11 +78,38 @@ _CHAIN = """
 _IN_USE = "SELECT 1 FROM nodes WHERE parent = :key UNION ALL SELECT 1 FROM responses WHERE head = :key LIMIT 1"
 
 
+# The SQL for traces.
+
+_TRACE_SIZE = "length(summary) + length(document)"
+_TRACES_SCHEMA = (
+    "CREATE TABLE traces (key TEXT PRIMARY KEY, owner TEXT, request_id TEXT, reply_id TEXT, "
+    "summary BLOB, document BLOB)",
+    "CREATE INDEX traces_by_owner ON traces (owner, key)",
+    "CREATE INDEX traces_by_request ON traces (request_id)",
+    "CREATE INDEX traces_by_reply ON traces (reply_id)",
+    "CREATE TABLE deleted_replies (reply_id TEXT PRIMARY KEY, deleted REAL NOT NULL)",
+    "CREATE INDEX deleted_replies_by_age ON deleted_replies (deleted)",
+    _HOLDINGS,
+)
+_TRACES_SWEEP = _SweepQueries(
+    expired="SELECT key FROM traces WHERE key < ? ORDER BY key",
+    newest="SELECT key FROM traces ORDER BY key DESC LIMIT 1",
+    oldest_of_owner="SELECT key FROM traces WHERE owner = ? ORDER BY key LIMIT 1",
+    count="SELECT count(*) FROM traces",
+    holdings=f"SELECT owner, sum({_TRACE_SIZE}), count(*) FROM traces GROUP BY owner",
+)
+_KEYS = """
+    SELECT key FROM traces WHERE (key = :name OR request_id = :name OR reply_id = :name)
+    AND (:owner IS NULL OR owner = :owner) ORDER BY key DESC LIMIT 100
+"""
+_SUMMARIES = "SELECT key, summary FROM traces WHERE owner = ? AND key >= ? AND key < ? ORDER BY key DESC LIMIT ?"
+
+
 class SqliteBackend:
-    """A store in one SQLite file."""
+    """Responses in one SQLite file."""
 
     def __init__(self, path: Path) -> None:
-        self._database = Database(path, _SCHEMA)
+        self._database = _Database(path, _SCHEMA)
 
     async def check(self) -> None:
         await self._database.check()
@@ -251,45 +117,47 @@ class SqliteBackend:
     async def save(self, response_id: str, document: bytes, nodes: list[Node], now: float) -> None:
         def save(db: sqlite3.Connection) -> None:
             size = len(document)
-            for node in reversed(nodes):  # a node that is already there has all its ancestors too
+            for node in reversed(nodes):  # A node that is already there has all its ancestors too.
                 row = (node.key, node.parent, node.item_id, node.body)
-                if not db.execute("INSERT OR IGNORE INTO nodes VALUES (?, ?, ?, ?)", row).rowcount:
+                is_new = db.execute("INSERT OR IGNORE INTO nodes VALUES (?, ?, ?, ?)", row).rowcount
+                if not is_new:
                     break
                 size += len(node.body) + _ROW_SIZE
-            head = nodes[-1].key if nodes else ""
+            head = ""
+            if nodes:
+                head = nodes[-1].key
             response = (response_id, head, now, document)
             if db.execute("INSERT OR IGNORE INTO responses VALUES (?, ?, ?, ?)", response).rowcount:
-                charge(db, owner_of(response_id), size, 1)
+                _charge(db, owner_of(response_id), size, 1)
 
         await self._database.write(save)
 
     async def document(self, response_id: str, since: float) -> bytes | None:
         query = "SELECT document FROM responses WHERE id = ? AND created >= ?"
-        return await self._first(query, response_id, since)
+        return await self._read_bytes(query, response_id, since)
 
     async def chain(self, response_id: str, since: float) -> list[tuple[str, bytes]] | None:
         def chain(db: sqlite3.Connection) -> list[tuple[str, bytes]] | None:
-            head = db.execute(
-                "SELECT head FROM responses WHERE id = ? AND created >= ?", (response_id, since)
-            ).fetchone()
-            return db.execute(_CHAIN, head).fetchall() if head else None
+            head = _value(db, "SELECT head FROM responses WHERE id = ? AND created >= ?", response_id, since)
+            if head is None:
+                return None
+            return db.execute(_CHAIN, (head,)).fetchall()
 
         return await self._database.read(chain)
 
     async def item(self, item_id: str) -> bytes | None:
-        # The first is the gateway's own. A client may have sent the item back with parts left out.
-        return await self._first("SELECT body FROM nodes WHERE item_id = ? ORDER BY rowid LIMIT 1", item_id)
+        return await self._read_bytes("SELECT body FROM nodes WHERE item_id = ? ORDER BY rowid LIMIT 1", item_id)
 
     async def delete(self, response_id: str) -> None:
         await self._database.write(lambda db: self._remove(db, response_id))
 
     async def sweep(self, since: float, max_bytes: int) -> Sweep:
-        return await self._database.write(lambda db: sweep(db, _SWEEP, self._remove, since, max_bytes))
+        return await self._database.write(lambda db: _sweep(db, _SWEEP, self._remove, since, max_bytes))
 
     async def adopt(self, former: str, owner: str) -> str:
         def adopt(db: sqlite3.Connection) -> str:
             db.execute("INSERT OR IGNORE INTO former_owners VALUES (?, ?)", (former, owner))
-            return str(db.execute("SELECT owner FROM former_owners WHERE former = ?", (former,)).fetchone()[0])
+            return str(_value(db, "SELECT owner FROM former_owners WHERE former = ?", former))
 
         return await self._database.write(adopt)
 
@@ -302,9 +170,9 @@ class SqliteBackend:
     async def close(self) -> None:
         await self._database.close()
 
-    async def _first(self, query: str, *values: object) -> bytes | None:
-        row = await self._database.read(lambda db: db.execute(query, values).fetchone())
-        return row[0] if row else None
+    async def _read_bytes(self, query: str, *values: object) -> bytes | None:
+        found: bytes | None = await self._database.read(lambda db: _value(db, query, *values))
+        return found
 
     def _remove(self, db: sqlite3.Connection, response_id: str) -> None:
         """Also removes the nodes that nothing else needs."""
@@ -318,42 +186,15 @@ class SqliteBackend:
             db.execute("DELETE FROM nodes WHERE key = ?", (key,))
             size += body_size + _ROW_SIZE
             key = parent
-        charge(db, owner_of(response_id), -size, -1)
+        _charge(db, owner_of(response_id), -size, -1)
         self._database.note_deletion()
-
-
-# Traces in SQLite. In a file of their own, they neither delay responses nor count against their size.
-
-_SIZE = "length(summary) + length(document)"
-_TRACES_SCHEMA = (
-    "CREATE TABLE traces (key TEXT PRIMARY KEY, owner TEXT, request_id TEXT, reply_id TEXT, "
-    "summary BLOB, document BLOB)",
-    "CREATE INDEX traces_by_owner ON traces (owner, key)",
-    "CREATE INDEX traces_by_request ON traces (request_id)",
-    "CREATE INDEX traces_by_reply ON traces (reply_id)",
-    "CREATE TABLE deleted_replies (reply_id TEXT PRIMARY KEY, deleted REAL NOT NULL)",
-    "CREATE INDEX deleted_replies_by_age ON deleted_replies (deleted)",
-    HOLDINGS,
-)
-_TRACES_SWEEP = SweepQueries(
-    expired="SELECT key FROM traces WHERE key < ? ORDER BY key",
-    newest="SELECT key FROM traces ORDER BY key DESC LIMIT 1",
-    oldest_of_owner="SELECT key FROM traces WHERE owner = ? ORDER BY key LIMIT 1",
-    count="SELECT count(*) FROM traces",
-    holdings=f"SELECT owner, sum({_SIZE}), count(*) FROM traces GROUP BY owner",
-)
-_KEYS = """
-    SELECT key FROM traces WHERE (key = :name OR request_id = :name OR reply_id = :name)
-    AND (:owner IS NULL OR owner = :owner) ORDER BY key DESC LIMIT 100
-"""
-_SUMMARIES = "SELECT key, summary FROM traces WHERE owner = ? AND key >= ? AND key < ? ORDER BY key DESC LIMIT ?"
 
 
 class SqliteTraces:
     """The traces in one file, which is made only when it is first written to."""
 
     def __init__(self, path: Path) -> None:
-        self._database = Database(path, _TRACES_SCHEMA)
+        self._database = _Database(path, _TRACES_SCHEMA)
 
     async def save(self, record: TraceRecord) -> None:
         def save(db: sqlite3.Connection) -> None:
@@ -362,7 +203,7 @@ class SqliteTraces:
                 return
             row = (record.key, record.owner, request_id, reply_id, record.summary, record.document)
             db.execute("INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?)", row)
-            charge(db, record.owner, len(record.summary) + len(record.document), 1)
+            _charge(db, record.owner, len(record.summary) + len(record.document), 1)
 
         await self._database.write(save)
 
@@ -371,7 +212,10 @@ class SqliteTraces:
 
     async def document(self, key: str) -> bytes | None:
         rows = await self._rows("SELECT document FROM traces WHERE key = ?", (key,))
-        return rows[0][0] if rows else None
+        if not rows:
+            return None
+        document: bytes = rows[0][0]
+        return document
 
     async def summaries(self, owner: str, since: str, before: str, limit: int) -> list[tuple[str, bytes]]:
         return await self._rows(_SUMMARIES, (owner, since, before, limit))
@@ -388,7 +232,7 @@ class SqliteTraces:
     async def sweep(self, since: str, max_bytes: int) -> Sweep:
         if not self.exists():
             return Sweep(has_more=False, evicted_from=[])
-        return await self._database.write(lambda db: sweep(db, _TRACES_SWEEP, self._remove, since, max_bytes))
+        return await self._database.write(lambda db: _sweep(db, _TRACES_SWEEP, self._remove, since, max_bytes))
 
     async def erase_deleted(self) -> None:
         if self.exists():
@@ -401,10 +245,199 @@ class SqliteTraces:
         return os.path.exists(self._database.path)  # noqa: PTH110 (Path.exists raises if the folder is closed to us)
 
     async def _rows(self, query: str, values: Any) -> list[Any]:
-        return await self._database.read(lambda db: db.execute(query, values).fetchall()) if self.exists() else []
+        if not self.exists():
+            return []
+        return await self._database.read(lambda db: db.execute(query, values).fetchall())
 
     def _remove(self, db: sqlite3.Connection, key: str) -> None:
-        owner, size = db.execute(f"SELECT owner, {_SIZE} FROM traces WHERE key = ?", (key,)).fetchone()
+        owner, size = db.execute(f"SELECT owner, {_TRACE_SIZE} FROM traces WHERE key = ?", (key,)).fetchone()
         db.execute("DELETE FROM traces WHERE key = ?", (key,))
-        charge(db, owner, -size, -1)
+        _charge(db, owner, -size, -1)
         self._database.note_deletion()
+
+
+def _charge(db: sqlite3.Connection, owner: str, size: int, records: int) -> None:
+    """Adds to an owner's share, or with negative numbers takes from it."""
+    db.execute(
+        "INSERT INTO holdings VALUES (:owner, :size, :records) "
+        "ON CONFLICT (owner) DO UPDATE SET size = size + :size, records = records + :records",
+        {"owner": owner, "size": size, "records": records},
+    )
+
+
+def _sweep(
+    db: sqlite3.Connection,
+    queries: _SweepQueries,
+    remove: Callable[[sqlite3.Connection, str], None],
+    since: float | str,
+    max_bytes: int,
+) -> Sweep:
+    """One round of removals, as `Sweep` describes it."""
+    expired = db.execute(f"{queries.expired} LIMIT {_BATCH}", (since,)).fetchall()
+    for (record_id,) in expired:
+        remove(db, record_id)
+    if len(expired) == _BATCH:
+        return Sweep(has_more=True, evicted_from=[])
+    if _size_of(db) <= max_bytes:
+        return Sweep(has_more=False, evicted_from=[])
+
+    if _value(db, queries.count) != _value(db, "SELECT total(records) FROM holdings"):
+        _count_anew(db, queries)
+    newest = _value(db, queries.newest)
+    evicted_from: list[str] = []
+    while _size_of(db) > max_bytes and len(evicted_from) < _BATCH:
+        owner = _value(db, "SELECT owner FROM holdings WHERE records > 0 ORDER BY size DESC LIMIT 1")
+        if owner is None:
+            break
+        oldest = _value(db, queries.oldest_of_owner, owner)
+        if oldest is None:  # The holdings are wrong.
+            _count_anew(db, queries)
+            continue
+        if oldest == newest:
+            break
+        remove(db, oldest)
+        evicted_from.append(owner)
+    return Sweep(has_more=len(evicted_from) == _BATCH, evicted_from=evicted_from)
+
+
+def _count_anew(db: sqlite3.Connection, queries: _SweepQueries) -> None:
+    db.execute("DELETE FROM holdings")
+    db.execute(f"INSERT INTO holdings {queries.holdings}")
+
+
+def _size_of(db: sqlite3.Connection) -> int:
+    """The bytes that are in use. The file itself does not shrink."""
+    used_pages = _value(db, "PRAGMA page_count") - _value(db, "PRAGMA freelist_count")
+    return int(used_pages * _value(db, "PRAGMA page_size"))
+
+
+def _value(db: sqlite3.Connection, query: str, *values: object) -> Any:
+    """The first column of a query's first row, or None if it has no row."""
+    row = db.execute(query, values).fetchone()
+    if row is None:
+        return None
+    return row[0]
+
+
+class _Database:
+    """One file, which is opened at its first use. `schema` has the statement that makes each table and index.
+
+    Reads and writes each have a connection and a thread, so a read never waits behind a write.
+    """
+
+    def __init__(self, path: Path, schema: Sequence[str]) -> None:
+        self.path = path
+        self._reader = _Session(path, schema)
+        self._writer = _Session(path, schema)
+        self._has_deleted = True  # An earlier process may have.
+
+    async def check(self) -> None:
+        if not self._reader.is_open:
+            await self.read(lambda db: None)
+
+    async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await self._reader.run("BEGIN", work)
+
+    async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await self._writer.run("BEGIN IMMEDIATE", work)
+
+    def note_deletion(self) -> None:
+        self._has_deleted = True
+
+    async def erase_deleted(self) -> None:
+        """Empties the write-ahead log, which still holds deleted text. If it is in use, the next call tries again."""
+
+        def checkpoint(db: sqlite3.Connection) -> None:
+            was_busy = _value(db, "PRAGMA wal_checkpoint(TRUNCATE)")
+            self._has_deleted = bool(was_busy)
+
+        if self._has_deleted:
+            await self._writer.run("", checkpoint)
+
+    async def close(self) -> None:
+        await self._reader.close()
+        await self._writer.close()
+
+
+class _Session:
+    """A connection, and the one thread that uses it."""
+
+    def __init__(self, path: Path, schema: Sequence[str]) -> None:
+        self._path = path
+        self._schema = schema
+        self._thread = ThreadPoolExecutor(1, "thinkgate-store")
+        self._db: sqlite3.Connection | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._db is not None
+
+    async def run(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Does the work in a transaction, which the statement `begin` opens. With "", there is none."""
+
+        def in_transaction() -> T:
+            if self._db is None:
+                self._db = _open(self._path, self._schema)
+            with self._db:
+                self._db.execute(begin)
+                return work(self._db)
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, in_transaction)
+        except (sqlite3.Error, OSError) as error:
+            raise unavailable(getattr(error, "strerror", None) or error) from None
+
+    async def close(self) -> None:
+        def close() -> None:
+            if self._db:
+                self._db.close()
+            self._db = None
+
+        await asyncio.get_running_loop().run_in_executor(self._thread, close)
+        self._thread.shutdown()
+
+
+def _open(path: Path, schema: Sequence[str]) -> sqlite3.Connection:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):  # Closing a file that SQLite has open would drop its locks.
+        path.touch(mode=0o600, exist_ok=False)  # It holds users' conversations.
+    db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
+    try:
+        check_version(_value(db, "PRAGMA user_version"), str(path))
+        _use_wal(db)
+        db.execute("PRAGMA secure_delete = ON")  # Otherwise a deleted conversation stays readable in free pages.
+        if _missing_parts(db, schema):
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                for statement in _missing_parts(db, schema):  # Another worker may have made some meanwhile.
+                    db.execute(statement)
+                db.execute(f"PRAGMA user_version = {VERSION}")
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _missing_parts(db: sqlite3.Connection, schema: Sequence[str]) -> list[str]:
+    """The statements for those tables and indexes that the file lacks."""
+    present = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+    missing = []
+    for statement in schema:
+        _create, _kind, name, *_ = statement.split()
+        if name not in present:
+            missing.append(statement)
+    return missing
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    """Switches to WAL, so that a commit survives a kill. The switch ignores the busy time-out, so it is retried."""
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+    db.execute("PRAGMA synchronous = NORMAL")

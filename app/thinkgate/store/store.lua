@@ -1,13 +1,25 @@
 -- Every operation of the Redis store. It is one script, so that each operation is atomic across replicas.
--- ARGV[1] names the operation, and the rest are its arguments.
-local version, bodies, parents, uses, item_ids, items, documents, heads, by_owner, former_owners = unpack(KEYS, OWN_KEYS)
+-- ARGV[1] names the operation, and the rest are its arguments. records.py describes the operations and the nodes.
+--
+--   version        the schema's version
+--   documents      a hash: each response's document, by its id
+--   heads          a hash: the last node of each response's conversation
+--   ages           a sorted set: the responses, by their time
+--   by_owner       a sorted set, by text: a response's owner, its time, and its id
+--   bodies         a hash: each node's item, by its key
+--   parents        a hash: the node before each node
+--   uses           a hash: how many nodes and responses point at each node
+--   items          a sorted set, by text: an item's id, the time its node was made, and the node's key
+--   item_ids       a hash: each node's entry in `items`
+--   former_owners  a hash: the owner that has adopted each former one
+local version, bodies, parents, uses, item_ids, items, documents, heads, by_owner, former_owners =
+  unpack(KEYS, OWN_KEYS)
 
-local function alive(id, since)
+local function is_unexpired(id, since)
   local created = call('ZSCORE', ages, id)
   return created and tonumber(created) >= tonumber(since)
 end
 
--- `items` is sorted by text: an item's id, the time its node was made, and the node's key.
 local function add_node(key, parent, item_id, body, now)
   call('HSET', bodies, key, body)
   call('HSET', parents, key, parent)
@@ -23,15 +35,17 @@ local function owner_of(id)
   return string.match(id, '^[^:]*')
 end
 
--- `by_owner` is sorted by text: a response's owner, its time, and its id.
 local function entry_by_owner(id)
   return owner_of(id) .. '\0' .. string.format('%020.6f', call('ZSCORE', ages, id)) .. '\0' .. id
 end
 
+-- What sweeping.lua needs to know about responses.
 local records = {}
 
 function records.count(id)
-  if call('ZADD', by_owner, 0, entry_by_owner(id)) == 0 then return end
+  if call('ZADD', by_owner, 0, entry_by_owner(id)) == 0 then
+    return
+  end
   local owner = owner_of(id)
   charge(owner, id, call('HSTRLEN', documents, id))
   local key = call('HGET', heads, id)
@@ -51,16 +65,22 @@ end
 function records.oldest_of(owner)
   while true do
     local entry = first_entry_of(owner, by_owner)
-    if not entry then return nil end
+    if not entry then
+      return nil
+    end
     local id = string.match(entry, '%Z+$')
-    if call('ZSCORE', ages, id) then return id end
-    call('ZREM', by_owner, entry) -- a replica that keeps no count has removed the response
+    if call('ZSCORE', ages, id) then
+      return id
+    end
+    call('ZREM', by_owner, entry) -- A replica that keeps no count has removed the response.
   end
 end
 
 function records.remove(id)
-  if not call('ZSCORE', ages, id) then return end
-  call('ZREM', by_owner, entry_by_owner(id)) -- a full Redis refuses a script whose first write is not a removal
+  if not call('ZSCORE', ages, id) then
+    return
+  end
+  call('ZREM', by_owner, entry_by_owner(id)) -- A full Redis refuses a script whose first write is not a removal.
   call('ZREM', ages, id)
   local function release(name, bytes)
     call('DECRBY', size, bytes)
@@ -71,10 +91,15 @@ function records.remove(id)
   call('HDEL', documents, id)
   call('HDEL', heads, id)
   while key and key ~= '' and call('HINCRBY', uses, key, -1) <= 0 do
-    local parent, entry = call('HGET', parents, key), call('HGET', item_ids, key)
-    if entry then call('ZREM', items, entry) end
+    local parent = call('HGET', parents, key)
+    local entry = call('HGET', item_ids, key)
+    if entry then
+      call('ZREM', items, entry)
+    end
     release(key, call('HSTRLEN', bodies, key))
-    for _, hash in ipairs({bodies, parents, uses, item_ids}) do call('HDEL', hash, key) end
+    for _, hash in ipairs({bodies, parents, uses, item_ids}) do
+      call('HDEL', hash, key)
+    end
     key = parent
   end
 end
@@ -82,34 +107,51 @@ end
 local operations = {}
 
 function operations.version(own)
-  if call('EXISTS', version) == 0 then call('SET', version, own) end
+  if call('EXISTS', version) == 0 then
+    call('SET', version, own)
+  end
   return tonumber(call('GET', version))
 end
 
 -- Nodes follow in ARGV, four values each, the last of the conversation first.
 function operations.save(id, document, now)
-  if call('HSETNX', documents, id, document) == 0 then return 0 end
+  local first_node = 5
+  if call('HSETNX', documents, id, document) == 0 then
+    return 0
+  end
   call('INCRBY', size, #document)
-  call('HSET', heads, id, ARGV[5] or '')
+  call('HSET', heads, id, ARGV[first_node] or '')
   call('ZADD', ages, now, id)
-  for at = 5, #ARGV, 4 do
-    if call('HINCRBY', uses, ARGV[at], 1) > 1 then break end
-    add_node(ARGV[at], ARGV[at + 1], ARGV[at + 2], ARGV[at + 3], now)
+  for at = first_node, #ARGV, 4 do
+    local key, parent, item_id, body = unpack(ARGV, at, at + 3)
+    if call('HINCRBY', uses, key, 1) > 1 then -- A node that is already there has all its ancestors too.
+      break
+    end
+    add_node(key, parent, item_id, body, now)
   end
   records.count(id)
   return 1
 end
 
 function operations.document(id, since)
-  return alive(id, since) and call('HGET', documents, id)
+  if not is_unexpired(id, since) then
+    return false
+  end
+  return call('HGET', documents, id)
 end
 
+-- Gives the last node first.
 function operations.chain(id, since)
-  if not alive(id, since) then return false end
-  local found, key = {}, call('HGET', heads, id)
+  if not is_unexpired(id, since) then
+    return false
+  end
+  local found = {}
+  local key = call('HGET', heads, id)
   while key ~= '' do
     local body = key and call('HGET', bodies, key)
-    if not body then return false end
+    if not body then
+      return false
+    end
     found[#found + 1] = {key, body}
     key = call('HGET', parents, key)
   end
@@ -117,8 +159,12 @@ function operations.chain(id, since)
 end
 
 function operations.item(item_id)
-  local entry = call('ZRANGEBYLEX', items, '[' .. item_id .. '\0', '(' .. item_id .. '\1', 'LIMIT', 0, 1)[1]
-  return entry and call('HGET', bodies, string.match(entry, '%x+$')) or false
+  local entry = first_entry_of(item_id, items)
+  if not entry then
+    return false
+  end
+  local key = string.match(entry, '%x+$')
+  return call('HGET', bodies, key)
 end
 
 operations.delete = records.remove
@@ -136,4 +182,5 @@ function operations.sweep(since, max_bytes)
   return sweep(records, since, max_bytes)
 end
 
+-- A long conversation has more arguments than `unpack` can give, so `save` reads its nodes from ARGV itself.
 return operations[ARGV[1]](ARGV[2], ARGV[3], ARGV[4])
