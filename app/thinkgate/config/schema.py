@@ -1,4 +1,8 @@
-"""The configuration's schema. docs/configuration.md describes each key."""
+"""The configuration's schema, which a file and the command line's flags both go through.
+
+docs/configuration.md describes each key. A configuration is frozen, and an unknown key in it is an error. The message
+of a check here is shown to the operator after the key's name, so none repeats a value that may be a secret.
+"""
 
 import re
 from contextlib import suppress
@@ -13,21 +17,32 @@ from thinkgate_parsers.integration import MarkerPair, format_name
 
 from ..core.request import SamplingFields
 
+EVERY_MODEL = "*"  # As a model's name, this stands for each model that the engine lists.
+MB = 2**20
+
 EngineKind = Literal["auto", "vllm", "lmdeploy", "trtllm", "llamacpp", "sglang", "transformers", "generic"]
 Seconds = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
+Megabytes = Annotated[float, Field(gt=0)]
+Days = Annotated[float, Field(gt=0)]
 
 # These tags tell the branches of a union apart, and are left out of error messages.
-WORD, MAPPING = "<word>", "<mapping>"
-_BY_SHAPE = Discriminator(lambda value: WORD if isinstance(value, str) else MAPPING)
+WORD = "<word>"
+MAPPING = "<mapping>"
+
+_LONGEST_KEY_NAME = 64
 _OWN_ROUTES = re.compile(
     r"(/v1)?/(chat/completions|(responses|messages|models|traces|inspector)(/.*)?)|/(health|ready|metrics|inspect|openapi.json)"
 )
 
 
+# The checks of single values. Each gives the value in its normal form, or raises.
+
+
 def _base_url(url: str) -> str:
     parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", url):
+    is_http = parts.scheme in ("http", "https") and bool(parts.hostname)
+    if not is_http or parts.port == 0 or re.search(r"\s", url):
         raise ValueError("expected a URL such as http://127.0.0.1:8000")
     if parts.username or parts.query or parts.fragment:
         raise ValueError("the URL must hold no credentials and no query; give a key with upstream_key")
@@ -41,8 +56,9 @@ def _key(key: SecretStr) -> SecretStr:
 
 
 def _key_name(name: str) -> str:
-    if not (name := name.strip()) or len(name) > 64 or not name.isprintable():
-        raise ValueError("a key's name must have 1 to 64 printable characters")
+    name = name.strip()
+    if not 1 <= len(name) <= _LONGEST_KEY_NAME or not name.isprintable():
+        raise ValueError(f"a key's name must have 1 to {_LONGEST_KEY_NAME} printable characters")
     return name
 
 
@@ -56,13 +72,16 @@ def _extra_body(fields: dict[str, Any]) -> dict[str, Any]:
     for name in ("model", "prompt", "messages", "stream", "stream_options", "n", "stop", "echo"):
         if name in fields:
             raise ValueError(f"'{name}' is the gateway's to set")
-    for name in ("max_tokens", *SamplingFields.model_fields):
+    if "max_tokens" in fields:
+        raise ValueError("give 'max_tokens' beside extra_body")
+    for name in SamplingFields.model_fields:
         if name in fields:
-            raise ValueError(f"give '{name}' {'beside extra_body' if name == 'max_tokens' else 'under sampling'}")
+            raise ValueError(f"give '{name}' under sampling")
     return fields
 
 
 def _host(entry: str) -> str:
+    """An entry of `image_hosts`. A bare address becomes a network of one, so every network has a slash."""
     with suppress(ValueError):
         return str(ip_network(entry.strip("[]"), strict=False))
     if not re.fullmatch(r"([\w-]+(\.[\w-]+)*|\[[\da-fA-F:]+\])(:\d{1,5})?", entry, re.ASCII):
@@ -78,9 +97,27 @@ def _route(path: str) -> str:
     return path
 
 
+def _parser_name(name: str) -> str:
+    if name == "auto":
+        return name
+    return format_name(name)
+
+
+def _shape(value: object) -> str:
+    """Which branch of a union a value is meant for, so that only that branch's errors are shown."""
+    if isinstance(value, str):
+        return WORD
+    return MAPPING
+
+
 Key = Annotated[SecretStr, AfterValidator(_key)]
-FormatName = Annotated[str, AfterValidator(lambda name: name if name == "auto" else format_name(name))]
-ReasoningWord = Annotated[Literal["auto", "none"], Tag(WORD)]
+_ParserWord = Annotated[str, AfterValidator(_parser_name), Tag(WORD)]
+_ParserMapping = Annotated[Format, Tag(MAPPING)]
+_ReasoningWord = Annotated[Literal["auto", "none"], Tag(WORD)]
+_ReasoningMapping = Annotated[MarkerPair, Tag(MAPPING)]
+
+
+# The sections.
 
 
 class Settings(BaseModel):
@@ -116,8 +153,8 @@ class ModelConfig(Settings):
     template: str | None = None
     template_kwargs: dict[str, Any] = {}
     extra_body: Annotated[dict[str, Any], AfterValidator(_extra_body)] = {}
-    parser: Annotated[Annotated[FormatName, Tag(WORD)] | Annotated[Format, Tag(MAPPING)], _BY_SHAPE] = "auto"
-    reasoning: Annotated[ReasoningWord | Annotated[MarkerPair, Tag(MAPPING)], _BY_SHAPE] = "auto"
+    parser: Annotated[_ParserWord | _ParserMapping, Discriminator(_shape)] = "auto"
+    reasoning: Annotated[_ReasoningWord | _ReasoningMapping, Discriminator(_shape)] = "auto"
     tool_calls: Literal["incremental", "whole"] | None = None  # None leaves it to the API of each request
     recover: bool = True
     strict_tools: Literal["requested", "all", "none"] = "requested"
@@ -130,46 +167,49 @@ class ModelConfig(Settings):
 
 
 def _distinct_names(models: dict[str, ModelConfig]) -> dict[str, ModelConfig]:
-    owners = {name: name for name in models}
+    stands_for = {name: name for name in models}
     for name, model in models.items():
         for alias in model.aliases:
-            if owners.setdefault(alias, name) != name:
-                raise ValueError(f"'{alias}' cannot be an alias of {name}, since it stands for {owners[alias]}")
+            meant = stands_for.setdefault(alias, name)
+            if meant != name:
+                raise ValueError(f"'{alias}' cannot be an alias of {name}, since it stands for {meant}")
     return models
 
 
 class Limits(Settings):
     """The sizes and counts that the gateway refuses to go beyond."""
 
-    body_mb: Annotated[float, Field(gt=0)] = 64
-    reply_mb: Annotated[float, Field(gt=0)] = 32
-    frame_mb: Annotated[float, Field(gt=0)] = 16
-    image_mb: Annotated[float, Field(gt=0)] = 20
+    body_mb: Megabytes = 64
+    reply_mb: Megabytes = 32
+    frame_mb: Megabytes = 16
+    image_mb: Megabytes = 20
     images: Count = 256
     choices: Count = 128
     concurrent_requests: Count | None = None
-    in_flight_mb: Annotated[float, Field(gt=0)] | None = None
+    in_flight_mb: Megabytes | None = None
     client_seconds: Seconds = 60
 
     @property
     def in_flight_bytes(self) -> int:
-        return int((self.in_flight_mb or max(256, 4 * self.body_mb)) * MB)
+        """By default there is room for four of the largest bodies, and for no less than 256 MB."""
+        megabytes = self.in_flight_mb or max(256, 4 * self.body_mb)
+        return int(megabytes * MB)
 
 
 class StoreConfig(Settings):
     """Where responses are stored, and for how long."""
 
     url: Annotated[str, AfterValidator(_store_url)] | None = Field(default=None, repr=False)
-    retention_days: Annotated[float, Field(gt=0)] = 30
-    max_mb: Annotated[float, Field(gt=0)] = 1024
+    retention_days: Days = 30
+    max_mb: Megabytes = 1024
 
 
 class TraceConfig(Settings):
     """Which requests are recorded, and for how long."""
 
     keep: Literal["none", "failures", "all"]
-    retention_days: Annotated[float, Field(gt=0)] = 7
-    max_mb: Annotated[float, Field(gt=0)] = 256
+    retention_days: Days = 7
+    max_mb: Megabytes = 256
 
 
 class ApiKey(Settings):
@@ -189,7 +229,13 @@ def _one_name_each(keys: list[ApiKey]) -> list[ApiKey]:
 
 def _short_for(key: str) -> BeforeValidator:
     """Lets one word stand for a section that has only this key."""
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+    def expand(value: object) -> object:
+        if isinstance(value, str):
+            return {key: value}
+        return value
+
+    return BeforeValidator(expand)
 
 
 class Config(Settings):
@@ -213,7 +259,3 @@ class Config(Settings):
 
     def with_models_of(self, other: "Config") -> "Config":
         return self.model_copy(update={"models": other.models})
-
-
-EVERY_MODEL = "*"  # as a model's name: each model that the engine lists
-MB = 2**20
