@@ -1,4 +1,8 @@
-"""The command line. Each flag can also be set as THINKGATE_<FLAG>."""
+"""The command line: its commands and their flags.
+
+A flag wins over its variable in the environment, which wins over its default. A command's module is imported only
+when that command runs, so that `--help` and the offline commands do not load the server.
+"""
 
 import argparse
 import logging
@@ -11,8 +15,11 @@ from typing import Any
 from ..core.errors import ApiError, SetupError
 from .logs import start_logging
 
-DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM3-3B"
-# A command's module is imported when it runs, so that `--help` and the offline commands do not load the server.
+_DESCRIPTION = "The command line. Each flag can also be set as THINKGATE_<FLAG>."
+_DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM3-3B"
+_INTERRUPTED = 130  # the exit status that shells give after Ctrl+C
+
+# Each command's module, and its function there.
 _COMMANDS = {
     "serve": (".serve", "run"),
     "check": (".check", "run"),
@@ -20,15 +27,15 @@ _COMMANDS = {
     "parse": (".offline", "run_parse"),
     "trace": (".offline", "run_trace"),
 }
-_SOURCES = ("config", "upstream", "local")
+_SOURCES = ("config", "upstream", "local")  # Only one of these flags may say where the models are.
 _FLAGS: dict[str, dict[str, Any]] = {
     "config": {"metavar": "FILE", "help": "a YAML file with any number of models and engines"},
     "upstream": {"metavar": "URL", "help": "a running engine"},
     "local": {
         "metavar": "MODEL",
         "nargs": "?",
-        "const": DEFAULT_LOCAL_MODEL,
-        "help": f"also start an engine: a Hugging Face id, a folder or a .gguf file (default: {DEFAULT_LOCAL_MODEL})",
+        "const": _DEFAULT_LOCAL_MODEL,
+        "help": f"also start an engine: a Hugging Face id, a folder or a .gguf file (default: {_DEFAULT_LOCAL_MODEL})",
     },
     "template": {
         "metavar": "T",
@@ -53,30 +60,43 @@ _FLAGS: dict[str, dict[str, Any]] = {
 _MODEL_FLAGS = ("config", "upstream", "template", "parser", "engine", "upstream-model", "upstream-key")
 
 
-def _add_flags(command: argparse.ArgumentParser, *names: str) -> None:
-    for name in names:
-        action = command.add_argument(f"--{name}", **_FLAGS[name])
-        if name == "api-key":  # an empty one is a mistake to report, where other empty variables count as unset
-            action.default = os.environ.get("THINKGATE_API_KEY")
-        elif name not in _SOURCES:
-            action.default = _from_environment(name) or action.default
+def main(argv: list[str] | None = None) -> None:
+    if argv is None:
+        argv = sys.argv[1:]
+    # Reading the flags may already log a warning, so the command is taken from the first word.
+    is_server = argv[:1] == ["serve"]
+    start_logging(as_json=is_server and not sys.stderr.isatty())
+    arguments = _arguments(argv)
+    module, function = _COMMANDS[arguments.command]
+    try:
+        run = getattr(import_module(module, __package__), function)
+        sys.exit(run(arguments))
+    except (SetupError, ApiError) as error:
+        sys.exit(f"thinkgate: {error}")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
 
 
-def _from_environment(name: str) -> str | None:
-    value = os.environ.get(f"THINKGATE_{name.upper().replace('-', '_')}", "")
-    if name == "port" and value.startswith("tcp://"):
-        message = "warning: THINKGATE_PORT=%s is ignored: Kubernetes sets it for a Service named thinkgate"
-        logging.getLogger("thinkgate").warning(message, value)
-        return None
-    return value or None
+def _arguments(argv: list[str]) -> argparse.Namespace:
+    cli = _argument_parser()
+    arguments = cli.parse_args(argv)
+    sources = [name for name in _SOURCES if hasattr(arguments, name)]
+    # A flag for one source replaces whichever source the environment names.
+    if not any(getattr(arguments, name) for name in sources):
+        for name in sources:
+            setattr(arguments, name, _from_environment(name))
+    given = [f"--{name}" for name in sources if getattr(arguments, name)]
+    if len(given) > 1:
+        cli.error(f"{' and '.join(given)} cannot be used together")
+    return arguments
 
 
-def _arguments(argv: list[str] | None) -> argparse.Namespace:
-    cli = argparse.ArgumentParser(prog="thinkgate", description=__doc__)
+def _argument_parser() -> argparse.ArgumentParser:
+    cli = argparse.ArgumentParser(prog="thinkgate", description=_DESCRIPTION)
     cli.add_argument("--version", action="version", version=version("thinkgate"))
     commands = cli.add_subparsers(dest="command", required=True)
 
-    serve = commands.add_parser("serve", help="run the gateway", epilog=__doc__)
+    serve = commands.add_parser("serve", help="run the gateway", epilog=_DESCRIPTION)
     _add_flags(serve, *_MODEL_FLAGS, "local", "tool-calls", "api-key", "no-auth", "store", "traces")
     _add_flags(serve, "host", "port", "workers", "log-level")
 
@@ -99,23 +119,23 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     _add_flags(trace, "config", "store")
     trace.add_argument("--json", action="store_true", help="print all of it as JSON")
     trace.add_argument("--case", metavar="FILE", help="write a small file for a bug report, which `parse` replays")
-
-    arguments = cli.parse_args(argv)
-    sources = [name for name in _SOURCES if hasattr(arguments, name)]
-    if not any(getattr(arguments, name) for name in sources):  # a flag replaces whichever one the environment names
-        vars(arguments).update({name: _from_environment(name) for name in sources})
-    if len(given := [f"--{name}" for name in sources if getattr(arguments, name)]) > 1:
-        cli.error(f"{' and '.join(given)} cannot be used together")
-    return arguments
+    return cli
 
 
-def main(argv: list[str] | None = None) -> None:
-    start_logging(as_json=(sys.argv[1:] if argv is None else argv)[:1] == ["serve"] and not sys.stderr.isatty())
-    arguments = _arguments(argv)
-    module, function = _COMMANDS[arguments.command]
-    try:
-        sys.exit(getattr(import_module(module, __package__), function)(arguments))
-    except (SetupError, ApiError) as error:
-        sys.exit(f"thinkgate: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+def _add_flags(command: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        action = command.add_argument(f"--{name}", **_FLAGS[name])
+        if name == "api-key":  # An empty one is a mistake to report, where other empty variables count as unset.
+            action.default = os.environ.get("THINKGATE_API_KEY")
+        elif name not in _SOURCES:
+            action.default = _from_environment(name) or action.default
+
+
+def _from_environment(name: str) -> str | None:
+    variable = "THINKGATE_" + name.upper().replace("-", "_")
+    value = os.environ.get(variable, "")
+    if name == "port" and value.startswith("tcp://"):
+        message = "warning: THINKGATE_PORT=%s is ignored: Kubernetes sets it for a Service named thinkgate"
+        logging.getLogger("thinkgate").warning(message, value)
+        return None
+    return value or None

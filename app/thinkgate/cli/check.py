@@ -1,4 +1,8 @@
-"""`thinkgate check`: says what the gateway makes of each model, and tries one real call."""
+"""`thinkgate check`: says what the gateway makes of each model, and tries one real call.
+
+A problem with a model is printed and counted, and the check goes on to the next. The call takes the same way through
+the pipeline as a client's request does.
+"""
 
 import asyncio
 import json
@@ -21,6 +25,7 @@ from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
 from .settings import NO_ENGINE, configure
 
+# Why a format was chosen, by the basis of its detection.
 _WHY = {
     "named": "it is named in the configuration",
     "read back": "it reads back the calls that the template prints",
@@ -31,9 +36,11 @@ _WHY = {
 }
 _QUESTION = [Turn("user", (TextPart("Use the tool to get the weather in Paris."),))]
 _TOOLS = (Tool(sample_tool("get_weather", {"city": ""})["function"]),)
+_SHOWN_OF_PROMPT = 80  # characters from its end
+_SHOWN_OF_REPLY = 600
 
 
-class CheckReport:
+class _CheckReport:
     """The printed report, and how many problems it has named."""
 
     def __init__(self) -> None:
@@ -48,25 +55,35 @@ class CheckReport:
 
 
 def run(arguments: Namespace) -> int:
-    config, report = configure(arguments, needs_engine=False), CheckReport()
-    chosen = {
-        name: model for name, model in config.models.items() if arguments.model in (None, name) or name == EVERY_MODEL
-    }
-    if not chosen:
+    config = configure(arguments, needs_engine=False)
+    names = [name for name in config.models if arguments.model in (None, name) or name == EVERY_MODEL]
+    if not names:
         raise SetupError(f"the config has no model '{arguments.model}'; it has {', '.join(config.models)}")
-    for name, settings in chosen.items():
-        asyncio.run(_check(config.model_copy(update={"models": {name: settings}}), name, settings, report))
-    print(
-        f"\n{report.problems} problem{'s' * (report.problems != 1)} found."
-        if report.problems
-        else "\nNo problems found."
-    )
-    return 1 if report.problems else 0
+    report = _CheckReport()
+    for name in names:
+        settings = config.models[name]
+        alone = config.model_copy(update={"models": {name: settings}})
+        asyncio.run(_check(alone, name, settings, report))
+
+    if report.problems == 0:
+        print("\nNo problems found.")
+        return 0
+    if report.problems == 1:
+        print("\n1 problem found.")
+    else:
+        print(f"\n{report.problems} problems found.")
+    return 1
 
 
-async def _check(config: Config, name: str, settings: ModelConfig, report: CheckReport) -> None:
+async def _check(config: Config, name: str, settings: ModelConfig, report: _CheckReport) -> None:
+    """Checks one entry of `models`: on its engine if that answers, and else by its template alone."""
     has_engine = settings.upstream != NO_ENGINE
-    print(name if name != EVERY_MODEL else settings.upstream if has_engine else settings.template or settings.parser)
+    if name != EVERY_MODEL:
+        print(name)
+    elif has_engine:
+        print(settings.upstream)
+    else:
+        print(settings.template or settings.parser)
     try:
         if has_engine and await _check_live(config, report):
             return
@@ -79,7 +96,7 @@ async def _check(config: Config, name: str, settings: ModelConfig, report: Check
         report.problem(error)
 
 
-async def _check_live(config: Config, report: CheckReport) -> bool:
+async def _check_live(config: Config, report: _CheckReport) -> bool:
     """Checks each model on its engine, and says whether the engine answered."""
     models = ModelRegistry(config)
     try:
@@ -93,7 +110,11 @@ async def _check_live(config: Config, report: CheckReport) -> bool:
             engine = chat.engine
             report.line("engine", f"{engine.kind}, serving {engine.model}, context {engine.context_size or 'unknown'}")
             _describe(chat.profile, chat.problems(), report)
-            report.line("images", f"no: {fault}" if (fault := await chat.vision.fault()) else "yes")
+            why_no_images = await chat.vision.fault()
+            if why_no_images:
+                report.line("images", f"no: {why_no_images}")
+            else:
+                report.line("images", "yes")
             if not chat.problems():
                 await _try_call(model, config, report)
         return True
@@ -101,19 +122,24 @@ async def _check_live(config: Config, report: CheckReport) -> bool:
         await models.close()
 
 
-def _describe(profile: TemplateProfile, problems: list[str], report: CheckReport) -> None:
-    detection, format = profile.detection, profile.format
+def _describe(profile: TemplateProfile, problems: list[str], report: _CheckReport) -> None:
+    """Reports what is known of a template."""
+    detection = profile.detection
+    format = profile.format
     report.line("template", profile.source.origin)
     report.line("format", f"{detection.name}: {_WHY[detection.basis]}")
-    markers = format.reasoning
-    between = f"between {markers.open[0]!r} and {markers.close[0]!r}" if markers else "none"
-    report.line("reasoning", "in messages of its own" if format.channels else between)
+    if format.channels:
+        report.line("reasoning", "in messages of its own")
+    elif format.reasoning:
+        report.line("reasoning", f"between {format.reasoning.open[0]!r} and {format.reasoning.close[0]!r}")
+    else:
+        report.line("reasoning", "none")
     for label, thinking in (("thinking on", True), ("thinking off", False)):
-        prompt = render(
-            profile, Request("", [Turn("user", (TextPart("Hello"),))], thinking=ThinkingOptions(thinking))
-        ).text
+        request = Request("", [Turn("user", (TextPart("Hello"),))], thinking=ThinkingOptions(thinking))
+        prompt = render(profile, request).text
         mode = starting_mode(prompt, format).value
-        report.line(label, f"{mode}; the prompt ends {prompt.rpartition('Hello')[2][-80:]!r}")
+        _, _, ending = prompt.rpartition("Hello")
+        report.line(label, f"{mode}; the prompt ends {ending[-_SHOWN_OF_PROMPT:]!r}")
     if profile.thinking_kwargs.efforts:
         report.line("efforts", ", ".join(profile.thinking_kwargs.efforts.values()))
     for repair in profile.capabilities.repairs() or ["none needed"]:
@@ -127,19 +153,22 @@ def _describe(profile: TemplateProfile, problems: list[str], report: CheckReport
 def as_yaml(format: Format) -> str:
     """The format as a `parser:` entry. Strings are in double quotes, where newlines can be seen."""
 
-    def plain(value: object) -> str:
+    def inline(value: object) -> str:
         if isinstance(value, dict):
-            return "{" + ", ".join(f"{key}: {plain(member)}" for key, member in value.items()) + "}"
+            return "{" + ", ".join(f"{key}: {inline(member)}" for key, member in value.items()) + "}"
         if isinstance(value, tuple):
-            return "[" + ", ".join(map(plain, value)) + "]"
+            return "[" + ", ".join(map(inline, value)) + "]"
         return json.dumps(value, ensure_ascii=False)
 
-    fields = format.model_dump(exclude_defaults=True)
-    return "\n".join(["    parser:", *(f"      {key}: {plain(value)}" for key, value in fields.items())])
+    lines = ["    parser:"]
+    for key, value in format.model_dump(exclude_defaults=True).items():
+        lines.append(f"      {key}: {inline(value)}")
+    return "\n".join(lines)
 
 
-async def _try_call(model: Model, config: Config, report: CheckReport) -> None:
-    thinking = ThinkingOptions(enabled=False, budget=512)
+async def _try_call(model: Model, config: Config, report: _CheckReport) -> None:
+    """Asks the model for a call, and shows its raw text if none is found in it."""
+    thinking = ThinkingOptions(enabled=False, budget=512)  # The budget is for a model that cannot stop thinking.
     request = Request(
         model.name,
         _QUESTION,
@@ -149,10 +178,9 @@ async def _try_call(model: Model, config: Config, report: CheckReport) -> None:
         max_tokens=1024,
         inspected=True,
     )
+    claim = Claim(MemoryBudget(config.limits.in_flight_bytes))
     try:
-        generation = await Generation.prepare(
-            model, request, config.limits, Claim(MemoryBudget(config.limits.in_flight_bytes))
-        )
+        generation = await Generation.prepare(model, request, config.limits, claim)
         async with aclosing(generation.batches()) as batches:
             events = [event async for _, batch in batches for event in batch]
     except ApiError as error:
@@ -163,4 +191,6 @@ async def _try_call(model: Model, config: Config, report: CheckReport) -> None:
         report.line("live call", f"{calls[0].name} {calls[0].arguments}")
     else:
         raw = "".join(event.text for event in events if isinstance(event, Raw))
-        report.problem(f"the model was asked for a tool call, and none was found in what it wrote: {raw[-600:]!r}")
+        report.problem(
+            f"the model was asked for a tool call, and none was found in what it wrote: {raw[-_SHOWN_OF_REPLY:]!r}"
+        )

@@ -1,4 +1,8 @@
-"""The log. A server's has one JSON object on each line, and no record may hold a conversation."""
+"""Sets up the log, which goes to standard error.
+
+A server's log has one JSON object on each line, unless it goes to a terminal. No record may hold a conversation, so a
+traceback names each error and leaves out its message.
+"""
 
 import json
 import logging
@@ -17,30 +21,39 @@ class LogFormatter(logging.Formatter):
         while error and error not in chain:
             chain.append(error)
             error = error.__cause__ or error.__context__
-        return "\n".join(
-            f"Traceback:\n{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}"
-            for error in reversed(chain)
-        )
+        tracebacks = []
+        for error in reversed(chain):
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            tracebacks.append(f"Traceback:\n{frames}{type(error).__name__}")
+        return "\n".join(tracebacks)
 
 
 class JsonFormatter(LogFormatter):
     """The formatter for a log that programs read."""
 
     def format(self, record: logging.LogRecord) -> str:
-        if record.name == "thinkgate.requests":  # these are JSON already
+        if record.name == "thinkgate.requests":  # These are JSON already.
             return record.getMessage()
-        line = {"time": round(record.created, 3), "level": record.levelname.lower()}
-        line["message"] = record.getMessage().removeprefix("warning: ").strip()
+        line = {
+            "time": round(record.created, 3),
+            "level": record.levelname.lower(),
+            "message": record.getMessage().removeprefix("warning: ").strip(),
+        }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line, ensure_ascii=False, separators=(",", ":"))
 
 
 def start_logging(*, as_json: bool) -> None:
-    # No line uses these, and Python's manual gives this way to spare every record the cost of finding them.
-    logging._srcfile, logging.logThreads, logging.logProcesses, logging.logMultiprocessing = None, False, False, False
+    # No line uses these, so every record is spared the cost of finding them.
+    logging.logThreads = False
+    logging.logProcesses = False
+    logging.logMultiprocessing = False
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter() if as_json else LogFormatter())
+    if as_json:
+        handler.setFormatter(JsonFormatter())
+    else:
+        handler.setFormatter(LogFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)

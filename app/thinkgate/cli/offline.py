@@ -1,4 +1,9 @@
-"""What `render` and `parse` share: users' files, and a template's profile with no server running."""
+"""The commands that need no running gateway: `render`, `parse` and `trace`.
+
+They use the same dialects, templates and parser as the server, so what they print is what it would do. Their results
+go to standard output as UTF-8, whatever the terminal's encoding, and remarks go to standard error. A user's file reads
+the same however an editor or a shell has saved it.
+"""
 
 import asyncio
 import json
@@ -36,87 +41,41 @@ from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
 from .settings import NO_ENGINE, configure, store_of
 
-STANDARD_INPUT = "-"
+_STANDARD_INPUT = "-"
+# Reading a trace must not depend on the settings under which it was written.
+_ANY_TRACE = TraceConfig(keep="none", retention_days=1e6)
+_FACTS = ("id", "reply_id", "trace_id", "key", "path", "status", "model", "engine", "format", "thinking", "finish")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def read_completion() -> str:
-    """A model's text, from standard input. If every line ends in CRLF, the CRs came with saving it."""
-    text = _read_text(STANDARD_INPUT)
-    if "\n" in text and text.count("\r\n") == text.count("\n"):
-        return text.replace("\r\n", "\n")
-    if "\r" in text:
-        print("thinkgate: not every line ends in CRLF, so each CR is read as the model's own", file=sys.stderr)
-    return text
+# `thinkgate render`.
 
 
-def read_case(path: str) -> Case:
-    with _naming(path):
-        return validated(Case, _read_document(path))
+def run_render(arguments: Namespace) -> int:
+    request = read_request(arguments.request)
+    config = configure(arguments, needs_engine=False)
+    profile = _load_profile(config, arguments.model or request.model)
+    prompt = render_offline(profile, request)
+    sys.stdout.buffer.write(prompt.text.encode())  # No newline is added, since a prompt's last bytes matter.
+    return 0
 
 
-def read_request(path: str) -> Request:
-    with _naming(path):
-        return _as_request({"model": DEFAULT_MODEL} | _read_document(path))
+def render_offline(profile: TemplateProfile, request: Request) -> Prompt:
+    """The prompt, with a placeholder for each image. None is opened or fetched."""
+
+    async def load(url: str) -> Image:
+        return SAMPLE_IMAGE
+
+    why_no_images = ""
+    if not profile.images.placeholder:
+        why_no_images = "its chat template prints no placeholder for one"
+    request = asyncio.run(replace_media(request, why_no_images, load))
+    return render(profile, request)
 
 
-def _name_of(path: str) -> str:
-    if path == STANDARD_INPUT:
-        return "standard input"
-    return path
-
-
-@contextmanager
-def _naming(path: str) -> Iterator[None]:
-    """Puts the file's name before a complaint that was written for an HTTP body."""
-    try:
-        yield
-    except ApiError as error:
-        raise SetupError(f"{_name_of(path)}: {error}") from None
-
-
-def _read_text(path: str) -> str:
-    try:
-        data = sys.stdin.buffer.read() if path == STANDARD_INPUT else Path(path).read_bytes()
-    except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}") from None
-    return decode_saved(data, _name_of(path))
-
-
-def _read_document(path: str) -> Json:
-    text = _read_text(path)
-    try:
-        json.loads(text)  # the server's decoder gives only a byte's offset
-    except json.JSONDecodeError as error:
-        place = f"{_name_of(path)}, line {error.lineno}, column {error.colno}"
-        raise SetupError(f"{place}: this is not JSON: {error.msg.removesuffix(' at')}") from None
-    except (RecursionError, ValueError):
-        pass  # read_json names the limit
-    return read_json(text.encode())
-
-
-def _as_request(fields: Json) -> Request:
-    dialect = dialects_by_path()[guess_path(fields)]
-    body = validated(dialect.schema, fields)
-    references = dialect.references(body)
-    if references and references.previous_response_id:
-        raise SetupError("a request with previous_response_id needs the server's store; give its whole input instead")
-    exchange = dialect.decode(body, StoredItems(), size=0)
-    if exchange.skipped:
-        print(f"thinkgate: skipped hosted tools, or their items: {', '.join(exchange.skipped)}", file=sys.stderr)
-    return exchange.request
-
-
-def choose_model(config: Config, name: str | None) -> tuple[str, ModelConfig]:
-    if name in config.models:
-        return name, config.models[name]
-    if len(config.models) > 1:
-        raise SetupError(f"choose one of the config's models with --model: {', '.join(config.models)}")
-    return next(iter(config.models.items()))
-
-
-def load_profile(config: Config, name: str | None) -> TemplateProfile:
+def _load_profile(config: Config, name: str | None) -> TemplateProfile:
     """The profile of a model's template. The engine is asked only if it has to supply the template."""
-    key, settings = choose_model(config, name)
+    key, settings = _model_entry(config, name)
     if settings.template:
         return build_profile(load_source(settings.template), settings)
     if settings.upstream == NO_ENGINE:
@@ -126,45 +85,43 @@ def load_profile(config: Config, name: str | None) -> TemplateProfile:
         models = ModelRegistry(config.model_copy(update={"models": {key: settings}}))
         try:
             await models.refresh()
-            wanted = key if key != EVERY_MODEL else name if name in models.known() else DEFAULT_MODEL
-            return (await (await models.find(wanted)).for_chat()).profile
+            if key != EVERY_MODEL:
+                model = await models.find(key)
+            elif name in models.known():
+                model = await models.find(name)
+            else:
+                model = await models.find(DEFAULT_MODEL)
+            chat = await model.for_chat()
+            return chat.profile
         finally:
             await models.close()
 
     return asyncio.run(ask())
 
 
-def render_offline(profile: TemplateProfile, request: Request) -> Prompt:
-    """The prompt, with a placeholder for each image. None is opened or fetched."""
-
-    async def load(url: str) -> Image:
-        return SAMPLE_IMAGE
-
-    fault = "" if profile.images.placeholder else "its chat template prints no placeholder for one"
-    return render(profile, asyncio.run(replace_media(request, fault, load)))
-
-
-# `thinkgate render`.
-
-
-def run_render(arguments: Namespace) -> int:
-    request = read_request(arguments.request)
-    profile = load_profile(configure(arguments, needs_engine=False), arguments.model or request.model)
-    sys.stdout.buffer.write(
-        render_offline(profile, request).text.encode()
-    )  # exactly, since a prompt's last bytes matter
-    return 0
+def _model_entry(config: Config, name: str | None) -> tuple[str, ModelConfig]:
+    """The entry of `models` that has this name, or else the only one."""
+    if name in config.models:
+        return name, config.models[name]
+    if len(config.models) > 1:
+        raise SetupError(f"choose one of the config's models with --model: {', '.join(config.models)}")
+    return next(iter(config.models.items()))
 
 
 # `thinkgate parse`.
 
 
 def run_parse(arguments: Namespace) -> int:
-    events = _replay(arguments.case) if arguments.case else _parse_input(arguments)
+    if arguments.case:
+        events = _replay(arguments.case)
+    else:
+        events = _parse_input(arguments)
     for event in events:
-        if isinstance(event, CallAbort):
-            fate = "cut, and is dropped" if event.cut else "malformed, and stays text"
-            print(f"thinkgate: a call was {fate}", file=sys.stderr)
+        match event:
+            case CallAbort(cut=True):
+                print("thinkgate: a call was cut, and is dropped", file=sys.stderr)
+            case CallAbort():
+                print("thinkgate: a call was malformed, and stays text", file=sys.stderr)
     message = assistant_message(fold(events), ReplyStyle())
     sys.stdout.buffer.write(json.dumps(message, ensure_ascii=False, indent=2).encode() + b"\n")
     return 0
@@ -180,22 +137,32 @@ def _replay(path: str) -> list[Event]:
 
 
 def _parse_input(arguments: Namespace) -> list[Event]:
-    request = (
-        read_request(arguments.request) if arguments.request else Request("", [Turn("user", (TextPart("Hello"),))])
-    )
+    """Parses standard input as the reply to a request, or to a plain greeting if none is given."""
+    request = Request("", [Turn("user", (TextPart("Hello"),))])
+    tools = None  # With no request, a call to any tool counts.
+    if arguments.request:
+        request = read_request(arguments.request)
+        tools = [tool.definition for tool in request.tools]
     config = configure(arguments, needs_engine=False)
     name = arguments.model or request.model
-    settings = choose_model(config, name)[1]
+    _, settings = _model_entry(config, name)
+
     profile = None
-    if _has_template(settings, arguments.parser):
-        profile = load_profile(config, name)
-    format = profile.format if profile else find_format(arguments.parser)
-    prompt = render_offline(profile, request) if profile else Prompt(())
+    if _uses_template(settings, arguments.parser):
+        profile = _load_profile(config, name)
+        format = profile.format
+        prompt = render_offline(profile, request)
+    else:
+        format = find_format(arguments.parser)
+        prompt = Prompt(())
+
     ending = prompt.conversation
-    if arguments.thinking and format.reasoning:
-        ending = getattr(format.reasoning, "open" if arguments.thinking == "open" else "close")[0]
-    text = read_completion()
-    tools = [tool.definition for tool in request.tools] if arguments.request else None
+    if format.reasoning and arguments.thinking == "open":
+        ending = format.reasoning.open[0]
+    elif format.reasoning and arguments.thinking == "closed":
+        ending = format.reasoning.close[0]
+
+    text = _read_completion()
     parser = Parser(format, prompt=ending, tools=tools, whole_calls=True, recover=settings.recover)
     parser.prefill(prompt.reply)
     events = parser.feed(text) + parser.finish(cut=arguments.cut)
@@ -205,34 +172,34 @@ def _parse_input(arguments: Namespace) -> list[Event]:
     return events
 
 
-def _has_template(settings: ModelConfig, parser: str | None) -> bool:
-    """A format that is named needs none."""
-    return bool(settings.template) or settings.upstream != NO_ENGINE or parser in (None, "auto")
+def _uses_template(settings: ModelConfig, parser: str | None) -> bool:
+    """Whether a template was given, or is needed. A format that is named can do without one."""
+    if settings.template or settings.upstream != NO_ENGINE:
+        return True
+    return parser in (None, "auto")
 
 
 # `thinkgate trace`.
 
-_WHATEVER_IS_LEFT = TraceConfig(keep="none", retention_days=1e6)
-_FACTS = ("id", "reply_id", "trace_id", "key", "path", "status", "model", "engine", "format", "thinking", "finish")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a client's text must not drive the operator's terminal
-
 
 def run_trace(arguments: Namespace) -> int:
-    document = asyncio.run(_find(store_of(arguments), arguments.id))
+    document = asyncio.run(_find_trace(store_of(arguments), arguments.id))
     if arguments.case:
         _write_case(Trace.decode(document).report, Path(arguments.case))
     elif arguments.json:
         sys.stdout.buffer.write(with_request(document) + b"\n")
     else:
-        text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], "\n".join(_lines(Trace.decode(document))))
-        sys.stdout.buffer.write(text.encode() + b"\n")
+        text = "\n".join(_trace_lines(Trace.decode(document)))
+        sys.stdout.buffer.write(_with_controls_escaped(text).encode() + b"\n")
     return 0
 
 
-async def _find(config: StoreConfig, name: str) -> bytes:
-    store = Store(config, _WHATEVER_IS_LEFT)
+async def _find_trace(config: StoreConfig, name: str) -> bytes:
+    store = Store(config, _ANY_TRACE)
     try:
-        if older := (await store.traces.keys(name, None))[1:]:
+        keys = await store.traces.keys(name, None)
+        older = keys[1:]
+        if older:
             print(f"thinkgate: this is the newest with that id. The others are {', '.join(older)}", file=sys.stderr)
         return await store.traces.document(name, None)
     finally:
@@ -250,7 +217,7 @@ def _write_case(report: GenerationReport, path: Path) -> None:
     print(f"To replay it: thinkgate parse --case {path}")
 
 
-def _lines(trace: Trace) -> Iterator[str]:
+def _trace_lines(trace: Trace) -> Iterator[str]:
     facts = trace.facts
     report = trace.report
     yield f"{'time':<10}{datetime.fromtimestamp(facts.time, UTC):%Y-%m-%d %H:%M:%S} UTC, {facts.ms} ms"
@@ -279,4 +246,85 @@ def _lines(trace: Trace) -> Iterator[str]:
 
 
 def _section(title: str, text: str) -> tuple[str, ...]:
-    return ("", f"--- {title} ---", text) if text else ()
+    """The lines of a section. One with no text is left out, so a space stands in where that emptiness matters."""
+    if not text:
+        return ()
+    return ("", f"--- {title} ---", text)
+
+
+def _with_controls_escaped(text: str) -> str:
+    """A client's text must not drive the operator's terminal."""
+    return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+# Users' files.
+
+
+def read_request(path: str) -> Request:
+    with _naming(path):
+        return _as_request({"model": DEFAULT_MODEL} | _read_document(path))
+
+
+def read_case(path: str) -> Case:
+    with _naming(path):
+        return validated(Case, _read_document(path))
+
+
+def _read_completion() -> str:
+    """A model's text, from standard input. If every line ends in CRLF, the CRs came with saving it."""
+    text = _read_text(_STANDARD_INPUT)
+    if "\n" in text and text.count("\r\n") == text.count("\n"):
+        return text.replace("\r\n", "\n")
+    if "\r" in text:
+        print("thinkgate: not every line ends in CRLF, so each CR is read as the model's own", file=sys.stderr)
+    return text
+
+
+def _as_request(fields: Json) -> Request:
+    dialect = dialects_by_path()[guess_path(fields)]
+    body = validated(dialect.schema, fields)
+    references = dialect.references(body)
+    if references and references.previous_response_id:
+        raise SetupError("a request with previous_response_id needs the server's store; give its whole input instead")
+    exchange = dialect.decode(body, StoredItems(), size=0)
+    if exchange.skipped:
+        print(f"thinkgate: skipped hosted tools, or their items: {', '.join(exchange.skipped)}", file=sys.stderr)
+    return exchange.request
+
+
+def _read_document(path: str) -> Json:
+    text = _read_text(path)
+    try:
+        json.loads(text)  # This is only for a line and a column, which the server's decoder does not give.
+    except json.JSONDecodeError as error:
+        place = f"{_name_of(path)}, line {error.lineno}, column {error.colno}"
+        raise SetupError(f"{place}: this is not JSON: {error.msg.removesuffix(' at')}") from None
+    except (RecursionError, ValueError):
+        pass  # `read_json` names the limit.
+    return read_json(text.encode())
+
+
+def _read_text(path: str) -> str:
+    try:
+        if path == _STANDARD_INPUT:
+            data = sys.stdin.buffer.read()
+        else:
+            data = Path(path).read_bytes()
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    return decode_saved(data, _name_of(path))
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Puts the file's name before a complaint that was written for an HTTP body."""
+    try:
+        yield
+    except ApiError as error:
+        raise SetupError(f"{_name_of(path)}: {error}") from None
+
+
+def _name_of(path: str) -> str:
+    if path == _STANDARD_INPUT:
+        return "standard input"
+    return path

@@ -1,4 +1,9 @@
-"""`thinkgate serve`."""
+"""`thinkgate serve`: takes the gateway from its flags to a server that is listening, in one process or several.
+
+Start-up goes from what fails quickly to what takes long: the port is bound, the configuration is read, a local engine
+is started, and the models are verified. Only then does the socket listen. With one worker, this process serves. With
+more, it becomes their parent, which shares its socket with them and serves nothing itself.
+"""
 
 import asyncio
 import gc
@@ -30,7 +35,11 @@ from .workers import Reloadable, Reloader, Workers, follow
 
 log = logging.getLogger("thinkgate")
 _LEVELS = ("debug", "info", "warning", "error")
-_Reloading = Callable[[Reloadable], Coroutine[Any, Any, None]]
+_OPEN_FILES = 10240  # the limit to ask for where the system sets no hard one
+_SWITCH_SECONDS = 0.0005
+_OBJECTS_PER_COLLECTION = 10_000
+
+_Reloading = Callable[[Reloadable], Coroutine[Any, Any, None]]  # It answers each SIGHUP, until it is cancelled.
 
 
 def run(arguments: Namespace) -> int:
@@ -40,16 +49,16 @@ def run(arguments: Namespace) -> int:
         raise SetupError("--workers must be at least 1")
     log.setLevel(arguments.log_level.upper())
     _raise_file_limit()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that a local engine is stopped too
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # An orderly exit stops a local engine too.
     reloader = Reloader()
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(arguments.host, arguments.port))
         host = listener.getsockname()[0]
         local = None
         if arguments.local:
-            _read(arguments, host, {"upstream": NO_ENGINE})  # a mistake is reported before the model is fetched
+            _read_config(arguments, host, {"upstream": NO_ENGINE})  # A mistake is reported before the model is fetched.
             local = stack.enter_context(local_engine(arguments.local, arguments.template))
-        read = partial(_read, arguments, host, local)
+        read = partial(_read_config, arguments, host, local)
         config = read()
         reload_with = partial(reloader.run, config, read)
         if arguments.workers == 1:
@@ -57,18 +66,19 @@ def run(arguments: Namespace) -> int:
         else:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="thinkgate-metrics-"))
             os.environ[SHARED_FOLDER] = folder
-            workers = Workers(partial(_work, listener, log.level), config, arguments.workers)
+            workers = Workers(partial(_run_worker, listener, log.level), config, arguments.workers)
             stack.callback(workers.stop)
-            asyncio.run(_lead(workers, Gateway(config), listener, reload_with))
+            asyncio.run(_run_parent(workers, Gateway(config), listener, reload_with))
     return 0
 
 
-def _read(arguments: Namespace, host: str, local: Mapping[str, str | None] | None) -> Config:
+def _read_config(arguments: Namespace, host: str, local: Mapping[str, str | None] | None) -> Config:
     """The configuration, unless it would let in clients whom the operator may not have meant."""
     config = configure(arguments, local)
     if config.api_keys and config.no_auth:
         raise SetupError("--no-auth (no_auth) lets in anyone, so it does not go with an API key; remove one of them")
-    if not (config.api_keys or config.no_auth or ipaddress.ip_address(host).is_loopback):
+    is_local = ipaddress.ip_address(host).is_loopback
+    if not (config.api_keys or config.no_auth or is_local):
         raise SetupError(
             f"listening on {host} needs an API key: set THINKGATE_API_KEY or --api-key, or pass --no-auth to let in "
             "anyone who can reach it"
@@ -78,7 +88,7 @@ def _read(arguments: Namespace, host: str, local: Mapping[str, str | None] | Non
 
 async def _serve_here(gateway: Gateway, listener: socket.socket, reload_with: _Reloading) -> None:
     """Serves with the gateway that was verified, so that its first request finds the engines already known."""
-    await _open(gateway, listener)
+    await _verify_and_listen(gateway, listener)
     await _serve(gateway, listener, reload_with(gateway))
 
 
@@ -98,38 +108,38 @@ class _Parent:
         self._workers.hand_out(self._gateway.config, with_models=True)
 
 
-async def _lead(workers: Workers, gateway: Gateway, listener: socket.socket, reload_with: _Reloading) -> None:
-    """The life of the workers' parent."""
-    await _open(gateway, listener)
+async def _run_parent(workers: Workers, gateway: Gateway, listener: socket.socket, reload_with: _Reloading) -> None:
+    """Keeps the workers running, and passes reloads on to them, until SIGTERM."""
+    await _verify_and_listen(gateway, listener)
     stopping = asyncio.Event()
     loop = asyncio.get_running_loop()
     signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stopping.set))
     try:
         async with asyncio.TaskGroup() as group:
-            reloading = reload_with(_Parent(gateway, workers))
-            tasks = group.create_task(workers.keep_running()), group.create_task(reloading)
+            supervising = group.create_task(workers.keep_running())
+            reloading = group.create_task(reload_with(_Parent(gateway, workers)))
             await stopping.wait()
-            for task in tasks:
-                task.cancel()
+            supervising.cancel()
+            reloading.cancel()
     finally:
         await gateway.close()
 
 
-async def _open(gateway: Gateway, listener: socket.socket) -> None:
+async def _verify_and_listen(gateway: Gateway, listener: socket.socket) -> None:
     try:
         await gateway.verify()
     except BaseException:
         await gateway.close()
         raise
-    listener.listen(BACKLOG)  # a request that is pasted at once then waits its turn
+    listener.listen(BACKLOG)  # If the greeting's request is sent at once, it waits its turn.
     host, port = listener.getsockname()[:2]
-    greet(host, port, gateway.config, list(gateway.models.known()))
+    _greet(host, port, gateway.config, list(gateway.models.known()))
 
 
-def _work(listener: socket.socket, log_level: int, config: Config, pipe: Connection) -> None:
-    """A worker's whole life. It builds its own gateway, from the configuration that was verified."""
+def _run_worker(listener: socket.socket, log_level: int, config: Config, pipe: Connection) -> None:
+    """All that a worker process does. It builds its own gateway, from the configuration that was verified."""
     if sys.platform != "win32":
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the parent answers it
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent answers it.
     start_logging(as_json=not sys.stderr.isatty())
     log.setLevel(log_level)
     gateway = Gateway(config)
@@ -138,10 +148,14 @@ def _work(listener: socket.socket, log_level: int, config: Config, pipe: Connect
 
 
 async def _serve(gateway: Gateway, listener: socket.socket, reloading: Coroutine[Any, Any, None]) -> None:
-    sys.setswitchinterval(0.0005)  # or a thread that renders a long prompt keeps the loop waiting 5 ms at a time
-    server, task = HttpServer(gateway, listener), asyncio.create_task(reloading)
-    gc.freeze()  # what exists now lives for good, and need not be scanned by every collection
-    gc.set_threshold(10_000)  # a long conversation makes thousands of objects, nearly all of which free themselves
+    # By default, a thread that renders a long prompt keeps the event loop waiting 5 ms at a time.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    server = HttpServer(gateway, listener)
+    task = asyncio.create_task(reloading)
+    # What exists now lives for good, so no collection need scan it. And collections can be rare: a long conversation
+    # makes thousands of objects, but nearly all of them free themselves.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         await server.serve()
     finally:
@@ -154,13 +168,19 @@ def _raise_file_limit() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES
+        if hard > 0:
+            wanted = hard
         with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard if hard > 0 else 10240), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _bind(host: str, port: int) -> socket.socket:
     """The listening socket. It is made first, so that a port in use is reported before a model is loaded."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    family = socket.AF_INET
+    if ":" in host:
+        family = socket.AF_INET6
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         if os.name == "posix":
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -172,18 +192,29 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def greet(host: str, port: int, config: Config, names: list[str]) -> None:
-    address = ipaddress.ip_address(host)
+def _greet(host: str, port: int, config: Config, names: list[str]) -> None:
+    """Logs where the gateway is, with a request to try."""
     if config.no_auth:
         log.warning("warning: listening on %s with no API key, so anyone who can reach it can use it", host)
-    shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
-    url = f"http://{shown}:{port}"
-    body = json.dumps(
-        {"model": next(iter(names), "default"), "messages": [{"role": "user", "content": "Hi"}], "stream": True}
-    )
-    key = ' -H "authorization: Bearer $KEY"' if config.api_keys else ""
-    inspector = f", and the inspector is at {url}/" if config.inspector else ""
-    curl = f"curl -N {url}/v1/chat/completions{key} -H 'content-type: application/json'"
-    log.info(
-        "thinkgate is ready. The base URL is %s/v1%s\n\n  %s \\\n    -d %s\n", url, inspector, curl, shlex.quote(body)
-    )
+    url = _url_of(host, port)
+    where = f"The base URL is {url}/v1"
+    if config.inspector:
+        where += f", and the inspector is at {url}/"
+
+    curl = f"curl -N {url}/v1/chat/completions"
+    if config.api_keys:
+        curl += ' -H "authorization: Bearer $KEY"'
+    curl += " -H 'content-type: application/json'"
+    model = next(iter(names), "default")
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hi"}], "stream": True})
+    log.info("thinkgate is ready. %s\n\n  %s \\\n    -d %s\n", where, curl, shlex.quote(body))
+
+
+def _url_of(host: str, port: int) -> str:
+    """A URL at which this machine reaches the gateway."""
+    address = ipaddress.ip_address(host)
+    if address.is_unspecified:
+        return f"http://127.0.0.1:{port}"
+    if address.version == 6:
+        return f"http://[{host}]:{port}"
+    return f"http://{host}:{port}"

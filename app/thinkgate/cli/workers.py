@@ -1,6 +1,11 @@
-"""Keeps several server processes running on one socket, and hands them each new configuration.
+"""Keeps several server processes running on one socket, and reloads the configuration of one or of all.
 
-uvicorn's own supervisor kills a worker that is silent for five seconds, as each is that starts on a busy machine.
+At SIGHUP the configuration is read again, and its keys and models are taken. The keys are taken first, and at once.
+Models depend on engines and downloads, which may stall or fail, and nothing of that kind may keep a removed key
+working. A reload restarts no process, so no stream is cut.
+
+That is why uvicorn's own supervisor is not used. Its SIGHUP restarts the workers, which cuts any stream that outlasts
+the grace period. It also runs only uvicorn's own `Server` class, and the gateway needs its subclass.
 """
 
 import asyncio
@@ -21,22 +26,24 @@ from ..core.errors import SetupError
 from ..server.gateway import Gateway
 
 log = logging.getLogger("thinkgate")
-_LOOK_EVERY = 0.5  # seconds; so a worker that cannot start is tried no more often than this
+_LOOK_EVERY = 0.5  # seconds; a worker that cannot start is tried no more often than this
+_STDERR = 2
 
 
 class Workers:
     """A number of processes. Each runs `serve`, which has to be picklable, and is to `follow` the pipe that it gets."""
 
     def __init__(self, serve: Callable[[Config, Connection], None], config: Config, count: int) -> None:
-        self._serve, self._config, self._count = serve, config, count
+        self._serve = serve
+        self._config = config
+        self._count = count
         self._pipes: dict[BaseProcess, Connection] = {}
 
     async def keep_running(self) -> None:
         while True:
-            for process in [process for process in self._pipes if not process.is_alive()]:
-                status = process.exitcode or 0
-                cause = f"signal {-status}" if status < 0 else f"exit status {status}"
-                log.error("worker %d died of %s, and is being replaced", process.pid, cause)
+            dead = [process for process in self._pipes if not process.is_alive()]
+            for process in dead:
+                log.error("worker %d died of %s, and is being replaced", process.pid, _cause_of_exit(process))
                 self._pipes.pop(process).close()
             while len(self._pipes) < self._count:
                 self._start_one()
@@ -46,11 +53,11 @@ class Workers:
         """Has each worker take the keys of this configuration, and perhaps its models too."""
         self._config = config
         for pipe in self._pipes.values():
-            with suppress(OSError):  # it has died, and its successor will start with this one
+            with suppress(OSError):  # It has died, and its successor will start with this configuration.
                 pipe.send((config, with_models))
 
     def stop(self) -> None:
-        """Lets each finish its replies."""
+        """Asks each worker to stop, and waits while it finishes its replies."""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for process in self._pipes:
             process.terminate()
@@ -65,21 +72,29 @@ class Workers:
         self._pipes[process] = ours
 
 
+def _cause_of_exit(process: BaseProcess) -> str:
+    status = process.exitcode or 0
+    if status < 0:
+        return f"signal {-status}"
+    return f"exit status {status}"
+
+
 async def follow(pipe: Connection, gateway: Gateway) -> None:
     """In a worker: takes each configuration that the parent sends, and stops if the parent is gone."""
     loop = asyncio.get_running_loop()
-    to_load = asyncio.Queue[Config | None]()
+    to_load = asyncio.Queue[Config | None]()  # None says that the parent is gone.
 
     def take(config: Config, with_models: bool) -> None:
-        gateway.take_keys(config)  # even while earlier models are still loading
+        gateway.take_keys(config)  # This does not wait for earlier models that are still loading.
         if with_models:
             to_load.put_nowait(config)
 
     def receive() -> None:
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The loop has closed.
             with suppress(EOFError, OSError):
                 while True:
-                    loop.call_soon_threadsafe(take, *pipe.recv())
+                    config, with_models = pipe.recv()
+                    loop.call_soon_threadsafe(take, config, with_models)
             loop.call_soon_threadsafe(to_load.put_nowait, None)
 
     threading.Thread(target=receive, daemon=True).start()
@@ -89,12 +104,6 @@ async def follow(pipe: Connection, gateway: Gateway) -> None:
         except SetupError as error:
             log.error("A worker's reload failed, and it keeps its models: %s", error)
     signal.raise_signal(signal.SIGTERM)
-
-
-# SIGHUP: reads the configuration again, and takes its keys and models.
-#
-# The keys are taken first, and at once. Models depend on engines and downloads, which may stall or fail, and nothing
-# of that kind may keep a removed key working.
 
 
 class Reloadable(Protocol):
@@ -110,7 +119,7 @@ class Reloader:
     """Answers SIGHUP. From the moment that it is made, a signal waits for `run`."""
 
     def __init__(self) -> None:
-        self._had_terminal = os.isatty(2)
+        self._had_terminal = os.isatty(_STDERR)
         if sys.platform != "win32":
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
 
@@ -118,14 +127,15 @@ class Reloader:
         """`config` is the one that the gateway started with."""
         if sys.platform == "win32":
             return
-        came = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, came.set)
+        hung_up = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         loading: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as group:
-            while await came.wait():
-                came.clear()
-                if self._had_terminal and not os.isatty(2):  # it was closed, which is the signal's other meaning
+            while await hung_up.wait():
+                hung_up.clear()
+                # The signal's other meaning is that the terminal was closed.
+                if self._had_terminal and not os.isatty(_STDERR):
                     signal.raise_signal(signal.SIGTERM)
                     return
                 new = await _read_again(config, read)
@@ -136,11 +146,12 @@ class Reloader:
                     log.info("The API keys have changed, and there are now %d", len(new.api_keys))
                 config = config.with_keys_of(new)
                 if loading:
-                    loading.cancel()  # an earlier reload's models, if they are not ready yet
+                    loading.cancel()  # An earlier reload's models may not be ready yet.
                 loading = group.create_task(_load_models(target, config, new))
 
 
 async def _read_again(old: Config, read: Callable[[], Config]) -> Config | None:
+    """The new configuration. If it cannot be used, this logs why and gives None."""
     try:
         new = await asyncio.to_thread(read)
         if old.api_keys and not new.api_keys:
@@ -164,6 +175,6 @@ async def _load_models(target: Reloadable, old: Config, new: Config) -> None:
         return
     log.info("Reloaded, with %d keys and these models: %s", len(new.api_keys), ", ".join(new.models))
     applied = old.with_models_of(new)
-    fixed = [key for key in Config.model_fields if getattr(applied, key) != getattr(new, key)]
-    if fixed:
-        log.warning("warning: a change to %s takes effect only after a restart", ", ".join(fixed))
+    needing_restart = [key for key in Config.model_fields if getattr(applied, key) != getattr(new, key)]
+    if needing_restart:
+        log.warning("warning: a change to %s takes effect only after a restart", ", ".join(needing_restart))
