@@ -1,4 +1,10 @@
-"""What a parser reports. An event is final: nothing later corrects or withdraws it."""
+"""What a parser reports, and the message that its reports add up to.
+
+An event is final: nothing later corrects or withdraws it. A whole reply is the same events as a streamed one, folded.
+A reply that reasons and then calls a tool gives:
+
+    Reasoning("Let me look.")  CallStart(id, "f")  CallArguments('{"n": 2')  CallArguments("}")  CallEnd()
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,8 +28,9 @@ class Text(Struct, frozen=True):
 
 
 class MessageStart(Text, frozen=True):
-    """In a format with channels, the start of a message that is commentary or follows another. Only a steerable parser
-    gives these. Its text is the break between the two messages, for a reader that joins them.
+    """The start of a message that is commentary or that follows another, in a format with channels.
+
+    Only a steerable parser gives these. The text is the break between the two messages, for a caller that joins them.
     """
 
     is_commentary: bool
@@ -47,9 +54,12 @@ class CallEnd(Struct, frozen=True):
 
 
 class CallAbort(Struct, frozen=True):
-    """The end of a call that the token limit cut, or else a malformed one. One that was held back had no CallStart."""
+    """The end of a call that was cut by the token limit, or is malformed. If it was held back, it had no CallStart."""
 
     cut: bool
+
+
+Event = Reasoning | Text | CallStart | CallArguments | CallEnd | CallAbort
 
 
 class Slip(StrEnum):
@@ -78,27 +88,10 @@ class Slip(StrEnum):
 
 
 class Recovery(Struct, frozen=True):
-    """A slip of the model's that had one possible reading, and was read so. It is reported apart from the others."""
+    """A slip of the model's that had one possible reading, and was read so. It is reported apart from the events."""
 
     kind: Slip
     position: int  # in the text that the parser was fed
-
-
-Event = Reasoning | Text | CallStart | CallArguments | CallEnd | CallAbort
-
-
-def merged(events: Iterable[Event]) -> list[Event]:
-    """Joins neighbouring fragments of one kind."""
-    result: list[Event] = []
-    for kind, group in groupby(events, type):
-        if kind is Reasoning or kind is Text or kind is CallArguments:
-            result.append(kind("".join([event.text for event in group])))  # type: ignore[union-attr]
-        else:
-            result.extend(group)
-    return result
-
-
-# Events folded into one assistant message.
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +117,9 @@ def fold(events: Iterable[Event]) -> Message:
     reasoning: list[str] = []
     content: list[str] = []
     calls: list[ToolCall] = []
-    call_id = name = arguments = ""
+    call_id = ""
+    name = ""
+    arguments = ""
     for event in merged(events):
         match event:
             case Reasoning(text):
@@ -132,7 +127,8 @@ def fold(events: Iterable[Event]) -> Message:
             case Text(text):
                 content.append(text)
             case CallStart():
-                call_id, name = event.id, event.name
+                call_id = event.id
+                name = event.name
             case CallArguments(text):
                 arguments = text
             case CallEnd():
@@ -142,3 +138,14 @@ def fold(events: Iterable[Event]) -> Message:
             case _:
                 assert_never(event)
     return Message("".join(reasoning), "".join(content), tuple(calls))
+
+
+def merged(events: Iterable[Event]) -> list[Event]:
+    """Joins neighbouring fragments of one kind."""
+    result: list[Event] = []
+    for kind, group in groupby(events, type):
+        if kind is Reasoning or kind is Text or kind is CallArguments:
+            result.append(kind("".join([event.text for event in group])))  # type: ignore[union-attr]
+        else:
+            result.extend(group)
+    return result

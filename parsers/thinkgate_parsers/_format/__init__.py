@@ -1,1 +1,1 @@
-"""Describes a format as data, lists the built-in ones, and writes calls in them."""
+"""Describes a format as data, lists the built-in ones, and writes in them. It also reads tools' JSON Schemas."""

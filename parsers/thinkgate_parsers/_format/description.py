@@ -1,7 +1,12 @@
-"""The schema of a format's description. Built-in, hand-written and learned formats are all instances of it.
+"""The schema of a format's description, and the catalog of built-in formats.
+
+A format is data. Built-in, hand-written and learned formats are all instances of `Format`, and one description serves
+the readers, the writer and the grammars. No code branches on a format's name. The built-in ones are in formats.yaml.
 
 A marker is a literal, spelt as the model writes it. Whitespace at its ends is layout: it is written into prompts, and
 a reader accepts any amount of it, or none. Where a marker has several spellings, the first is the canonical one.
+
+Traces and case files store descriptions, so the names and the defaults of these fields must not change.
 """
 
 import difflib
@@ -13,11 +18,25 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
-NAME, ID, INDEX, NUMBER, KEY = "$name", "$id", "$index", "$number", "$key"
+# The placeholders that may stand in a call's head.
+NAME = "$name"
+ID = "$id"
+INDEX = "$index"  # counts from 0, over the whole conversation
+NUMBER = "$number"  # counts from 1, within the turn
 PLACEHOLDERS = (NAME, ID, INDEX, NUMBER)
 
+KEY = "$key"  # stands for an argument's key, in the closer of its value
+
+
+def _as_spellings(value: object) -> object:
+    """Lets a marker with one spelling be given without a list around it."""
+    if isinstance(value, str):
+        return (value,)
+    return value
+
+
 Marker = Annotated[str, StringConstraints(pattern=r"\S")]
-Spellings = Annotated[tuple[Marker, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
+Spellings = Annotated[tuple[Marker, ...], BeforeValidator(_as_spellings)]
 Required = Annotated[Spellings, Field(min_length=1)]
 Head = tuple[str | Annotated[tuple[str, ...], Field(min_length=1)], ...]
 IdStyle = Annotated[
@@ -33,7 +52,9 @@ def stripped(*markers: str) -> tuple[str, ...]:
 
 def canonical(spellings: tuple[str, ...]) -> str:
     """The spelling that is written, or nothing if there is none."""
-    return spellings[0] if spellings else ""
+    if not spellings:
+        return ""
+    return spellings[0]
 
 
 class Description(BaseModel):
@@ -62,10 +83,10 @@ class Section(Description):
     open: Spellings = ()
     close: Spellings = ()
     listed: bool | Literal["maybe"] = False  # the calls stand in [brackets, with commas]
-    optional: bool = False  # models often leave it out, so it is mended in the middle of a line too
+    optional: bool = False  # models often leave it out, so a call without it counts in the middle of a line too
     per_call: bool = False  # each call is written in a section of its own
     atomic: bool = False  # no call counts until the list has closed
-    drops_text: bool = False  # text between its calls is noise
+    drops_text: bool = False  # text between its calls is dropped
 
 
 class Call(Description):
@@ -98,6 +119,10 @@ class Notation(Description):
     bare_keys: bool = False
 
 
+JSON = Notation()
+PYTHON = Notation(quotes=('"', "'", '"""', "'''"), escapes="python")
+
+
 class TypeLabel(Description):
     """A word after the key that says whether the value is raw text or JSON."""
 
@@ -117,9 +142,13 @@ class Tags(Description):
     close: str = ""  # may hold $key; with none, a value runs to the next opener
     padding: str = ""  # whitespace that stands once on each side of a value, and is no part of it
     unclosed: Literal["never", "line", "call"] = "never"  # where models often leave a value's closer out
-    verbatim: MarkerPair | None = None
-    escaped_keys: bool = False
+    verbatim: MarkerPair | None = None  # a wrapper such as CDATA, in which no other marker counts
+    escaped_keys: bool = False  # a key writes & and " as XML does
     item: str = ""  # values nest, and this key marks a list's entries
+
+    def closer(self, key: str) -> str:
+        """The marker that ends the value of this key, without its layout."""
+        return self.close.replace(KEY, key).strip()
 
 
 class Arguments(Description):
@@ -176,16 +205,21 @@ class Format(Description):
     @property
     def openers(self) -> tuple[str, ...]:
         """The markers at which prose gives way to calls."""
-        bare = self.section.optional or not self.section.open
-        return stripped(*self.section.open, *(self.call.open if bare else ()))
+        if self.section.open and not self.section.optional:
+            return stripped(*self.section.open)
+        return stripped(*self.section.open, *self.call.open)
 
     @property
     def writes_json(self) -> bool:
+        """Whether a call's arguments are a JSON object."""
         return self.arguments.tagged is None and self.arguments.literal == JSON
 
     @property
     def may_end_early(self) -> bool:
-        """Whether the text that ends a call can stand inside a value, with at most one backslash left out."""
+        """Whether a call may seem to end in the middle of a value.
+
+        That happens where values are not escaped. Where calls have no closer, one forgotten backslash is enough.
+        """
         is_escaped = self.arguments.tagged is None and self.arguments.literal.escapes != "none"
         return not (is_escaped and self.call.close)
 
@@ -197,41 +231,27 @@ class Format(Description):
 
 
 def _strings(value: object) -> Iterator[str]:
+    """Every string in a dumped description."""
+    if isinstance(value, dict):
+        value = tuple(value.values())
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, tuple):
+        for part in value:
             yield from _strings(part)
 
 
-JSON = Notation()
-PYTHON = Notation(quotes=('"', "'", '"""', "'''"), escapes="python")
+# The catalog
 
 
-# The built-in formats, under their own names and under those that engines use.
-
-
-@cache
-def _entries() -> dict[str, dict[str, Any]]:
-    entries: dict[str, dict[str, Any]] = yaml.safe_load(files(__package__).joinpath("formats.yaml").read_bytes())
-    return entries
-
-
-@cache
-def builtin_formats() -> dict[str, Format]:
-    return {
-        name: Format.model_validate({key: value for key, value in entry.items() if key != "aliases"})
-        for name, entry in _entries().items()
-    }
-
-
-def aliases(name: str) -> list[str]:
-    return list(_entries()[name].get("aliases", ()))
+def find_format(name: str) -> Format:
+    """The built-in format that has this name or alias."""
+    return builtin_formats()[format_name(name)]
 
 
 def format_name(name: str) -> str:
     """The built-in name for a name or an alias. Case does not matter, and `_` is the same as `-`."""
-    known = {alias.replace("_", "-"): own for own in _entries() for alias in (own, *aliases(own))}
+    known = _names_by_alias()
     wanted = name.lower().replace("_", "-")
     if wanted not in known:
         nearest = difflib.get_close_matches(wanted, known, n=1, cutoff=0)[0]
@@ -239,5 +259,32 @@ def format_name(name: str) -> str:
     return known[wanted]
 
 
-def find_format(name: str) -> Format:
-    return builtin_formats()[format_name(name)]
+@cache
+def builtin_formats() -> dict[str, Format]:
+    """The built-in formats by name, in the order in which detection prefers them."""
+    formats = {}
+    for name, entry in _entries().items():
+        fields = {key: value for key, value in entry.items() if key != "aliases"}
+        formats[name] = Format.model_validate(fields)
+    return formats
+
+
+def aliases(name: str) -> list[str]:
+    """The names that engines use for a built-in format."""
+    return list(_entries()[name].get("aliases", ()))
+
+
+@cache
+def _names_by_alias() -> dict[str, str]:
+    names = {}
+    for name in _entries():
+        for alias in (name, *aliases(name)):
+            names[alias.replace("_", "-")] = name
+    return names
+
+
+@cache
+def _entries() -> dict[str, dict[str, Any]]:
+    catalog = files(__package__).joinpath("formats.yaml").read_bytes()
+    entries: dict[str, dict[str, Any]] = yaml.safe_load(catalog)
+    return entries

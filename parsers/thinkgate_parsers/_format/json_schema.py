@@ -1,4 +1,11 @@
-"""What a tool's JSON Schema says about one value: the types it may have, and the schemas of its parts."""
+"""What a tool's JSON Schema says about a value. No other module of the parser walks a schema.
+
+Schemas come from clients, so any part may be missing or wrong. That never raises an error here: what cannot be
+understood allows any value. There are two views of a schema.
+
+- A reader asks a `ValueSchema` which types and keys a value may have. It answers for all the branches at once.
+- A grammar has to write each branch out, so `Shapes` flattens a schema into shapes: plain schemas of one type each.
+"""
 
 import math
 import re
@@ -6,7 +13,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-_BRANCHES = ("anyOf", "oneOf", "allOf")
+Shape = Mapping[str, Any]
+ANY: Shape = {}
+
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
+_ALL_TYPES = ("string", "number", "boolean", "null", "object", "array")  # "number" covers "integer"
+
+# The names that programming languages have for JSON's types.
 _LOOSE_NAMES = {
     "string": "str text char varchar",
     "integer": "int uint long short bigint",
@@ -19,108 +32,132 @@ _LOOSE_NAMES = {
 _MEANT_TYPES = {name: meant for meant, names in _LOOSE_NAMES.items() for name in (meant, *names.split())}
 _TYPE_STEM = re.compile(r"[a-z]*")  # `list` in `List[int]`, and `int` in `int64`
 
+_LONGEST_INDEX = 9  # digits, in a step of a reference
+_MOST_SHAPES = 256  # of one value, since each `anyOf` under an `allOf` multiplies them
+_LARGEST_BOUND = 1e20  # a bound beyond this counts as none
+
 
 def json_type(value: object) -> str:
-    names = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
-    return names.get(type(value), "null")
+    """JSON Schema's name for the type of a decoded value."""
+    return _JSON_TYPES.get(type(value), "null")
 
 
 def meant_types(names: frozenset[str]) -> frozenset[str]:
     """JSON's names for types that a schema names as a programming language would, such as `float`."""
-    stems = {name: _TYPE_STEM.findall(name.lower())[0] for name in names}
-    found = {"array" if name.endswith("[]") else _MEANT_TYPES.get(stem, name) for name, stem in stems.items()}
-    return frozenset(found | {"integer"} if "number" in found else found)
+    found = set()
+    for name in names:
+        if name.endswith("[]"):
+            found.add("array")
+        else:
+            stem = _TYPE_STEM.findall(name.lower())[0]
+            found.add(_MEANT_TYPES.get(stem, name))
+    return _with_integers(found)
+
+
+def _with_integers(types: set[str]) -> frozenset[str]:
+    """The types, with "integer" added wherever any number is allowed."""
+    if "number" in types:
+        return frozenset(types | {"integer"})
+    return frozenset(types)
 
 
 def resolve_reference(root: object, reference: str) -> object:
     """What a local `$ref` points at, or None."""
     anchor, *path = unquote(reference).split("/")
-    node = root if anchor == "#" else None
+    if anchor != "#":
+        return None
+    node = root
     for step in path:
         key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(node, list) and key.isdecimal() and len(key) < 10 and int(key) < len(node):
+        is_index = key.isdecimal() and len(key) <= _LONGEST_INDEX
+        if isinstance(node, Mapping):
+            node = node.get(key)
+        elif isinstance(node, list) and is_index and int(key) < len(node):
             node = node[int(key)]
         else:
-            node = node.get(key) if isinstance(node, Mapping) else None
+            return None
     return node
 
 
 class ValueSchema:
-    """The schemas that one value may fit. They come from clients, so any part may be missing or wrong."""
+    """The schemas that one value may fit, with references followed and all branches side by side."""
 
     def __init__(self, root: object, schemas: list[Any] | None = None) -> None:
+        if schemas is None:
+            schemas = [root]
         self._root = root
-        self._options = list(self._expand([root] if schemas is None else schemas))
+        self._options = list(self._expand(schemas))
 
     @property
     def types(self) -> frozenset[str]:
-        """The JSON types that the value may have. Empty when the schema does not say."""
+        """The JSON types that the value may have. It is empty when the schema does not say."""
         found: set[str] = set()
         for option in self._options:
             declared = option.get("type")
-            if declared is not None:
-                found.update(str(name) for name in (declared if isinstance(declared, list) else [declared]))
+            if isinstance(declared, list):
+                found.update(map(str, declared))
+            elif declared is not None:
+                found.add(str(declared))
             elif isinstance(option.get("enum"), list):
                 found.update(map(json_type, option["enum"]))
             elif "const" in option:
                 found.add(json_type(option["const"]))
-            elif "properties" in option or "items" in option:
-                found.add("object" if "properties" in option else "array")
+            elif "properties" in option:
+                found.add("object")
+            elif "items" in option:
+                found.add("array")
             if option.get("nullable") is True:
                 found.add("null")
-        return frozenset(found | {"integer"} if "number" in found else found)
+        return _with_integers(found)
 
     @property
     def keys(self) -> tuple[str, ...]:
         """The members that the schema names."""
-        declared = (option.get("properties") for option in self._options)
-        return tuple(str(key) for members in declared if isinstance(members, Mapping) for key in members if key)
+        keys: list[str] = []
+        for option in self._options:
+            keys += [str(key) for key in _properties(option) if key]
+        return tuple(keys)
 
     @property
     def required(self) -> frozenset[str]:
         """The members that the value must have, as far as the schema says so outside any branch."""
-        names = self._options[0].get("required") if self._options else None
-        if not isinstance(names, list):
+        if not self._options:
             return frozenset()
-        return frozenset(map(str, names))
+        return frozenset(map(str, _list_at(self._options[0], "required")))
 
     def describes(self, key: str) -> bool:
         """Whether the schema has a place for this member: by name, as an extra one, or by naming no members at all."""
-        if key in self.keys or not any("properties" in option for option in self._options):
+        if key in self.keys:
+            return True
+        if not any("properties" in option for option in self._options):
             return True
         return any(option.get("additionalProperties") or option.get("patternProperties") for option in self._options)
 
     def member(self, key: str) -> "ValueSchema":
-        declared = [o["properties"].get(key) for o in self._options if isinstance(o.get("properties"), Mapping)]
-        others = [option.get("additionalProperties") for option in self._options]
-        return ValueSchema(self._root, declared if any(schema is not None for schema in declared) else others)
+        """The schema of an object's member."""
+        schemas = [_properties(option).get(key) for option in self._options]
+        if all(schema is None for schema in schemas):
+            schemas = [option.get("additionalProperties") for option in self._options]
+        return ValueSchema(self._root, schemas)
 
     def item(self) -> "ValueSchema":
+        """The schema of an array's items."""
         return ValueSchema(self._root, [option.get("items") for option in self._options])
 
     def _expand(self, pending: list[Any]) -> Iterator[Mapping[str, Any]]:
         seen: set[int] = set()  # references may form a loop
         while pending:
             schema = pending.pop()
-            if isinstance(schema, Mapping) and id(schema) not in seen:
-                seen.add(id(schema))
-                yield schema
-                if isinstance(schema.get("$ref"), str):
-                    pending.append(resolve_reference(self._root, schema["$ref"]))
-                for keyword in _BRANCHES:
-                    if isinstance(schema.get(keyword), list):
-                        pending += schema[keyword]
-
-
-# Flattens a JSON Schema into the shapes that a value may take: plain schemas of one type each.
-#
-# Schemas come from clients, so any part may be missing or wrong. What cannot be understood allows any value.
-
-Shape = Mapping[str, Any]
-
-_TYPES = ("string", "number", "boolean", "null", "object", "array")
-_MOST_SHAPES = 256
-ANY: Shape = {}
+            if not isinstance(schema, Mapping) or id(schema) in seen:
+                continue
+            seen.add(id(schema))
+            yield schema
+            reference = schema.get("$ref")
+            if isinstance(reference, str):
+                pending.append(resolve_reference(self._root, reference))
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                if keyword in schema:
+                    pending += _list_at(schema, keyword)
 
 
 class Shapes:
@@ -128,92 +165,164 @@ class Shapes:
 
     def __init__(self, root: object) -> None:
         self._root = root
-        self._flattened: dict[int, list[Shape]] = {}
+        self._flattened: dict[int, list[Shape]] = {}  # by the id of the schema
 
     def of(self, schema: object) -> list[Shape]:
-        """Each has one `type`, and a `const` if the value is fixed. There is at least one."""
-        return [typed for shape in self._flat(schema) for typed in _typed(shape)] or _typed(ANY)
+        """The shapes of a value. There is at least one. Each has one `type`, and a `const` if the value is fixed."""
+        shapes = []
+        for alternative in self._alternatives(schema):
+            shapes += _one_for_each_type(alternative)
+        return shapes
 
-    def _flat(self, schema: object) -> list[Shape]:
-        """The alternatives, with references followed and `allOf` merged."""
+    def _alternatives(self, schema: object) -> list[Shape]:
+        """The schemas of which a value has to fit one, with references followed and `allOf` merged."""
         if not isinstance(schema, Mapping):
             return [ANY]
-        if id(schema) not in self._flattened:
-            self._flattened[id(schema)] = [ANY]  # for a reference that leads back here
-            shapes: list[Shape] = [schema]
-            parts = [self._flat(part) for part in _listed(schema, "allOf")]
-            if isinstance(reference := schema.get("$ref"), str):
-                parts.append(self._flat(resolve_reference(self._root, reference)))
-            for keyword in ("anyOf", "oneOf"):
-                if branches := _listed(schema, keyword):
-                    parts.append([shape for branch in branches for shape in self._flat(branch)])
-            for part in parts:
-                fits = len(shapes) * len(part) <= _MOST_SHAPES
-                shapes = [_merged(shape, other) for shape in shapes for other in part] if fits else shapes
-            self._flattened[id(schema)] = shapes
-        return self._flattened[id(schema)]
+        if id(schema) in self._flattened:
+            return self._flattened[id(schema)]
+        self._flattened[id(schema)] = [ANY]  # for a reference that leads back here
+        alternatives: list[Shape] = [schema]
+        for condition in self._conditions(schema):
+            if len(alternatives) * len(condition) <= _MOST_SHAPES:
+                alternatives = [_merged(first, second) for first in alternatives for second in condition]
+        self._flattened[id(schema)] = alternatives
+        return alternatives
+
+    def _conditions(self, schema: Shape) -> Iterator[list[Shape]]:
+        """What a value has to fit besides the schema's own keywords. Each condition is a list of alternatives."""
+        for part in _list_at(schema, "allOf"):
+            yield self._alternatives(part)
+        reference = schema.get("$ref")
+        if isinstance(reference, str):
+            yield self._alternatives(resolve_reference(self._root, reference))
+        for keyword in ("anyOf", "oneOf"):
+            alternatives = []
+            for branch in _list_at(schema, keyword):
+                alternatives += self._alternatives(branch)
+            if alternatives:
+                yield alternatives
+
+
+def _one_for_each_type(shape: Shape) -> list[Shape]:
+    values = _list_at(shape, "enum")
+    if "const" in shape:
+        values = [shape["const"]]
+    if values:
+        return [{"type": json_type(value), "const": value} for value in values]
+    types = _types_of(shape)
+    if shape.get("nullable") is True:
+        types.append("null")
+    return [{**shape, "type": name} for name in types]
+
+
+def _types_of(shape: Shape) -> list[str]:
+    """The types that a shape declares, or else those that its keywords imply."""
+    declared = shape.get("type")
+    if not isinstance(declared, list):
+        declared = [declared]
+    known = [name for name in declared if name in (*_ALL_TYPES, "integer")]
+    if known:
+        return known
+    if "properties" in shape:
+        return ["object"]
+    if "items" in shape:
+        return ["array"]
+    return list(_ALL_TYPES)
+
+
+def _merged(first: Shape, second: Shape) -> Shape:
+    """One schema for two that both apply. Their members add up, and for any other keyword the second wins."""
+    merged = {**first, **second}
+    merged["required"] = list(dict.fromkeys(_required(first) + _required(second)))
+    if "properties" in merged:
+        merged["properties"] = {**_properties(first), **_properties(second)}
+    return merged
+
+
+# The parts of a shape
 
 
 def members_of(shape: Shape) -> list[tuple[str, object, bool]]:
     """An object's keys in order, each with its schema and whether it is required."""
-    required = dict.fromkeys((key for key in _listed(shape, "required") if isinstance(key, str)), ANY)
-    declared = {key: schema for key, schema in _properties(shape).items() if schema is not False}
-    return [(key, schema, key in required) for key, schema in (declared | required | declared).items()]
+    schemas = {key: schema for key, schema in _properties(shape).items() if schema is not False}
+    required = dict.fromkeys(_required(shape))
+    for key in required:
+        schemas.setdefault(key, ANY)
+    return [(key, schema, key in required) for key, schema in schemas.items()]
 
 
 def extras_of(shape: Shape) -> object | None:
     """The schema of an object's further keys, or None if it takes none. By default, one that lists keys does not."""
     if "patternProperties" in shape:
         return ANY
-    extras = shape.get("additionalProperties", not _properties(shape))
-    return extras if isinstance(extras, Mapping) else ANY if extras else None
+    lists_keys = bool(_properties(shape))
+    extras = shape.get("additionalProperties", not lists_keys)
+    if isinstance(extras, Mapping):
+        return extras
+    if extras:
+        return ANY
+    return None
 
 
 def items_of(shape: Shape) -> tuple[list[object], object | None]:
     """The schemas of an array's first items, and that of the rest, or None if it takes no more."""
-    items = shape.get("items", ANY)
-    first = _listed(shape, "prefixItems") or _listed(shape, "items")
-    return first, None if items is False or (first and count_of(shape, "maxItems") == len(first)) else items
+    first = _list_at(shape, "prefixItems") or _list_at(shape, "items")
+    rest = shape.get("items", ANY)
+    is_full = bool(first) and count_of(shape, "maxItems") == len(first)
+    if rest is False or is_full:
+        return first, None
+    return first, rest
 
 
 def count_of(shape: Shape, keyword: str) -> int | None:
+    """The value of a keyword such as `maxItems`, or None if it is missing or is no count."""
     count = shape.get(keyword)
-    return count if type(count) is int and count >= 0 else None
+    if type(count) is int and count >= 0:
+        return count
+    return None
 
 
 def bounds_of(shape: Shape) -> tuple[float, float]:
     """A number's least and greatest value. Only an integer's exclusive bounds are exact."""
-
-    def bound(keyword: str, default: float) -> float:
-        value: Any = shape.get(keyword)
-        return value if type(value) in (int, float) and abs(value) < 1e20 else default
-
-    above, below = bound("exclusiveMinimum", -math.inf), bound("exclusiveMaximum", math.inf)
-    low, high = max(bound("minimum", -math.inf), above), min(bound("maximum", math.inf), below)
+    above = _bound(shape, "exclusiveMinimum", -math.inf)
+    below = _bound(shape, "exclusiveMaximum", math.inf)
+    low = max(_bound(shape, "minimum", -math.inf), above)
+    high = min(_bound(shape, "maximum", math.inf), below)
     if shape["type"] == "integer":
-        low = low if math.isinf(low) else math.floor(low) + 1 if low == above else math.ceil(low)
-        high = high if math.isinf(high) else math.ceil(high) - 1 if high == below else math.floor(high)
-    return (low, high) if low <= high else (-math.inf, math.inf)
+        if math.isfinite(low):
+            low = math.ceil(low)
+            if low == above:
+                low += 1
+        if math.isfinite(high):
+            high = math.floor(high)
+            if high == below:
+                high -= 1
+    if low > high:
+        return -math.inf, math.inf
+    return low, high
 
 
-def _typed(shape: Shape) -> list[Shape]:
-    declared = shape.get("type")
-    types = [kind for kind in (declared if isinstance(declared, list) else [declared]) if kind in (*_TYPES, "integer")]
-    if values := [shape["const"]] if "const" in shape else _listed(shape, "enum"):
-        return [{"type": json_type(value), "const": value} for value in values]
-    implied = ["object"] if "properties" in shape else ["array"] if "items" in shape else _TYPES
-    return [{**shape, "type": kind} for kind in (*(types or implied), *["null"] * (shape.get("nullable") is True))]
+def _bound(shape: Shape, keyword: str, default: float) -> float:
+    value: Any = shape.get(keyword)
+    if type(value) in (int, float) and abs(value) < _LARGEST_BOUND:
+        bound: float = value
+        return bound
+    return default
 
 
-def _merged(first: Shape, second: Shape) -> Shape:
-    required = (key for key in _listed(first, "required") + _listed(second, "required") if isinstance(key, str))
-    merged = {**first, **second, "required": [*dict.fromkeys(required)]}
-    return merged | {"properties": {**_properties(first), **_properties(second)}} if "properties" in merged else merged
+def _required(shape: Shape) -> list[str]:
+    return [key for key in _list_at(shape, "required") if isinstance(key, str)]
 
 
 def _properties(shape: Shape) -> Mapping[str, object]:
-    return properties if isinstance(properties := shape.get("properties"), Mapping) else {}
+    properties = shape.get("properties")
+    if isinstance(properties, Mapping):
+        return properties
+    return {}
 
 
-def _listed(shape: Shape, keyword: str) -> list[Any]:
-    return value if isinstance(value := shape.get(keyword), list) else []
+def _list_at(shape: Shape, keyword: str) -> list[Any]:
+    value = shape.get(keyword)
+    if isinstance(value, list):
+        return value
+    return []

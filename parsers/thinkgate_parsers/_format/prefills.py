@@ -1,6 +1,8 @@
-"""Text that takes a reply from where it stands to its next part, written as the model would have written it.
+"""Where a reply stands, and the text that takes it on to its next part.
 
-Each function is given `text`, the end of the prompt and of the reply so far, and leaves out what is already there.
+The thinking mode is read from the end of the rendered prompt, and never from a flag. A prefill is written as the model
+would have written it. Each function that makes one is given `text`, the end of the prompt and of the reply so far, and
+leaves out what is already there.
 """
 
 from enum import Enum
@@ -8,7 +10,7 @@ from enum import Enum
 from .description import NAME, Format, MarkerPair, canonical, stripped
 from .writer import call_opening, envelope_of
 
-# Reads the thinking mode from the end of a prompt.
+_PROMPT_TAIL = 1000  # characters; more than a marker and the whitespace after it
 
 
 class Thinking(Enum):
@@ -21,15 +23,22 @@ class Thinking(Enum):
 
 def starting_mode(prompt: str, format: Format) -> Thinking:
     """The mode in which a reply begins. With channels it is undecided, since each message's header says."""
-    return Thinking.UNDECIDED if format.channels else thinking_mode(prompt, format.reasoning)
+    if format.channels:
+        return Thinking.UNDECIDED
+    return thinking_mode(prompt, format.reasoning)
 
 
 def thinking_mode(prompt: str, markers: MarkerPair | None) -> Thinking:
     """The mode that the prompt's last marker sets. Only its end counts, since users' text may hold the markers too."""
-    tail = prompt[-1000:].rstrip()
+    tail = prompt[-_PROMPT_TAIL:].rstrip()
     if markers is None or tail.endswith(stripped(*markers.close)):
         return Thinking.CLOSED
-    return Thinking.OPEN if tail.endswith(stripped(*markers.open)) else Thinking.UNDECIDED
+    if tail.endswith(stripped(*markers.open)):
+        return Thinking.OPEN
+    return Thinking.UNDECIDED
+
+
+# Prefills
 
 
 def end_of_reasoning(format: Format, text: str, opener: str) -> str:
@@ -37,21 +46,33 @@ def end_of_reasoning(format: Format, text: str, opener: str) -> str:
     if format.channels:
         return format.channels.close[0] + format.channels.start
     assert format.reasoning
-    pairs = zip(stripped(*format.reasoning.open), format.reasoning.close, strict=False)
-    closer = next((close for open, close in pairs if opener.endswith(open)), format.reasoning.close[0])
-    return closer if text.endswith("\n") else "\n" + closer
+    closer = _matching_closer(format.reasoning, opener)
+    if text.endswith("\n"):
+        return closer
+    return "\n" + closer
+
+
+def _matching_closer(markers: MarkerPair, opener: str) -> str:
+    for known_opener, closer in zip(stripped(*markers.open), markers.close, strict=False):
+        if opener.endswith(known_opener):
+            return closer
+    return markers.close[0]
 
 
 def rule_out_reasoning(format: Format, text: str) -> str:
-    """Keeps a model from reasoning again after it was closed. Only channels allow that, and need an answer's header."""
-    return start_of_answer(format, text) if format.channels else ""
+    """Keeps a model from reasoning again. Only channels let it do so, and there the answer's header prevents it."""
+    if format.channels:
+        return start_of_answer(format, text)
+    return ""
 
 
 def start_of_answer(format: Format, text: str) -> str:
     """Everything between closed reasoning and the answer's first word."""
     if format.channels:
         return _in_new_message(format.channels.start, text, format.channels.answer_header)
-    return "" if text.rstrip().endswith(stripped(*format.answer.open)) else canonical(format.answer.open)
+    if text.rstrip().endswith(stripped(*format.answer.open)):
+        return ""
+    return canonical(format.answer.open)
 
 
 def start_of_call(format: Format, text: str, name: str | None, index: int) -> str:
@@ -59,24 +80,40 @@ def start_of_call(format: Format, text: str, name: str | None, index: int) -> st
     opening = call_opening(format, name, index)
     if format.channels:
         return _in_new_message(format.channels.start, text, opening)
-    if format.unmarked and format.call.open and text.endswith(format.call.open[0]):
-        opening = opening.removeprefix(format.call.open[0])
-    return opening.lstrip() if text[-1:].isspace() else opening
+    opener = canonical(format.call.open)
+    if format.unmarked and text.endswith(opener):
+        opening = opening.removeprefix(opener)
+    if text[-1:].isspace():
+        return opening.lstrip()
+    return opening
+
+
+def _in_new_message(start: str, text: str, header: str) -> str:
+    if text.rstrip().endswith(start):
+        return header
+    return start + header
 
 
 def end_of_call(format: Format, name: str) -> str:
-    """What follows a call's JSON: its envelope, if it has one, and otherwise its arguments."""
+    """What follows a call's JSON. That JSON is the envelope if the format has one, and otherwise the arguments."""
     return canonical(format.call.close).replace(NAME, name)
 
 
 def has_envelope(format: Format) -> bool:
+    """Whether a call is written as one JSON object that holds its name and its arguments."""
     return envelope_of(format) is not None
+
+
+# The markers at which a part of the reply ends
 
 
 def reasoning_closers(format: Format) -> tuple[str, ...]:
     """The markers at which reasoning usually ends."""
-    closers = format.channels.close if format.channels else format.reasoning.close if format.reasoning else ()
-    return stripped(*closers)
+    if format.channels:
+        return stripped(*format.channels.close)
+    if format.reasoning:
+        return stripped(*format.reasoning.close)
+    return ()
 
 
 def call_closers(format: Format) -> tuple[str, ...]:
@@ -84,10 +121,7 @@ def call_closers(format: Format) -> tuple[str, ...]:
 
     There is none if a value may hold that marker, since only what follows it then shows that the call is over.
     """
-    if format.may_end_early:
+    closer = canonical(format.call.close)
+    if format.may_end_early or NAME in closer:
         return ()
-    return tuple(closer for closer in stripped(canonical(format.call.close)) if NAME not in closer)
-
-
-def _in_new_message(start: str, text: str, header: str) -> str:
-    return header if text.rstrip().endswith(start) else start + header
+    return stripped(closer)
