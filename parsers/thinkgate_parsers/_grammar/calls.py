@@ -7,107 +7,25 @@ For hermes, one tool `weather(city)` and the place after the opener, it says in 
 
 It covers each closer, since a model may end a value and its call with one token. It holds no end token, which an
 engine would never match, and it bounds all whitespace.
+
+For an engine that takes a JSON Schema but no grammar, `envelope_schema` says as much as a schema can.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from .._format.description import ID, INDEX, JSON, KEY, NAME, NUMBER, Envelope, Format, Head, Tags, canonical, stripped
+from .._format.description import ID, INDEX, JSON, KEY, NAME, NUMBER, Envelope, Format, Tags, canonical, stripped
 from .._format.json_schema import ANY, Shape, Shapes, count_of, extras_of, items_of, members_of
-from .._format.writer import envelope_of, write_key
+from .._format.writer import envelope_of, write_key, write_label
 from .gbnf import GAP, Rules, choice, in_order, literal, marker, optional, repeat, sequence
-from .values import BARE_KEY, LiteralGrammar, json_space, pattern_of
-
-# Grammars for arguments that are written as a pair of tags each.
-#
-# A text value is not escaped, so the grammar has to end it where the reader will. It therefore keeps out of the value
-# its own closer, the opener of a tag and the closer of the call.
-
-_SHORTEST_BAN = 3  # an opener such as "<" is too common to keep out, and no reader ends a value at it
-
-
-class TagGrammar:
-    """The writer of the rules for one tool's tagged arguments."""
-
-    def __init__(self, rules: Rules, format: Format, tags: Tags, shapes: Shapes) -> None:
-        self._rules, self._tags, self._shapes = rules, tags, shapes
-        self._json = LiteralGrammar(rules, JSON, shapes)
-        ends = [end.partition(NAME)[0] for end in stripped(tags.open, *format.call.close)]
-        ends += stripped(*tags.verbatim.open) if tags.verbatim else ()
-        self._banned = [end for end in ends if len(end) >= _SHORTEST_BAN or not tags.close.strip()]
-
-    def arguments(self, shape: Shape) -> str:
-        members = [(self._member(key, schema), required) for key, schema, required in members_of(shape)]
-        extras = extras_of(shape)
-        return in_order(self._rules, members, "" if extras is None else self._member(None, extras), "")
-
-    def free_arguments(self, shape: Shape) -> str:
-        """Any arguments in any order. Where a closer repeats its key, only the declared keys can be written."""
-        declared = [self._member(key, schema if self._tags.item else ANY) for key, schema, _ in members_of(shape)]
-        members = [*filter(None, [*declared, self._member(None, ANY)])]
-        return repeat(choice(*members)) if members else ""
-
-    def _member(self, key: str | None, schema: object) -> str:
-        """One pair of tags. With None, the key is the model's choice."""
-        tags = self._tags
-        if key is None and KEY in tags.close:
-            return ""
-
-        def make() -> str:
-            closer = tags.close.replace(KEY, key or "")
-            values = choice(*(self._labelled(shape, closer.strip()) for shape in self._shapes.of(schema)))
-            name = BARE_KEY if key is None else literal(write_key(tags, key))
-            opener = sequence(
-                GAP if closer.strip() and not tags.item else "",
-                literal(tags.open.lstrip()),
-                name,
-                literal(tags.key_end),
-            )
-            return sequence(opener, values, literal(closer.rstrip() or closer))
-
-        return self._rules.named((self._shapes, "tag", key, id(schema)), make)
-
-    def _labelled(self, shape: Shape, closer: str) -> str:
-        tags, label = self._tags, ""
-        if tags.type:
-            kind = shape["type"].replace("integer", "number")
-            label = (tags.type.string if kind == "string" else tags.type.other or kind) + tags.type.end
-        opener = sequence(GAP, marker(tags.value_open.rstrip())) if tags.value_open else ""
-        padding = optional(literal(tags.padding))
-        return sequence(literal(label), opener, padding, self._value(shape, closer), padding)
-
-    def _value(self, shape: Shape, closer: str) -> str:
-        if shape["type"] == "string":
-            return literal(shape["const"]) if "const" in shape else self._text(shape, closer)
-        if self._tags.item and "const" not in shape:
-            if shape["type"] == "object" and members_of(shape):
-                return self.arguments(shape)
-            first, rest = items_of(shape)
-            if shape["type"] == "array" and rest is not None and not first:
-                least, most = count_of(shape, "minItems") or 0, count_of(shape, "maxItems")
-                return repeat(self._member(self._tags.item, rest), least, most)
-        return self._json.shaped(shape)
-
-    def _text(self, shape: Shape, closer: str) -> str:
-        banned = [*self._banned, *filter(None, [closer])]
-        firsts = {string[0] for string in banned}
-        text = pattern_of(shape, self._rules, lambda character: None if character in firsts else character)
-        if text is not None:
-            return text
-        text = self._rules.text_without(banned)
-        if not (verbatim := self._tags.verbatim):
-            return text
-        wrapped = sequence(
-            literal(verbatim.open[0]), self._rules.text_without(verbatim.close), literal(verbatim.close[0])
-        )
-        return choice(text, wrapped)
-
+from .values import BARE_KEY, LiteralGrammar, json_space, pattern_of, unescaped
 
 _COUNT = repeat("[0-9]", 1, 6)
 _PLACEHOLDERS = {ID: repeat("[a-zA-Z0-9_]", 1, 40), INDEX: _COUNT, NUMBER: _COUNT}
+_SHORTEST_BAN = 3  # an opener such as "<" is too common to keep out of a value, and no reader ends one at it
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,102 +45,281 @@ class Place(Enum):
     NAMED = auto()  # all that comes before its arguments
 
 
+# One whole call: a row of expressions, with each Place marked in it.
+_Parts = list[str | Place]
+
+
 def calls_grammar(
     format: Format, tools: Sequence[Signature], place: Place, *, name: str = "", parallel: bool, in_list: bool = False
 ) -> str:
-    """The grammar, in GBNF. `name` is that of the first call, where it is written already."""
+    """The grammar, in GBNF.
+
+    `name` is that of the first call, if it is written already. `parallel` lets more calls follow. `in_list` says that
+    the model has put its calls in brackets, in a format where it may choose.
+    """
     rules = Rules()
-    listed = in_list or format.section.listed is True
-    writer = _CallWriter(rules, format, listed=listed)
-    calls = {tool.name: writer.parts(tool) for tool in tools}
-
-    def rest(start: Place | None, names: Sequence[str]) -> str:
-        return choice(*(_joined(calls[name], start) for name in names))
-
-    section_close = writer.section_close()
-    if channels := format.channels:
-        another = sequence(section_close, marker(channels.close[0]), marker(channels.start), rest(None, [*calls]))
-    elif format.section.per_call and not listed:
-        another = sequence(section_close, GAP, marker(format.call.separator), rest(None, [*calls]))
+    grammar = _CallGrammar(rules, format, listed=in_list or format.section.listed is True)
+    calls = {tool.name: grammar.parts(tool) for tool in tools}
+    if name:
+        first = _any_call([calls[name]], place)
     else:
-        separator = marker(", " if listed else format.call.separator)
-        another = sequence(GAP, separator, marker(canonical(format.call.open)), rest(Place.OPENED, [*calls]))
-    first = rest(place, [name] if name else [*calls])
-    return rules.grammar(sequence(first, repeat(another) if parallel else "", section_close))
+        first = _any_call(calls.values(), place)
+    others = ""
+    if parallel:
+        others = repeat(grammar.further_call(calls.values()))
+    return rules.grammar(sequence(first, others, grammar.section_close()))
 
 
-def _joined(parts: list[str | Place], start: Place | None) -> str:
-    return sequence(*(part for part in parts[parts.index(start) if start else 0 :] if isinstance(part, str)))
+def _any_call(calls: Iterable[_Parts], start: Place | None = None) -> str:
+    """Any one of the calls, from a place in it or else from its very beginning."""
+    options = []
+    for parts in calls:
+        if start:
+            parts = parts[parts.index(start) :]
+        options.append(sequence(*(part for part in parts if isinstance(part, str))))
+    return choice(*options)
 
 
-class _CallWriter:
-    """Writes one whole call as a list of expressions, with each Place marked in it."""
+class _CallGrammar:
+    """The writer of the rules for a format's calls. `listed` says that they stand in brackets."""
 
     def __init__(self, rules: Rules, format: Format, *, listed: bool) -> None:
-        self._rules, self._format, self._listed = rules, format, listed
-        self._envelope = format.envelope if listed else envelope_of(format)
+        self._rules = rules
+        self._format = format
+        self._listed = listed
+        self._envelope = envelope_of(format)
+        if listed:
+            self._envelope = format.envelope
 
-    def parts(self, tool: Signature) -> list[str | Place]:
-        format, named = self._format, [Place.BEFORE_NAME, literal(tool.name)]
-        before, has_name, after = (format.channels.call_header if format.channels else "").partition(NAME)
-        parts: list[str | Place] = [literal(before), *(named if has_name else ()), literal(after)]
-        parts += ["" if format.unmarked else marker(canonical(format.section.open)), '"["' * self._listed]
+    def parts(self, tool: Signature) -> _Parts:
+        """A call to the tool, with all that stands before a first call."""
+        format = self._format
+        parts = self._header(tool.name)
+        if not format.unmarked:
+            parts.append(marker(canonical(format.section.open)))
+        if self._listed:
+            parts.append('"["')
         parts += [marker(canonical(format.call.open)), Place.OPENED]
         if self._envelope:
-            space = json_space(self._rules)
-            parts += [Place.BEFORE_NAME, self._envelope_opening(self._envelope, tool.name), Place.NAMED]
-            # A model that needs ids of its own form may write one after the arguments. The reader skips it.
-            own_id = sequence(literal(', "id": "'), _PLACEHOLDERS[ID], literal('"')) if format.ids == "nine" else ""
-            parts += [space, self._arguments(tool), optional(own_id), space, '"}"']
+            parts += self._enveloped(self._envelope, tool)
         else:
-            parts += [*self._head(format.call.head, named), Place.NAMED, GAP, self._arguments(tool)]
-        closer, tags = canonical(format.call.close).replace(NAME, tool.name).strip(), format.arguments.tagged
-        # Whitespace after a value that has no closer of its own would be a part of it.
-        return [*parts, GAP if closer and not (tags and not tags.close.strip()) else "", literal(closer)]
+            parts += self._head(tool.name)
+            parts += [Place.NAMED, GAP, self._arguments(tool)]
+        parts.append(self._call_close(tool.name))
+        return parts
+
+    def further_call(self, calls: Iterable[_Parts]) -> str:
+        """Any call that follows another, with all that stands between the two."""
+        format = self._format
+        channels = format.channels
+        if channels:
+            new_message = sequence(marker(channels.close[0]), marker(channels.start))
+            return sequence(self.section_close(), new_message, _any_call(calls))
+        separator = marker(format.call.separator)
+        if self._listed:
+            separator = marker(", ")
+        elif format.section.per_call:
+            return sequence(self.section_close(), GAP, separator, _any_call(calls))
+        return sequence(GAP, separator, marker(canonical(format.call.open)), _any_call(calls, Place.OPENED))
 
     def section_close(self) -> str:
+        """All that follows the last call of a section."""
         closer = canonical(self._format.section.close).strip()
-        ending = sequence(GAP, literal(closer)) if closer else ""
-        return sequence(sequence(GAP, '"]"') * self._listed, optional(ending) if self._format.unmarked else ending)
+        ending = ""
+        if closer:
+            ending = sequence(GAP, literal(closer))
+        if self._format.unmarked:
+            ending = optional(ending)
+        if self._listed:
+            return sequence(GAP, '"]"', ending)
+        return ending
 
-    def _head(self, head: Head, named: list[Any]) -> list[str | Place]:
-        parts: list[str | Place] = []
-        for part in head:
+    def _header(self, name: str) -> _Parts:
+        """The header of a call's message, in a format with channels."""
+        channels = self._format.channels
+        if not channels:
+            return []
+        before, has_name, after = channels.call_header.partition(NAME)
+        if not has_name:
+            return [literal(before)]
+        return [literal(before), Place.BEFORE_NAME, literal(name), literal(after)]
+
+    def _head(self, name: str) -> _Parts:
+        parts: _Parts = []
+        for part in self._format.call.head:
             if isinstance(part, tuple):
-                parts.append(optional(sequence(*(_PLACEHOLDERS.get(inner) or marker(inner) for inner in part))))
+                parts.append(optional(sequence(*map(_head_part, part))))
+            elif part == NAME:
+                parts += [Place.BEFORE_NAME, literal(name)]
             else:
-                parts += named if part == NAME else [_PLACEHOLDERS.get(part) or marker(part)]
+                parts.append(_head_part(part))
         return parts
+
+    def _enveloped(self, envelope: Envelope, tool: Signature) -> _Parts:
+        space = json_space(self._rules)
+        opening = self._envelope_opening(envelope, tool.name)
+        parts: _Parts = [Place.BEFORE_NAME, opening, Place.NAMED, space, self._arguments(tool)]
+        if self._format.ids == "nine":
+            # A model that needs ids of its own form may write one after the arguments. The reader skips it.
+            own_id = sequence(literal(', "id": "'), _PLACEHOLDERS[ID], literal('"'))
+            parts.append(optional(own_id))
+        return [*parts, space, '"}"']
 
     def _envelope_opening(self, envelope: Envelope, name: str) -> str:
         space = json_space(self._rules)
 
         def key(*spellings: str) -> str:
-            return sequence(space, choice(*map(_json_text, spellings)), '":"')
+            return sequence(space, choice(*map(_json_string, spellings)), '":"')
 
         if envelope.keyed:
             return sequence('"{"', key(name))
-        index = sequence(key(envelope.index), space, literal('"'), _COUNT, literal('",')) if envelope.index else ""
-        return sequence('"{"', index, key(envelope.name[0]), space, _json_text(name), '","', key(*envelope.arguments))
+        index = ""
+        if envelope.index:
+            index = sequence(key(envelope.index), space, literal('"'), _COUNT, literal('",'))
+        named = sequence(key(envelope.name[0]), space, _json_string(name), '","')
+        return sequence('"{"', index, named, key(*envelope.arguments))
 
     def _arguments(self, tool: Signature) -> str:
-        shapes, format = Shapes(tool.parameters), self._format
-        objects: list[Shape] = [shape for shape in shapes.of(tool.parameters) if shape["type"] == "object"]
-        objects = [shape for shape in objects if "const" not in shape] or [ANY]
-        if tags := format.arguments.tagged:
-            grammar = TagGrammar(self._rules, format, tags, shapes)
-            written = map(grammar.arguments if tool.strict else grammar.free_arguments, objects)
+        shapes = Shapes(tool.parameters)
+        objects = [shape for shape in shapes.of(tool.parameters) if shape["type"] == "object" and "const" not in shape]
+        if not objects:
+            objects = [ANY]
+        tags = self._format.arguments.tagged
+        if tags:
+            tagged = _TagGrammar(self._rules, self._format, tags, shapes)
+            if tool.strict:
+                options = [tagged.arguments(shape) for shape in objects]
+            else:
+                options = [tagged.free_arguments(shape) for shape in objects]
         else:
-            literals = LiteralGrammar(self._rules, format.arguments.literal, shapes)
-            written = map(literals.arguments, objects if tool.strict else [ANY])
-        return self._rules.shared(choice(*written))
+            literals = LiteralGrammar(self._rules, self._format.arguments.literal, shapes)
+            if tool.strict:
+                options = [literals.arguments(shape) for shape in objects]
+            else:
+                options = [literals.arguments(ANY)]
+        return self._rules.shared(choice(*options))
+
+    def _call_close(self, name: str) -> str:
+        closer = canonical(self._format.call.close).replace(NAME, name).strip()
+        if not closer:
+            return ""
+        tags = self._format.arguments.tagged
+        if tags and not tags.close.strip():
+            return literal(closer)  # whitespace after a value that has no closer of its own would be a part of it
+        return sequence(GAP, literal(closer))
 
 
-def _json_text(text: str) -> str:
+def _head_part(part: str) -> str:
+    if part in _PLACEHOLDERS:
+        return _PLACEHOLDERS[part]
+    return marker(part)
+
+
+def _json_string(text: str) -> str:
     return literal(json.dumps(text, ensure_ascii=False))
 
 
-# A JSON Schema for a whole call, for an engine that takes a schema but no grammar.
+class _TagGrammar:
+    """The writer of the rules for one tool's arguments, where each is written as a pair of tags.
+
+    A text value is not escaped, so the grammar has to end it where the reader will. It therefore keeps out of the
+    value its own closer, the opener of a tag and the closer of the call.
+    """
+
+    def __init__(self, rules: Rules, format: Format, tags: Tags, shapes: Shapes) -> None:
+        self._rules = rules
+        self._tags = tags
+        self._shapes = shapes
+        self._json = LiteralGrammar(rules, JSON, shapes)
+        self._banned = [end.partition(NAME)[0] for end in stripped(tags.open, *format.call.close)]
+        if tags.verbatim:
+            self._banned += stripped(*tags.verbatim.open)
+        if tags.close.strip():
+            self._banned = [end for end in self._banned if len(end) >= _SHORTEST_BAN]
+
+    def arguments(self, shape: Shape) -> str:
+        """The arguments that the shape allows, in its order."""
+        members = [(self._member(key, schema), is_required) for key, schema, is_required in members_of(shape)]
+        extra = ""
+        extra_schema = extras_of(shape)
+        if extra_schema is not None:
+            extra = self._member(None, extra_schema)
+        return in_order(self._rules, members, extra, "")
+
+    def free_arguments(self, shape: Shape) -> str:
+        """Any arguments in any order. Where a closer repeats its key, only the declared keys can be written."""
+        members = []
+        for key, schema, _ in members_of(shape):
+            if self._tags.item:
+                members.append(self._member(key, schema))  # the schema gives the keys of the nested tags
+            else:
+                members.append(self._member(key, ANY))
+        any_member = self._member(None, ANY)
+        if any_member:
+            members.append(any_member)
+        if not members:
+            return ""
+        return repeat(choice(*members))
+
+    def _member(self, key: str | None, schema: object) -> str:
+        """One pair of tags. With None, the key is the model's choice, which a grammar cannot repeat in a closer."""
+        if key is None and KEY in self._tags.close:
+            return ""
+        return self._rules.named((self._shapes, "tag", key, id(schema)), lambda: self._pair(key, schema))
+
+    def _pair(self, key: str | None, schema: object) -> str:
+        tags = self._tags
+        closing = tags.close.replace(KEY, key or "")
+        closer = closing.strip()
+        values = choice(*(self._after_key(shape, closer) for shape in self._shapes.of(schema)))
+        name = BARE_KEY
+        if key is not None:
+            name = literal(write_key(tags, key))
+        opening = sequence(literal(tags.open.lstrip()), name, literal(tags.key_end))
+        if closer:
+            closing = closing.rstrip()
+            if not tags.item:
+                opening = sequence(GAP, opening)
+        return sequence(opening, values, literal(closing))
+
+    def _after_key(self, shape: Shape, closer: str) -> str:
+        """A value of one shape, with its label, its opener and its padding."""
+        tags = self._tags
+        label = literal(write_label(tags, shape["type"]))
+        opener = ""
+        if tags.value_open:
+            opener = sequence(GAP, marker(tags.value_open.rstrip()))
+        padding = optional(literal(tags.padding))
+        return sequence(label, opener, padding, self._value(shape, closer), padding)
+
+    def _value(self, shape: Shape, closer: str) -> str:
+        if shape["type"] == "string":
+            return self._text(shape, closer)
+        if self._tags.item and "const" not in shape:
+            if shape["type"] == "object" and members_of(shape):
+                return self.arguments(shape)
+            first, rest = items_of(shape)
+            if shape["type"] == "array" and rest is not None and not first:
+                least = count_of(shape, "minItems") or 0
+                return repeat(self._member(self._tags.item, rest), least, count_of(shape, "maxItems"))
+        return self._json.shaped(shape)
+
+    def _text(self, shape: Shape, closer: str) -> str:
+        if "const" in shape:
+            return literal(shape["const"])
+        banned = self._banned.copy()
+        if closer:
+            banned.append(closer)
+        first_characters = "".join(string[0] for string in banned)
+        patterned = pattern_of(shape, self._rules, unescaped(banned=first_characters))
+        if patterned is not None:
+            return patterned
+        text = self._rules.text_without(banned)
+        verbatim = self._tags.verbatim
+        if not verbatim:
+            return text
+        inner = self._rules.text_without(verbatim.close)
+        return choice(text, sequence(literal(verbatim.open[0]), inner, literal(verbatim.close[0])))
 
 
 def envelope_schema(format: Format, tools: Sequence[Signature]) -> dict[str, Any] | None:
@@ -230,15 +327,23 @@ def envelope_schema(format: Format, tools: Sequence[Signature]) -> dict[str, Any
 
     A schema for the arguments alone would forbid the token `}}`, and the model would write some other in its place.
     """
-    if not (envelope := envelope_of(format)):
+    envelope = envelope_of(format)
+    if not envelope:
         return None
-    definitions, calls = {}, []
+    definitions = {}
+    calls = []
     for number, tool in enumerate(tools):
-        path = f"#/$defs/tool{number}"
-        definitions[f"tool{number}"] = _moved(tool.parameters, path) if tool.strict else {"type": "object"}
-        named = {envelope.name[0]: {"const": tool.name}, envelope.arguments[0]: {"$ref": path}}
-        keys = {tool.name: {"$ref": path}} if envelope.keyed else named
-        calls.append({"type": "object", "properties": keys, "required": [*keys], "additionalProperties": False})
+        definition = f"tool{number}"
+        path = f"#/$defs/{definition}"
+        if tool.strict:
+            definitions[definition] = _moved(tool.parameters, path)
+        else:
+            definitions[definition] = {"type": "object"}
+        if envelope.keyed:
+            members = {tool.name: {"$ref": path}}
+        else:
+            members = {envelope.name[0]: {"const": tool.name}, envelope.arguments[0]: {"$ref": path}}
+        calls.append({"type": "object", "properties": members, "required": [*members], "additionalProperties": False})
     return {"anyOf": calls, "$defs": definitions}
 
 
@@ -250,4 +355,6 @@ def _moved(node: Any, path: str) -> Any:
         return node
     copy = {key: _moved(value, path) for key, value in node.items()}
     reference = copy.get("$ref")
-    return copy | {"$ref": path + reference[1:]} if isinstance(reference, str) and reference[:1] == "#" else copy
+    if isinstance(reference, str) and reference.startswith("#"):
+        copy["$ref"] = path + reference.removeprefix("#")
+    return copy
