@@ -27,7 +27,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -46,237 +46,377 @@ from .samples import (
     tokens,
 )
 
-Fields = dict[str, Any]
+Fields = dict[str, Any]  # a part of a format's description, before it is validated
 
-_KEYS, _VALUES, _A_NUMBER = ("zq_key_a", "zq_key_b"), ("zq_value_a", "zq_value_b"), 7193
-_ARGUMENTS = dict(zip(_KEYS, _VALUES, strict=True))
-_FIRST: SampleCall = ("zq_first", _ARGUMENTS)
-_SECOND: SampleCall = ("zq_second", _ARGUMENTS)
+# The calls from which a format is guessed.
+_FIRST_NAME = "zq_first"
+_SECOND_NAME = "zq_second"
+_FIRST_KEY = "zq_key_a"
+_SECOND_KEY = "zq_key_b"
+_FIRST_VALUE = "zq_value_a"
+_SECOND_VALUE = "zq_value_b"
+_A_NUMBER = 7193
+_ARGUMENTS = {_FIRST_KEY: _FIRST_VALUE, _SECOND_KEY: _SECOND_VALUE}
+_FIRST: SampleCall = (_FIRST_NAME, _ARGUMENTS)
+_SECOND: SampleCall = (_SECOND_NAME, _ARGUMENTS)
+_WITH_NUMBER: SampleCall = (_FIRST_NAME, {_FIRST_KEY: _A_NUMBER, _SECOND_KEY: _SECOND_VALUE})
+
+# The calls on which a guess is tried.
 _FRESH: list[SampleCall] = [
     ("look-up.v2", {"code": "0042", "count": 12, "deep": True, "note": "a, b: c\nd é", "tags": ["x", "y"]}),
     ("no_arguments", {}),
     ("ping", {"host": "example"}),
 ]
-_FRESH_TEXT: list[SampleCall] = [(name, {key: str(value) for key, value in pairs.items()}) for name, pairs in _FRESH]
+
 _ARGUMENTS_HERE = "\0"  # stands for a call's arguments, or for its whole envelope
+_ANY_NAME = re.compile(f"{_FIRST_NAME}|{_SECOND_NAME}")
+_ANY_KEY = re.compile(f"{_FIRST_KEY}|{_SECOND_KEY}")
+_ANY_ID = re.compile(f"{sample_id(0)}|{sample_id(1)}")
+_ANY_COUNT = re.compile(r"\b[012]\b")
+_ANY_PLACEHOLDER = re.compile("(" + "|".join(map(re.escape, PLACEHOLDERS)) + ")")
+_TWO_TAGS = re.compile(r"(\S+?(?=\s*<)|.*)(.*)", re.DOTALL)  # parts `</arg_key>` from `<arg_value>`
 
 
-def learn_reasoning(samples: TemplateSamples, source: str) -> MarkerPair | None:
-    """The reasoning markers: from past reasoning if the template prints it, else from an opener that ends a prompt."""
-    for message in (Message(THOUGHT, ANSWER), samples.message([_FIRST], reasoning=THOUGHT)):
-        before, found, after = "".join(samples.turn(message)).partition(THOUGHT)
-        if found:
-            opener = _opener(before, samples)
-            before_call = "".join(samples.turn(samples.message([_FIRST], reasoning=THOUGHT))).partition(THOUGHT)[2]
-            gap = after.partition(ANSWER)[0] if ANSWER in after else "".join(re.findall(MARKER, after)[:1])
-            closer = common_start(gap, before_call).strip() or gap.strip()
-            return MarkerPair(open=(opener,), close=(closer,)) if opener and closer else None
-    for opener in re.findall(MARKER, samples.prompt)[-2:]:
-        closer = re.sub(r"(?=\w)", "/", opener, count=1)
-        if closer in source and closer not in samples.answer_end:
-            return MarkerPair(open=(opener,), close=(closer,))
-    return None
+@dataclass(frozen=True, slots=True)
+class _ArgumentsGuess:
+    """One guess at how arguments are written, with the fields that describe it."""
+
+    text: str  # what they take up in a sample; it is empty for an envelope, whose text differs from call to call
+    fields: Fields
 
 
-def _opener(lead: str, samples: TemplateSamples) -> str:
-    """What stands between the assistant's header and its reasoning."""
-    header = min(common_start(lead, samples.answer_lead), common_start(lead, samples.prompt), key=len)
-    markers = list(re.finditer(MARKER, lead))
-    return lead[len(header) :].strip() or (lead[markers[-1].start() :].strip() if markers else "")
+class _Gaps(NamedTuple):
+    """The text around the keys and values of a sample's two arguments."""
+
+    before: str  # the first key
+    after_key: str  # between the first key and its value
+    between: str  # the first value and the second key
+    after: str  # the second value
 
 
 def learn_format(samples: TemplateSamples, source: str) -> Format | None:
-    """The first proposal that reads fresh samples back, if any does."""
+    """The first guess that reads fresh samples back, if any does."""
     reasoning = learn_reasoning(samples, source)
-    one, two = (_body(samples, samples.message(calls), reasoning) for calls in ([_FIRST], [_FIRST, _SECOND]))
-    typed = _body(samples, samples.message([(_FIRST[0], _ARGUMENTS | {_KEYS[0]: _A_NUMBER})]), reasoning)
-    parallel = two.count(_VALUES[1]) == 2
-    ids = "indexed" if samples.indexed_ids else "openai"
-    shared: Fields = {"reasoning": reasoning, "answer": _answer(samples, reasoning), "ids": ids}
-    attempts = [(_FRESH, [*_json_guesses(one), *_literal_guesses(one), *_tag_guesses(one, typed)])]
+    one_call = _after_reasoning(samples, samples.message([_FIRST]), reasoning)
+    two_calls = _after_reasoning(samples, samples.message([_FIRST, _SECOND]), reasoning)
+    with_number = _after_reasoning(samples, samples.message([_WITH_NUMBER]), reasoning)
+    is_parallel = two_calls.count(_SECOND_VALUE) == 2
+    sample = one_call
+    if is_parallel:
+        sample = two_calls
+    shared: Fields = {"reasoning": reasoning, "answer": _answer_markers(samples, reasoning), "ids": "openai"}
+    if samples.indexed_ids:
+        shared["ids"] = "indexed"
+
+    literal_guesses = list(_literal_guesses(one_call))
+    guesses = [*_json_guesses(one_call), *literal_guesses, *_tag_guesses(one_call, with_number)]
+    attempts = [(guess, _FRESH) for guess in guesses]
     # A literal that quotes every value can give back nothing but text, so it is tried on text alone.
     if samples.prints_alike(("f", {"k": _A_NUMBER}), ("f", {"k": str(_A_NUMBER)})):
-        attempts.append((_FRESH_TEXT, [*_literal_guesses(one)]))
-    for calls, guesses in attempts:
-        for guess in guesses:
-            for layout in _layouts(guess, two if parallel else one):
-                try:
-                    format = Format.model_validate(shared | layout)
-                except ValidationError:
-                    continue
-                if _reads_back(samples, format, calls, parallel):
-                    return format
+        text_calls = [_with_text_values(call) for call in _FRESH]
+        attempts += [(guess, text_calls) for guess in literal_guesses]
+
+    for guess, calls in attempts:
+        for layout in _layouts(guess, sample):
+            try:
+                format = Format.model_validate(shared | guess.fields | layout)
+            except ValidationError:
+                continue
+            if _reads_back(samples, format, calls, is_parallel):
+                return format
     return None
 
 
-def _reads_back(samples: TemplateSamples, format: Format, calls: list[SampleCall], parallel: bool) -> bool:
-    fresh = [samples.message([call]) for call in calls]
-    fresh += [samples.message(calls if parallel else calls[:1], "Fresh thought."), Message("Why.", "Fresh answer.")]
-    for sample in fresh:
-        read, printed = samples.read_back(format, sample), samples.turn(sample)[1]
-        reasoning = sample.reasoning if sample.reasoning in printed else ""
-        if not same_calls(read, sample) or (read.reasoning.strip(), read.content.strip()) != (
-            reasoning,
-            sample.content,
-        ):
-            return False
-    return True
-
-
-def _body(samples: TemplateSamples, message: Message, reasoning: MarkerPair | None) -> str:
-    """The turn, without the empty reasoning block that some templates put first."""
-    text = samples.turn(message)[1]
-    for marker in (*reasoning.open, *reasoning.close) if reasoning else ():
+def _after_reasoning(samples: TemplateSamples, message: Message, reasoning: MarkerPair | None) -> str:
+    """The printed turn, without the empty reasoning block that some templates put first."""
+    text = samples.turn(message).text
+    if not reasoning:
+        return text
+    for marker in (*reasoning.open, *reasoning.close):
         if text.lstrip().startswith(marker):
             text = text.lstrip().removeprefix(marker)
     return text
 
 
-def _answer(samples: TemplateSamples, reasoning: MarkerPair | None) -> Fields:
-    opener = _body(samples, Message(content=ANSWER), reasoning).partition(ANSWER)[0].lstrip()
-    after_call = samples.render(samples.message([_FIRST]))
-    ending = "" if after_call.endswith(samples.answer_end) else samples.answer_end
-    closer = samples.without_next_header(ending)
-    closer = _without_last_marker(ending) if closer == ending else closer
-    return {"open": (opener,) if opener else (), "close": stripped(closer)}
+def _with_text_values(call: SampleCall) -> SampleCall:
+    name, arguments = call
+    return name, {key: str(value) for key, value in arguments.items()}
+
+
+# The markers around the reasoning and the answer
+
+
+def learn_reasoning(samples: TemplateSamples, source: str) -> MarkerPair | None:
+    """The reasoning markers: from past reasoning if the template prints it, else from an opener that ends a prompt."""
+    with_answer = samples.turn(Message(THOUGHT, ANSWER)).whole
+    with_call = samples.turn(samples.message([_FIRST], reasoning=THOUGHT)).whole
+    _, _, before_call = with_call.partition(THOUGHT)
+    for printed in (with_answer, with_call):
+        before, found, after = printed.partition(THOUGHT)
+        if not found:
+            continue
+        opener = _reasoning_opener(before, samples)
+        closer = _reasoning_closer(after, before_call)
+        if opener and closer:
+            return MarkerPair(open=(opener,), close=(closer,))
+        return None
+
+    for opener in re.findall(MARKER, samples.prompt)[-2:]:
+        closer = re.sub(r"(?=\w)", "/", opener, count=1)  # <think> gives </think>
+        if closer in source and closer not in samples.answer_end:
+            return MarkerPair(open=(opener,), close=(closer,))
+    return None
+
+
+def _reasoning_opener(before: str, samples: TemplateSamples) -> str:
+    """What stands between the assistant's header and its reasoning. Failing that, it is the header's last marker."""
+    header = min(common_start(before, samples.answer_lead), common_start(before, samples.prompt), key=len)
+    opener = before.removeprefix(header).strip()
+    if opener:
+        return opener
+    markers = list(re.finditer(MARKER, before))
+    if not markers:
+        return ""
+    return before[markers[-1].start() :].strip()
+
+
+def _reasoning_closer(after: str, before_call: str) -> str:
+    """What follows the reasoning both before an answer and before a call. The rest would be the answer's opener."""
+    gap, has_answer, _ = after.partition(ANSWER)
+    if not has_answer:
+        first_marker = re.search(MARKER, after)
+        if not first_marker:
+            return ""
+        gap = first_marker[0]
+    return common_start(gap, before_call).strip() or gap.strip()
+
+
+def _answer_markers(samples: TemplateSamples, reasoning: MarkerPair | None) -> Fields:
+    markers: Fields = {}
+    before, _, _ = _after_reasoning(samples, Message(content=ANSWER), reasoning).partition(ANSWER)
+    if before.strip():
+        markers["open"] = before.lstrip()
+    # What ends a turn with a call too belongs to the turn, and not to the answer.
+    with_call = samples.render(samples.message([_FIRST]))
+    if not with_call.endswith(samples.answer_end):
+        closer = samples.without_next_header(samples.answer_end)
+        if closer == samples.answer_end:
+            closer = _without_last_marker(closer)
+        markers["close"] = stripped(closer)
+    return markers
 
 
 def _without_last_marker(text: str) -> str:
-    """The text without its end token, which an engine stops at and does not show."""
+    """The text without its end token, which an engine stops at and does not show. With no marker, nothing is left."""
     markers = list(re.finditer(MARKER, text))
-    return text[: markers[-1].start()] if markers else ""
+    if not markers:
+        return ""
+    return text[: markers[-1].start()]
 
 
-@dataclass(frozen=True, slots=True)
-class _ArgumentsGuess:
-    """One guess at how arguments are written: the text they take up in a sample, and the fields that describe it."""
-
-    text: str
-    fields: Fields
+# Step 1: how arguments are written
 
 
 def _json_guesses(text: str) -> Iterator[_ArgumentsGuess]:
+    """A guess for each JSON object in the sample that is the arguments, or an envelope around them."""
     for brace in re.finditer(r"\{", text):
         try:
             value, end = json.JSONDecoder().raw_decode(text, brace.start())
         except ValueError:
             continue
-        keys = {json.dumps(member): key for key, member in value.items()}
-        name_key, arguments_key = keys.get(json.dumps(_FIRST[0])), keys.get(json.dumps(_ARGUMENTS))
+        keys_by_value = {json.dumps(member): key for key, member in value.items()}
+        name_key = keys_by_value.get(json.dumps(_FIRST_NAME))
+        arguments_key = keys_by_value.get(json.dumps(_ARGUMENTS))
         if value == _ARGUMENTS:
             yield _ArgumentsGuess(text[brace.start() : end], {})
-        elif arguments_key == _FIRST[0]:
+        elif arguments_key == _FIRST_NAME:
             yield _ArgumentsGuess("", {"envelope": {"keyed": True}})
         elif name_key and arguments_key:
             yield _ArgumentsGuess("", {"envelope": {"name": name_key, "arguments": arguments_key}})
 
 
-def _gaps(text: str, first_value: str = _VALUES[0]) -> list[str]:
-    """The text before the first key, after it, between the two arguments, after the second key, and at the end."""
-    keys = "|".join(_KEYS)
-    pattern = rf"(.*?){_KEYS[0]}(.*?){first_value}(.*?(?:{_KEYS[0]}.*?)?){_KEYS[1]}(.*?){_VALUES[1]}(.*)"
-    match = re.fullmatch(pattern, text, re.DOTALL)
-    return [re.sub(keys, KEY, gap) for gap in match.groups()] if match else []
-
-
 def _literal_guesses(text: str) -> Iterator[_ArgumentsGuess]:
-    gaps = _gaps(text)
-    if not gaps or "," not in gaps[2] or not gaps[0]:
+    """A guess for a literal with bare keys, such as `(a="x", b="y")`, if the sample may be one."""
+    gaps = _gaps(text, _FIRST_VALUE)
+    if not gaps or not gaps.before:
         return
-    quote = gaps[2].partition(",")[0]
-    opener, assign, closer = gaps[0][-1], gaps[1].removesuffix(quote), gaps[4].removeprefix(quote)[:1]
-    is_python = quote in ("'", '"')
-    notation = {
-        "open": opener,
-        "close": closer,
-        "assign": assign.strip(),
-        "quotes": ('"', "'") if is_python else quote,
-        "escapes": "python" if is_python else "none",
+    quote, has_comma, _ = gaps.between.partition(",")
+    if not has_comma:
+        return
+    notation: Fields = {
+        "open": gaps.before[-1],
+        "close": gaps.after.removeprefix(quote)[:1],
+        "assign": gaps.after_key.removesuffix(quote).strip(),
         "bare_keys": True,
     }
-    end = len(text) - len(gaps[4]) + len(quote) + 1
-    yield _ArgumentsGuess(text[len(gaps[0]) - 1 : end], {"arguments": {"literal": notation}})
+    if quote in ("'", '"'):
+        notation |= {"quotes": ('"', "'"), "escapes": "python"}
+    else:
+        notation |= {"quotes": quote, "escapes": "none"}
+    # The literal runs from its opening bracket, through the last quote, to its closing bracket.
+    start = len(gaps.before) - 1
+    end = len(text) - len(gaps.after) + len(quote) + 1
+    yield _ArgumentsGuess(text[start:end], {"arguments": {"literal": notation}})
 
 
-def _tag_guesses(text: str, typed: str) -> Iterator[_ArgumentsGuess]:
-    gaps, typed_gaps = _gaps(text), _gaps(typed, str(_A_NUMBER))
-    if not gaps or not typed_gaps:
+def _tag_guesses(text: str, with_number: str) -> Iterator[_ArgumentsGuess]:
+    """A guess for each way to read the sample as tags. The sample `with_number` shows any type labels."""
+    gaps = _gaps(text, _FIRST_VALUE)
+    number_gaps = _gaps(with_number, str(_A_NUMBER))
+    if not gaps or not number_gaps:
         return
-    before, middle, between, _, after = gaps
-    for close, opener in _splits(between):
-        if not (before.endswith(opener) and after.startswith(close.rstrip())):
+    _, _, tail = text.partition(_SECOND_VALUE)
+    for closer, opener in _splits(gaps.between):
+        if not (gaps.before.endswith(opener) and gaps.after.startswith(closer.rstrip())):
             continue
-        padding = "\n" if middle.endswith("\n") and close.startswith("\n") else ""
-        tags: Fields = {"open": opener, "close": close.removeprefix(padding), "padding": padding}
-        if typed_gaps[1] != middle:
-            key_end, label_end = common_start(middle, typed_gaps[1]), common_end(middle, typed_gaps[1])
-            string, other = (gap[len(key_end) : len(gap) - len(label_end)] for gap in (middle, typed_gaps[1]))
-            label = {"string": string, "other": "" if other in ("number", "integer") else other}
-            tags |= {"key_end": key_end, "type": label | {"end": label_end.removesuffix(padding)}}
+        padding = ""
+        if gaps.after_key.endswith("\n") and closer.startswith("\n"):
+            padding = "\n"
+        tags: Fields = {"open": opener, "close": closer.removeprefix(padding), "padding": padding}
+        if number_gaps.after_key == gaps.after_key:
+            tags["key_end"], tags["value_open"] = _TWO_TAGS.findall(gaps.after_key.removesuffix(padding))[0]
         else:
-            key_end, value_open = re.findall(r"(?s)(\S+?(?=\s*<)|.*)(.*)", middle.removesuffix(padding))[0]
-            tags |= {"key_end": key_end, "value_open": value_open}
-        tail = text.partition(_VALUES[1])[2]
-        end = len(text) - len(tail) + len(common_start(tail, close.replace(KEY, _KEYS[1])))
-        yield _ArgumentsGuess(text[len(before) - len(opener) : end], {"arguments": {"tagged": tags}})
+            tags |= _labelled(gaps.after_key, number_gaps.after_key, padding)
+        last_closer = common_start(tail, closer.replace(KEY, _SECOND_KEY))
+        start = len(gaps.before) - len(opener)
+        end = len(text) - len(tail) + len(last_closer)
+        yield _ArgumentsGuess(text[start:end], {"arguments": {"tagged": tags}})
+
+
+def _labelled(before_text: str, before_number: str, padding: str) -> Fields:
+    """The fields for a type label, which is all that differs between a text's opening and a number's."""
+    key_end = common_start(before_text, before_number)
+    label_end = common_end(before_text, before_number)
+    string = before_text[len(key_end) : len(before_text) - len(label_end)]
+    other = before_number[len(key_end) : len(before_number) - len(label_end)]
+    if other in ("number", "integer"):
+        other = ""  # each type goes by its own name
+    return {"key_end": key_end, "type": {"string": string, "other": other, "end": label_end.removesuffix(padding)}}
+
+
+def _gaps(text: str, first_value: str) -> _Gaps | None:
+    """The gaps of a sample of one call. Where a closer repeats a key, the gap has $key in its place."""
+    between = rf".*?(?:{_FIRST_KEY}.*?)?"
+    pattern = rf"(.*?){_FIRST_KEY}(.*?){first_value}({between}){_SECOND_KEY}.*?{_SECOND_VALUE}(.*)"
+    match = re.fullmatch(pattern, text, re.DOTALL)
+    if not match:
+        return None
+    return _Gaps(*(_ANY_KEY.sub(KEY, gap) for gap in match.groups()))
 
 
 def _splits(text: str) -> list[tuple[str, str]]:
     """Each way to part a closer from the opener after it, the likeliest first."""
     parts = tokens(text)
     splits = [("".join(parts[:at]), "".join(parts[at:])) for at in range(len(parts) + 1)]
-    return sorted(splits, key=lambda split: (split[1][:1] not in ("<", "["), not split[0][-1:].isspace(), not split[0]))
+    return sorted(splits, key=_likelihood, reverse=True)
 
 
-def _skeleton(guess: _ArgumentsGuess, text: str) -> str:
-    """The sample with a placeholder for everything that differs from call to call."""
-    if guess.text:
-        text = text.replace(guess.text, _ARGUMENTS_HERE)
-    for brace in [] if guess.text else reversed([*re.finditer(r"\{", text)]):
-        try:
-            end = json.JSONDecoder().raw_decode(text, brace.start())[1]
-        except ValueError:
-            continue
-        if re.search(f"{_FIRST[0]}|{_SECOND[0]}", text[brace.start() : end]):
-            text = text[: brace.start()] + _ARGUMENTS_HERE + text[end:]
-    text = re.sub(f"{sample_id(0)}|{sample_id(1)}", ID, re.sub(f"{_FIRST[0]}|{_SECOND[0]}", NAME, text))
-    counts = re.findall(r"\b[012]\b", text)
-    return re.sub(r"\b[012]\b", INDEX if "0" in counts else NUMBER, text)
+def _likelihood(split: tuple[str, str]) -> tuple[bool, bool, bool]:
+    closer, opener = split
+    opens_with_bracket = opener.startswith(("<", "["))
+    ends_in_space = closer[-1:].isspace()
+    return opens_with_bracket, ends_in_space, bool(closer)
+
+
+# Step 2: what stands around the arguments
 
 
 def _layouts(guess: _ArgumentsGuess, text: str) -> Iterator[Fields]:
     """Each way to share the text around the arguments between a call and its section."""
-    before, *between, after = [*_skeleton(guess, text).split(_ARGUMENTS_HERE), ""][: max(2, text.count(_VALUES[1]) + 1)]
+    call_count = max(text.count(_SECOND_VALUE), 1)
+    pieces = [*_with_placeholders(guess, text).split(_ARGUMENTS_HERE), ""]
+    before, *between, after = pieces[: call_count + 1]
     if not between:
-        yield _layout(guess, "", before, _without_last_marker(after) or after, "", "")
+        yield _layout(opening=before, closer=_without_last_marker(after) or after)
         return
-    for close, rest in _splits(between[0]):
+    for closer, rest in _splits(between[0]):
+        if not after.startswith(closer.rstrip()):
+            continue
         opening = common_end(before, rest)
         separator = rest.removesuffix(opening)
-        if after.startswith(close.rstrip()) and separator.strip() in ("", ",", ";"):
-            section_close = after.removeprefix(close.rstrip())
-            yield _layout(guess, before.removesuffix(opening), opening, close, separator, section_close)
-        elif opening == before and after.startswith(close.rstrip()) and not close.strip():
-            yield _layout(guess, "", separator + opening, close, "", "") | {"unmarked": True}
+        if separator.strip() in ("", ",", ";"):
+            section_open = before.removesuffix(opening)
+            section_close = after.removeprefix(closer.rstrip())
+            yield _layout(opening, closer, separator, section_open, section_close)
+        elif opening == before and not closer.strip():
+            # Only the later calls have an opener.
+            yield _layout(separator + opening, closer) | {"unmarked": True}
 
 
-def _layout(
-    guess: _ArgumentsGuess, section_open: str, opening: str, close: str, separator: str, section_close: str
-) -> Fields:
+def _with_placeholders(guess: _ArgumentsGuess, text: str) -> str:
+    """The sample, with a placeholder for everything that differs from call to call."""
+    if guess.text:
+        text = text.replace(guess.text, _ARGUMENTS_HERE)
+    else:
+        text = _without_envelopes(text)
+    text = _ANY_NAME.sub(NAME, text)
+    text = _ANY_ID.sub(ID, text)
+    if "0" in _ANY_COUNT.findall(text):
+        return _ANY_COUNT.sub(INDEX, text)
+    return _ANY_COUNT.sub(NUMBER, text)
+
+
+def _without_envelopes(text: str) -> str:
+    # The last brace comes first, so that a replacement moves none of those that are still to do.
+    starts = [brace.start() for brace in re.finditer(r"\{", text)]
+    for start in reversed(starts):
+        try:
+            _, end = json.JSONDecoder().raw_decode(text, start)
+        except ValueError:
+            continue
+        if _ANY_NAME.search(text[start:end]):
+            text = text[:start] + _ARGUMENTS_HERE + text[end:]
+    return text
+
+
+def _layout(opening: str, closer: str, separator: str = "", section_open: str = "", section_close: str = "") -> Fields:
+    """The fields for one layout. `opening` is a call's opener together with its head."""
     section: Fields = {}
     if section_open.rstrip().endswith("[") and section_close.lstrip().startswith("]"):
-        section_open, section_close = section_open.rstrip()[:-1], section_close.lstrip()[1:]
-        section["listed"], separator = True, ""
-    opener, *head = re.split(f"({'|'.join(map(re.escape, PLACEHOLDERS))})", opening)
-    spellings = stripped(section_close, _without_last_marker(section_close))
-    if section_open.strip():
-        section |= {"open": section_open, "close": spellings}
-    call = {
-        "open": (opener,) if opener.strip() else (),
+        section["listed"] = True
+        section_open = section_open.rstrip().removesuffix("[")
+        section_close = section_close.lstrip().removeprefix("]")
+        separator = ""
+
+    opener, *head = _ANY_PLACEHOLDER.split(opening)
+    space_after_closer = closer.removeprefix(closer.rstrip())
+    call: Fields = {
         "head": [part for part in head if part],
-        "close": stripped(close),
-        "separator": separator + close[len(close.rstrip()) :],
+        "close": stripped(closer),
+        "separator": separator + space_after_closer,
     }
-    unmarked = not (opener.strip() or section_open.strip())
-    end = () if section_open.strip() else spellings
-    return guess.fields | {"section": section, "call": call, "unmarked": unmarked, "end": end}
+    if opener.strip():
+        call["open"] = opener
+
+    layout: Fields = {"section": section, "call": call}
+    endings = stripped(section_close, _without_last_marker(section_close))
+    if section_open.strip():
+        section["open"] = section_open
+        section["close"] = endings
+    else:
+        layout["end"] = endings
+        layout["unmarked"] = not opener.strip()
+    return layout
+
+
+# Step 3: trying a guess
+
+
+def _reads_back(samples: TemplateSamples, format: Format, calls: list[SampleCall], is_parallel: bool) -> bool:
+    """Whether the format reads each call alone, then calls after reasoning, then an answer after reasoning."""
+    messages = [samples.message([call]) for call in calls]
+    if not is_parallel:
+        calls = calls[:1]
+    messages.append(samples.message(calls, reasoning="Fresh thought."))
+    messages.append(Message("Why.", "Fresh answer."))
+    return all(_reads_exactly(samples, format, message) for message in messages)
+
+
+def _reads_exactly(samples: TemplateSamples, format: Format, message: Message) -> bool:
+    read = samples.read_back(format, message)
+    reasoning = message.reasoning
+    if reasoning not in samples.turn(message).text:
+        reasoning = ""  # the template drops it
+    if read.reasoning.strip() != reasoning or read.content.strip() != message.content:
+        return False
+    return same_calls(read, message)
