@@ -1,8 +1,18 @@
-"""Reads one call, from its opener through its closer. Its name goes out only once its arguments have begun."""
+"""Reads one call, from just after its opener through its closer.
+
+A call is written in one of two ways:
+
+    a head, then the arguments      <function=weather> <parameter=city>Oslo</parameter> </function>
+    an envelope, which holds both   {"name": "weather", "arguments": {"city": "Oslo"}}
+
+Its name goes out only once its arguments have begun, since until then the text may be prose. The closing brace of the
+arguments is never sent from here: sections.py adds it once the call is known to be complete.
+
+Models also fall into notations that they know from other models' output. Such a call is read if it is whole in that
+notation: an envelope, `weather(city="Oslo")`, or `<function=...>` or `<invoke ...>` tags.
+"""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
 
 from .._events import Slip
 from .._format.description import (
@@ -26,15 +36,13 @@ from .literals import WORD, literal_reader, translate
 from .state import Point, ReaderState
 from .tags import TagReader
 
-# The notations that models know from other models' output, and fall into.
-
+# The notations that models fall into.
+_ENVELOPE = Envelope()
 _PARENTHESES = {"open": "(", "close": ")", "assign": "=", "bare_keys": True}
 _PYTHON_ARGUMENTS = PYTHON.model_copy(update=_PARENTHESES)
-
-FUNCTION = Call(open=("<function=",), head=(NAME, ">"), close=("</function>",))
-FUNCTION_TAGS = Tags(open="<parameter=", key_end=">", close="</parameter>", padding="\n", unclosed="line")
-
-INVOKE = Call(open=('<invoke name="',), head=(NAME, '">'), close=("</invoke>",))
+_FUNCTION = Call(open=("<function=",), head=(NAME, ">"), close=("</function>",))
+_FUNCTION_TAGS = Tags(open="<parameter=", key_end=">", close="</parameter>", padding="\n", unclosed="line")
+_INVOKE = Call(open=('<invoke name="',), head=(NAME, '">'), close=("</invoke>",))
 _INVOKE_TAGS = Tags(
     open='<parameter name="',
     key_end='" string="',
@@ -44,16 +52,212 @@ _INVOKE_TAGS = Tags(
 _INVOKE_SECTION = Section(
     open=("<function_calls>", "<tool_calls>"), close=("</function_calls>", "</tool_calls>"), optional=True
 )
+INVOKE_OPENERS = _INVOKE_SECTION.open + _INVOKE.open
+
+# The keys that other formats' envelopes use.
+_OTHER_NAME_KEYS = ("name", "tool_name")
+_USUAL_ARGUMENT_KEYS = ("arguments", "parameters")  # these are read for any tool
+_OTHER_ARGUMENT_KEYS = ("args", "input", "params")
+_IGNORED_KEYS = ("type", "id")
 
 
-def keyword_arguments(own: Notation) -> Notation:
+class CallReader:
+    """The reader of one call: its name, its arguments and its closer."""
+
+    def __init__(self, state: ReaderState, boundaries: Boundaries) -> None:
+        self._state = state
+        self._cursor = state.cursor
+        self._format = state.format
+        self._boundaries = boundaries
+        self._head = HeadReader(state)
+        self._keyword_arguments = _keyword_arguments(state.format.arguments.literal)
+
+    def read(self, *, marked: bool, opened: bool, name: str = "") -> Step[None]:
+        """Reads the call. Unless it is `marked`, only the name of an offered tool tells it from prose.
+
+        `opened` says that the call's own opener was there, and `name` is the one that a header gave.
+        """
+        state = self._state
+        cursor = self._cursor
+        lacks_opener = marked and not opened and bool(self._format.call.open)
+        if lacks_opener and not state.can_recover:
+            raise Malformed
+        yield from cursor.read_while(SPACE)
+        if marked:
+            if self._format.envelope and (yield from cursor.peek(("{",))):
+                state.opener_confirmed = True
+            if state.opener_confirmed:
+                yield from state.reach(Point.CALL)
+
+        if marked or state.in_draft_call:
+            start = yield from cursor.peek(self._starts_of_other_notations())
+            if start:
+                yield from self._in_other_notation(start, marked=marked, opened=opened)
+                return
+        if lacks_opener:
+            state.slip(Slip.MISSING_OPENER)
+            state.output.calls.hold()  # it counts only if it has its closer
+        yield from self._in_own_notation(name, marked=marked, lacks_opener=lacks_opener)
+
+    def _in_own_notation(self, name: str, *, marked: bool, lacks_opener: bool) -> Step[None]:
+        cursor = self._cursor
+        envelope = self._format.envelope
+        head = self._format.call.head
+        if envelope and (NAME not in head or (yield from cursor.peek(("{",)))):
+            name, ends_with_arguments = yield from self._envelope(envelope, marked)
+        else:
+            name_in_head = yield from self._head.read(head, marked=marked)
+            name = name_in_head or self._head.accept(name, marked=marked)
+            took_closer = yield from self._arguments(name)
+            if took_closer:
+                return
+            ends_with_arguments = True
+
+        closers = self._boundaries.call_closers(name)
+        if lacks_opener:
+            yield from cursor.expect(closers)  # with neither marker, too little is left of the call
+        elif closers and not (yield from cursor.take_spaced(closers)):
+            yield from self._close_loosely(closers, ends_with_arguments)
+
+    def _arguments(self, name: str) -> Step[bool]:
+        """Reads the arguments after a head, and says whether that took the call's closer too, as tags do."""
+        state = self._state
+        tags = self._format.arguments.tagged
+        own = self._format.arguments.literal
+        notations = {}  # those in which a literal may be written here, by their opening brackets
+        if state.can_recover:
+            notations = {JSON.open: JSON, self._keyword_arguments.open: self._keyword_arguments}
+        tag_reader = None
+        if tags:
+            tag_reader = TagReader(state, tags, self._boundaries, self._boundaries.call_closers(name))
+        else:
+            notations[own.open] = own
+
+        bracket = yield from self._cursor.peek_spaced(tuple(notations))
+        if not bracket:
+            if not tag_reader or not (yield from tag_reader.can_begin()):
+                raise Malformed
+        elif notations[bracket] is not own and not state.awaits_call:
+            state.slip(Slip.OTHER_NOTATION)  # before the call starts, since it may make the call doubtful
+        yield from _start_call(state, name)
+
+        # The parser may have paused there, and what follows is then new.
+        bracket = yield from self._cursor.peek_spaced(tuple(notations))
+        notation = notations.get(bracket, own)
+        if notation is not own:
+            state.slip(Slip.OTHER_NOTATION)
+        elif tag_reader:
+            yield from tag_reader.arguments()
+            return True
+        yield from _literal_arguments(state, notation)
+        return False
+
+    def _envelope(self, envelope: Envelope, marked: bool) -> Step[tuple[str, bool]]:
+        """Reads an envelope. It gives the name, and whether the arguments were the last member."""
+        reader = _EnvelopeReader(self._state, self._boundaries, envelope, marked=marked)
+        name = yield from reader.read()
+        return name, reader.ends_with_arguments
+
+    def _close_loosely(self, closers: tuple[str, ...], ends_with_arguments: bool) -> Step[None]:
+        """Ends a call whose literal is not followed by its closer.
+
+        Strays are dropped only if the call ends with its arguments. Where other members followed those, a surplus
+        brace may mean that these members were arguments too.
+        """
+        state = self._state
+        if ends_with_arguments:
+            had_strays = yield from self._boundaries.skip_strays(closers + self._boundaries.section_closers)
+            if had_strays and (yield from self._cursor.take_spaced(closers)):
+                return
+        if (yield from state.attempt(state.has_stopped())):
+            # A literal shows its own end, so a model that stops right after it has left nothing unwritten.
+            state.tolerate_missing_closer(closers)
+        elif (yield from self._cursor.peek_spaced(self._format.end)):
+            state.slip(Slip.MISSING_CLOSER)
+        else:
+            yield from self._boundaries.recover_closer(closers, may_stop=True)
+
+    # Other notations
+
+    def _starts_of_other_notations(self) -> tuple[str, ...]:
+        """How a call begins in each notation that is not the format's own."""
+        format = self._format
+        holds_its_name = bool(format.envelope) or NAME in format.call.head
+        if not (self._state.can_recover and holds_its_name):
+            return ()
+        starts = []
+        if not format.envelope:
+            starts.append("{")
+        for call in (_FUNCTION, _INVOKE):
+            if call.open != format.call.open:
+                starts += call.open
+        parenthesis = self._keyword_arguments.open
+        if format.arguments.literal.open != parenthesis:
+            starts += [name + parenthesis for name in self._state.tools]
+        return tuple(starts)
+
+    def _in_other_notation(self, start: str, *, marked: bool, opened: bool) -> Step[None]:
+        state = self._state
+        cursor = self._cursor
+        state.slip(Slip.OTHER_NOTATION)
+        ends_with_arguments = True
+        if start == "{":
+            name, ends_with_arguments = yield from self._envelope(_ENVELOPE, marked)
+        elif start in _FUNCTION.open:
+            name = yield from self._in_other_tags(_FUNCTION, _FUNCTION_TAGS, marked)
+        elif start in _INVOKE.open:
+            name = yield from self._in_other_tags(_INVOKE, _invoke_tags(self._format), marked)
+        else:
+            name = yield from self._with_keyword_arguments(start, marked)
+
+        closers = self._boundaries.call_closers(name)
+        if (yield from cursor.take_spaced(closers)):
+            return
+        # A call that did not have the format's opener needs no closer of the format's, if its section goes on or ends.
+        needs_closer = opened and bool(closers)
+        followers = self._boundaries.section_closers + stripped(self._format.call.separator)
+        if state.in_list:
+            followers += (",", "]")
+        if needs_closer or not (yield from cursor.peek(followers)):
+            yield from self._close_loosely(closers, ends_with_arguments)
+
+    def _in_other_tags(self, call: Call, tags: Tags, marked: bool) -> Step[str]:
+        yield from self._cursor.take(call.open)
+        name = yield from self._head.read(call.head, marked=marked)
+        reader = TagReader(self._state, tags, self._boundaries, call.close)
+        if not (yield from reader.can_begin()):
+            raise Malformed
+        yield from _start_call(self._state, name)
+        yield from reader.arguments()
+        return name
+
+    def _with_keyword_arguments(self, start: str, marked: bool) -> Step[str]:
+        """Reads a call such as `f(a=1)`, of which `start` is the name and the parenthesis."""
+        written = start.removesuffix(self._keyword_arguments.open)
+        yield from self._cursor.characters(len(written))
+        name = self._head.accept(written, marked=marked)
+        yield from _start_call(self._state, name)
+        yield from _literal_arguments(self._state, self._keyword_arguments)
+        return name
+
+
+def _start_call(state: ReaderState, name: str) -> Step[None]:
+    state.start_call(name)
+    yield from state.reach(Point.ARGUMENTS)
+
+
+def _literal_arguments(state: ReaderState, notation: Notation) -> Step[None]:
+    return literal_reader(state, notation, state.output.calls.arguments).arguments()
+
+
+def _keyword_arguments(own: Notation) -> Notation:
     """Arguments in parentheses, as in `f(a=1)`. A model whose quotes are special tokens keeps those."""
     if own.escapes == "none":
         return own.model_copy(update=_PARENTHESES)
     return _PYTHON_ARGUMENTS
 
 
-def invoke_tags(format: Format) -> Tags:
+def _invoke_tags(format: Format) -> Tags:
     """The tags inside `<invoke>`. A model that pads its own values pads these too."""
     own = format.arguments.tagged
     if own and own.padding:
@@ -65,224 +269,62 @@ def invoke_format(format: Format) -> Format:
     """The format, with its calls written as plain `<invoke>` tags."""
     calls = {
         "section": _INVOKE_SECTION,
-        "call": INVOKE,
+        "call": _INVOKE,
         "envelope": None,
-        "arguments": Arguments(tagged=invoke_tags(format)),
+        "arguments": Arguments(tagged=_invoke_tags(format)),
     }
     return format.model_copy(update=calls)
 
 
-INVOKE_OPENERS = _INVOKE_SECTION.open + INVOKE.open
+class _EnvelopeReader:
+    """The reader of one envelope. The arguments stream if they are an object and the name has come before them."""
 
-
-_ENVELOPE = Envelope()
-
-
-class CallBodyReader:
-    """The reader of one call: its name, its arguments and its closer."""
-
-    def __init__(self, state: ReaderState, boundaries: Boundaries) -> None:
-        self._state, self._cursor, self._format = state, state.cursor, state.format
-        self._boundaries, self._head = boundaries, HeadReader(state)
-        self._keyword_arguments = keyword_arguments(state.format.arguments.literal)
-
-    def read(self, *, marked: bool, opened: bool, name: str = "") -> Step[None]:
-        """Reads the call. With no marker before it, only the name of an offered tool tells it from prose.
-
-        `opened` says that the call's own opener was there, and `name` is the one that a header gave.
-        """
-        state, cursor, format = self._state, self._cursor, self._format
-        lacks_opener = marked and not opened and bool(format.call.open)
-        if lacks_opener and not state.can_recover:
-            raise Malformed
-        yield from cursor.read_while(SPACE)
-        if marked and format.envelope and (yield from cursor.peek(("{",))):
-            state.opener_confirmed = True
-        if marked and state.opener_confirmed:
-            yield from state.reach(Point.CALL)
-        if (marked or state.in_draft_call) and (start := (yield from cursor.peek(self._other_notations()))):
-            yield from self._in_other_notation(start, marked, opened)
-            return
-        if lacks_opener:
-            state.slip(Slip.MISSING_OPENER)
-            state.output.calls.hold()  # it counts only if it has its closer
-        is_tidy = True
-        if format.envelope and (NAME not in format.call.head or (yield from cursor.peek(("{",)))):
-            name, is_tidy = yield from self._envelope(format.envelope, marked)
-        else:
-            name = (yield from self._head.read(format.call.head, marked=marked)) or self._head.accept(
-                name, marked=marked
-            )
-            if (yield from self._arguments(name)):
-                return
-        closers = self._boundaries.call_closers(name)
-        if lacks_opener:
-            yield from cursor.expect(closers)  # with neither marker, too little is left of the call
-        elif closers and not (yield from cursor.take_spaced(closers)):
-            yield from self._close_loosely(closers, is_tidy)
-
-    def _arguments(self, name: str) -> Step[bool]:
-        """Reads the arguments after a head, and says whether that took the call's closer too."""
-        state, cursor = self._state, self._cursor
-        tags, own = self._format.arguments.tagged, self._format.arguments.literal
-        reader = tags and TagReader(state, tags, self._boundaries, self._boundaries.call_closers(name))
-        notations = {other.open: other for other in (JSON, self._keyword_arguments) if state.can_recover}
-        notations |= {} if reader else {own.open: own}
-        opener = yield from cursor.peek_spaced(tuple(notations))
-        if not opener and not (reader and (yield from reader.can_begin())):
-            raise Malformed
-        if notations.get(opener, own) is not own and not state.awaits_call:
-            state.slip(Slip.OTHER_NOTATION)  # already here, since it may make the call doubtful
-        yield from self._start(name)
-        notation = notations.get((yield from cursor.peek_spaced(tuple(notations))), own)
-        if reader and notation is own:
-            yield from reader.arguments()
-            return True
-        if notation is not own:
-            state.slip(Slip.OTHER_NOTATION)
-        yield from literal_reader(state, notation, state.output.calls.arguments).arguments()
-        return False
-
-    def _start(self, name: str) -> Step[None]:
-        self._state.start_call(name)
-        yield from self._state.reach(Point.ARGUMENTS)
-
-    def _literal(self, name: str, notation: Notation) -> Step[None]:
-        yield from self._start(name)
-        yield from literal_reader(self._state, notation, self._state.output.calls.arguments).arguments()
-
-    def _envelope(self, envelope: Envelope, marked: bool) -> Step[tuple[str, bool]]:
-        reader = EnvelopeReader(self._state, envelope, self._literal)
-        return (yield from reader.read(marked=marked)), reader.ends_with_arguments
-
-    def _close_loosely(self, closers: tuple[str, ...], is_tidy: bool) -> Step[None]:
-        """Ends a call whose literal is not followed by its closer.
-
-        Unless it `is_tidy`, members followed its arguments, and a surplus brace may mean that they were arguments too.
-        """
-        state, boundaries = self._state, self._boundaries
-        skipped = is_tidy and (yield from boundaries.skip_strays(closers + boundaries.section_closers))
-        if skipped and (yield from self._cursor.take_spaced(closers)):
-            return
-        # A literal shows its own end, so a model that stops right after it has left nothing unwritten.
-        if (yield from state.attempt(state.has_stopped())):
-            state.tolerate_missing_closer(closers)
-            return
-        if (yield from self._cursor.peek_spaced(self._format.end)):
-            state.slip(Slip.MISSING_CLOSER)
-        else:
-            yield from boundaries.mend_closer(closers, may_stop=True)
-
-    def _other_notations(self) -> tuple[str, ...]:
-        """How a call begins in each notation that is not the format's own."""
-        format = self._format
-        if not self._state.can_recover or not (format.envelope or NAME in format.call.head):
-            return ()
-        starts: tuple[str, ...] = () if format.envelope else ("{",)
-        starts += tuple(call.open[0] for call in (FUNCTION, INVOKE) if call.open != format.call.open)
-        if format.arguments.literal.open != self._keyword_arguments.open:
-            starts += tuple(name + self._keyword_arguments.open for name in self._state.tools)
-        return starts
-
-    def _in_other_notation(self, start: str, marked: bool, opened: bool) -> Step[None]:
-        state, cursor, boundaries = self._state, self._cursor, self._boundaries
-        state.slip(Slip.OTHER_NOTATION)
-        is_tidy = True
-        if start == "{":
-            name, is_tidy = yield from self._envelope(_ENVELOPE, marked)
-        elif start in FUNCTION.open:
-            name = yield from self._in_other_tags(FUNCTION, FUNCTION_TAGS, marked)
-        elif start in INVOKE.open:
-            name = yield from self._in_other_tags(INVOKE, invoke_tags(self._format), marked)
-        else:
-            name = self._head.accept((yield from cursor.characters(len(start) - 1)), marked=marked)
-            yield from self._literal(name, self._keyword_arguments)
-        closers = boundaries.call_closers(name)
-        if (yield from cursor.take_spaced(closers)):
-            return
-        between_calls = (*stripped(self._format.call.separator), *((",", "]") if state.in_list else ()))
-        if (opened and closers) or not (yield from cursor.peek(boundaries.section_closers + between_calls)):
-            yield from self._close_loosely(closers, is_tidy)
-
-    def _in_other_tags(self, call: Call, tags: Tags, marked: bool) -> Step[str]:
-        yield from self._cursor.take(call.open)
-        name = yield from self._head.read(call.head, marked=marked)
-        reader = TagReader(self._state, tags, self._boundaries, call.close)
-        if not (yield from reader.can_begin()):
-            raise Malformed
-        yield from self._start(name)
-        yield from reader.arguments()
-        return name
-
-
-# Reads a call that is one JSON object, which holds both its name and its arguments.
-
-_OTHER_NAME_KEYS = ("name", "tool_name")
-_USUAL_ARGUMENT_KEYS = ("arguments", "parameters")
-_OTHER_ARGUMENT_KEYS = ("args", "input", "params")
-
-
-class EnvelopeReader:
-    """The reader of one envelope. `stream_arguments` starts the call and reads a literal as its arguments."""
-
-    def __init__(
-        self, state: ReaderState, envelope: Envelope, stream_arguments: Callable[[str, Notation], Step[None]]
-    ) -> None:
-        self._state, self._cursor, self._envelope = state, state.cursor, envelope
-        self._stream_arguments = stream_arguments
+    def __init__(self, state: ReaderState, boundaries: Boundaries, envelope: Envelope, *, marked: bool) -> None:
+        self._state = state
+        self._cursor = state.cursor
+        self._boundaries = boundaries
+        self._envelope = envelope
+        self._marked = marked
         self._name = ""
-        self._held: str | None = None  # arguments that could not be streamed
-        self._streamed: range | None = None  # where in the text the others stand
+        self._streamed: range | None = None  # where in the text the arguments stand, if they were streamed
+        self._held: str | None = None  # their JSON, if they were not
         self._tolerated: list[Slip] = []
         self._other_keys: set[str] = set()
         self.ends_with_arguments = False
 
-    def read(self, *, marked: bool) -> Step[str]:
+    def read(self) -> Step[str]:
         """Reads through the closing brace, and gives the name."""
         yield from self._cursor.expect(("{",))
-        yield from self._member(marked)
+        yield from self._member()
         while (yield from self._next_member()):
-            yield from self._member(marked)
-        if self._other_keys and self._other_keys.intersection(ValueSchema(self._state.tools.get(self._name)).keys):
+            yield from self._member()
+        if self._other_keys and self._other_keys.intersection(self._parameter_names()):
             raise Malformed  # an argument stands beside the arguments, and would be lost
         if self._streamed is None:
-            # With no arguments, other members may be the arguments themselves, or those under a damaged key.
-            if self._held is None and (self._other_keys or not marked):
-                raise Malformed
-            self._state.start_call(HeadReader(self._state).accept(self._name, marked=marked))
-            self._state.output.calls.arguments((self._held or "{}")[:-1])
+            self._emit_held_call()
         for kind in self._tolerated:
             self._state.tolerate(kind)
         return self._name
 
-    def _member(self, marked: bool) -> Step[None]:
-        cursor, envelope = self._cursor, self._envelope
-        key = yield from self._key()
-        yield from cursor.expect((":",))
-        yield from cursor.read_while(SPACE)
-        if envelope.keyed and not self._name:
-            self._name, key = key, envelope.arguments[0]
-        key = self._own_key(key)
-        self.ends_with_arguments = key in envelope.arguments
-        if key in envelope.name and not self._name:
-            self._name = HeadReader(self._state).accept((yield from self._string()), marked=marked)
-        elif key not in envelope.arguments:
-            if key not in ("type", "id", envelope.index):
-                self._other_keys.add(key)
-            if self._other_keys and not (marked or self._has_arguments):
-                raise Malformed  # a JSON answer, which should not be held back any longer
-            yield from self._value()
-        elif self._has_arguments:
-            raise Malformed
-        elif self._name and (yield from cursor.peek(("{",))):
-            start, self._name = cursor.position, HeadReader(self._state).accept(self._name, marked=marked)
-            yield from self._stream_arguments(self._name, JSON)
-            self._streamed = range(start, cursor.position)
-        else:
-            value = yield from self._value()
-            if value.startswith('"'):
-                self._tolerate(Slip.WRAPPED_ARGUMENTS)
-            self._held = _as_object(value)
+    def _emit_held_call(self) -> None:
+        arguments = self._held
+        if arguments is None:
+            # With no arguments, other members may be the arguments themselves, or those under a damaged key.
+            if self._other_keys or not self._marked:
+                raise Malformed
+            arguments = "{}"
+        self._state.start_call(self._accept(self._name))
+        self._state.output.calls.arguments(arguments.removesuffix("}"))
+
+    @property
+    def _has_arguments(self) -> bool:
+        return self._streamed is not None or self._held is not None
+
+    def _accept(self, name: str) -> str:
+        return HeadReader(self._state).accept(name, marked=self._marked)
+
+    def _parameter_names(self) -> tuple[str, ...]:
+        return ValueSchema(self._state.tools.get(self._name)).keys
 
     def _tolerate(self, kind: Slip) -> None:
         """Keeps a slip until the call has started. Noted any sooner, it would demand an offered tool."""
@@ -290,105 +332,181 @@ class EnvelopeReader:
             raise Malformed
         self._tolerated.append(kind)
 
-    @property
-    def _has_arguments(self) -> bool:
-        return self._streamed is not None or self._held is not None
+    # Members
+
+    def _member(self) -> Step[None]:
+        envelope = self._envelope
+        key = yield from self._key()
+        yield from self._cursor.expect((":",))
+        yield from self._cursor.read_while(SPACE)
+        if envelope.keyed and not self._name:
+            self._name = key
+            key = envelope.arguments[0]
+        key = self._own_key(key)
+        self.ends_with_arguments = key in envelope.arguments
+        if key in envelope.name and not self._name:
+            written = yield from self._string()
+            self._name = self._accept(written)
+        elif key in envelope.arguments:
+            yield from self._arguments()
+        else:
+            if key not in _IGNORED_KEYS and key != envelope.index:
+                self._other_keys.add(key)
+            if self._other_keys and not (self._marked or self._has_arguments):
+                raise Malformed  # an answer in JSON, which should not be held back any longer
+            yield from self._value()
+
+    def _arguments(self) -> Step[None]:
+        cursor = self._cursor
+        if self._has_arguments:
+            raise Malformed
+        if self._name and (yield from cursor.peek(("{",))):
+            start = cursor.position
+            self._name = self._accept(self._name)
+            yield from _start_call(self._state, self._name)
+            yield from _literal_arguments(self._state, JSON)
+            self._streamed = range(start, cursor.position)
+            return
+        value = yield from self._value()
+        if value.startswith('"'):
+            self._tolerate(Slip.WRAPPED_ARGUMENTS)
+        self._held = _as_object(value)
 
     def _own_key(self, key: str) -> str:
-        """The envelope's own word for a key that other envelopes use."""
+        """The envelope's own word for a key that other envelopes use. Any other key stays as it is."""
         envelope = self._envelope
-        if key in envelope.name + envelope.arguments:
+        if key in envelope.name or key in envelope.arguments:
             return key
         if key in _USUAL_ARGUMENT_KEYS and not self._has_arguments:
             self._tolerate(Slip.OTHER_NOTATION)
             return envelope.arguments[0]
         if not self._state.can_recover:
             return key
-        is_name = key in _OTHER_NAME_KEYS and not self._name
-        if not is_name and not (key in _OTHER_ARGUMENT_KEYS and self._name and not self._has_arguments):
-            return key
-        self._state.slip(Slip.OTHER_NOTATION)
-        return envelope.name[0] if is_name else envelope.arguments[0]
-
-    def _next_member(self) -> Step[bool]:
-        state, cursor = self._state, self._cursor
-        punctuation = yield from cursor.take_spaced((",", "}"))
-        if punctuation == "}" or not state.can_recover:
-            if not punctuation:
-                raise Malformed
-            return punctuation == ","
-        following = yield from cursor.peek_spaced(("}", "{", *PYTHON.quotes))
-        if punctuation and following == "}":
-            state.slip(Slip.COMMA)
-            yield from cursor.take(("}",))
-            return False
-        if following in PYTHON.quotes:
-            if not punctuation:
-                state.slip(Slip.COMMA)
-            return True
-        if punctuation and not (following and state.in_list):
-            return True
-        yield from self._mend_brace()
-        return False
-
-    def _mend_brace(self) -> Step[None]:
-        """Ends an envelope whose arguments are whole, and whose own brace is missing or is another bracket."""
-        state, cursor, boundaries = self._state, self._cursor, Boundaries(self._state)
-        state.slip(Slip.BRACKET)
-        if not self.ends_with_arguments:
-            raise Malformed
-        if not state.in_list and (yield from cursor.take(("]", ")"))):
-            return
-        closers = boundaries.call_closers(self._name) + boundaries.section_closers
-        is_closed = yield from cursor.peek(("]", "{") if state.in_list else closers)
-        if not is_closed and (closers or not (yield from state.sees(boundaries.no_text_follows()))):
-            raise Malformed
-        if self._streamed and (yield from self._may_lack_an_inner_brace(self._streamed)):
-            raise Malformed
-
-    def _may_lack_an_inner_brace(self, span: range) -> Step[bool]:
-        """Whether a member seems to stand one level too deep: the call's id, or a parameter that was not given."""
-        cursor, position = self._cursor, self._cursor.position
-        cursor.back_to(span.start)
-        text = (yield from cursor.characters(position - span.start))[: len(span)]
-        value = None
-        with suppress(ValueError):
-            value = json.loads(translate(text, PYTHON) or "")
-        if value is None and (self._state.in_list or Slip.COMMA in self._state.output.slips):
-            return True  # the slip inside the arguments may have taken the brace's place
-        declared = ValueSchema(self._state.tools[self._name]).keys
-        if "id" not in declared and list(value or ())[-1:] == ["id"]:
-            return True
-        absent = set(declared).difference(value or ())
-        while isinstance(value, dict) and value:
-            value = list(value.values())[-1]
-            if isinstance(value, dict) and absent.intersection(list(value)[1:]):
-                return True
-        return False
+        if key in _OTHER_NAME_KEYS and not self._name:
+            self._state.slip(Slip.OTHER_NOTATION)
+            return envelope.name[0]
+        if key in _OTHER_ARGUMENT_KEYS and self._name and not self._has_arguments:
+            self._state.slip(Slip.OTHER_NOTATION)
+            return envelope.arguments[0]
+        return key
 
     def _key(self) -> Step[str]:
         yield from self._cursor.read_while(SPACE)
-        if self._state.can_recover and (word := (yield from self._cursor.read_while(WORD))):
-            self._state.slip(Slip.QUOTING)
-            return word
+        if self._state.can_recover:
+            bare_key = yield from self._cursor.read_while(WORD)
+            if bare_key:
+                self._state.slip(Slip.QUOTING)
+                return bare_key
         return (yield from self._string())
 
     def _string(self) -> Step[str]:
         if not (yield from self._cursor.peek(('"', "'"))):
             raise Malformed
-        return str(json.loads((yield from self._value())))
+        value = yield from self._value()
+        return str(json.loads(value))
 
     def _value(self) -> Step[str]:
+        """Reads one value, and gives it as JSON."""
         pieces: list[str] = []
         yield from literal_reader(self._state, JSON, pieces.append).value()
         return "".join(pieces)
+
+    # Between members, and after the last
+
+    def _next_member(self) -> Step[bool]:
+        """Reads up to the next member and says so, or else past the end of the envelope."""
+        state = self._state
+        cursor = self._cursor
+        punctuation = yield from cursor.take_spaced((",", "}"))
+        if punctuation == "}":
+            return False
+        has_comma = punctuation == ","
+        if not state.can_recover:
+            if not has_comma:
+                raise Malformed
+            return True
+
+        following = yield from cursor.peek_spaced(("}", "{", *PYTHON.quotes))
+        if has_comma and following == "}":
+            state.slip(Slip.COMMA)
+            yield from cursor.take(("}",))
+            return False
+        if following in PYTHON.quotes:
+            if not has_comma:
+                state.slip(Slip.COMMA)
+            return True
+        next_call_begins = state.in_list and following == "{"
+        if has_comma and not next_call_begins:
+            return True
+        yield from self._recover_brace()
+        return False
+
+    def _recover_brace(self) -> Step[None]:
+        """Ends an envelope whose arguments are whole, and whose own brace is missing or is another bracket."""
+        state = self._state
+        state.slip(Slip.BRACKET)
+        if not self.ends_with_arguments:
+            raise Malformed
+        if not state.in_list and (yield from self._cursor.take(("]", ")"))):
+            return
+        if not (yield from self._call_ends()):
+            raise Malformed
+        if self._streamed and (yield from self._may_lack_an_inner_brace(self._streamed)):
+            raise Malformed
+
+    def _call_ends(self) -> Step[bool]:
+        """Whether what comes next shows that the call is over. In a format that has closers, it must be markup."""
+        boundaries = self._boundaries
+        closers = boundaries.call_closers(self._name) + boundaries.section_closers
+        endings = closers
+        if self._state.in_list:
+            endings = ("]", "{")
+        if (yield from self._cursor.peek(endings)):
+            return True
+        if closers:
+            return False
+        return (yield from self._state.sees(boundaries.no_text_follows()))
+
+    def _may_lack_an_inner_brace(self, span: range) -> Step[bool]:
+        """Whether the brace that is missing may be one inside the arguments, which stand at `span`."""
+        cursor = self._cursor
+        consumed = cursor.position - span.start
+        cursor.back_to(span.start)
+        text = yield from cursor.characters(consumed)
+        try:
+            arguments = json.loads(translate(text[: len(span)], PYTHON) or "")
+        except ValueError:
+            # The arguments have a slip of their own, which may have taken the brace's place.
+            return self._state.in_list or Slip.COMMA in self._state.output.slips
+        return _has_member_too_deep(arguments, self._parameter_names())
+
+
+def _has_member_too_deep(arguments: dict[str, object], parameters: tuple[str, ...]) -> bool:
+    """Whether a member seems to stand one level too deep: the call's id, or a parameter that was not given."""
+    if "id" not in parameters and list(arguments)[-1:] == ["id"]:
+        return True
+    absent = set(parameters).difference(arguments)
+    members = arguments
+    while members:
+        # Only the last value of an object can have run on past its end.
+        last = list(members.values())[-1]
+        if not isinstance(last, dict):
+            break
+        later_keys = list(last)[1:]
+        if absent.intersection(later_keys):
+            return True
+        members = last
+    return False
 
 
 def _as_object(value: str) -> str:
     """The arguments as a JSON object. Models also write them as null, or as a string that holds the object."""
     if value.startswith('"'):
+        # A lone surrogate is no text, so it becomes an escape again.
         inner = json.loads(value).encode(errors="backslashreplace").decode()
         value = translate(inner or "null", JSON) or ""
-    if value != "null" and not value.startswith("{"):
+    if value == "null":
+        return "{}"
+    if not value.startswith("{"):
         raise Malformed
-    return "{}" if value == "null" else value
+    return value

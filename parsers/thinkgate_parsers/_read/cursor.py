@@ -29,14 +29,19 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
-Step = Generator[None, None, T]
+Step = Generator[None, None, T]  # a read that may have to wait for more text, and then gives a T
 Sink = Callable[[str], object]
 
 SPACE = re.compile(r"\s*")
-_MOST_REMEMBERED = 1_000_000  # characters of markers
 _SOME_SPACE = re.compile(r"\s+").match
-_FREE_REREADING = 200_000  # characters
-_REREADS = 4  # of each further character
+_NEVER = "(?!)"  # a pattern that matches nothing
+
+_MOST_CACHED = 1_000_000  # characters of markers
+_COST_OF_A_SET = 100  # in characters, besides those of its markers
+
+# How much text readers may read again: this many characters, and so many times all that they have consumed.
+_FREE_REREADING = 200_000
+_REREADS = 4
 
 
 def drop(text: str) -> None:
@@ -50,18 +55,22 @@ class Malformed(Exception):
 class MarkerSet:
     """A set of markers to search for. The earliest wins, and then the longest."""
 
-    __slots__ = ("_alphabetical", "_firsts", "_longest", "markers", "suspect")
+    __slots__ = ("_alphabetical", "_firsts", "_longest", "markers", "search_start")
 
     def __init__(self, markers: Iterable[str]) -> None:
         self.markers = tuple(sorted(set(markers), key=len, reverse=True))
         self._alphabetical = sorted(self.markers)
         self._firsts = {marker[0] for marker in self.markers}
         self._longest = max(map(len, self.markers), default=0)
-        starts = {re.escape(m[0]) + (rf"(?:{re.escape(m[1])}|\Z)" if m[1:] else "") for m in self.markers}
-        self.suspect = re.compile("|".join(sorted(starts)) or "(?!)").search
+        # Finds the next place where a marker may begin. It rules most deltas out with one quick search.
+        starts = sorted({_start_pattern(marker) for marker in self.markers})
+        self.search_start = re.compile("|".join(starts) or _NEVER).search
 
     def match(self, text: str, at: int, final: bool) -> str | None:
-        """The marker at this position, "" if there is none, or None if the text ends too soon to say."""
+        """The marker at this position, "" if there is none, or None if the text ends too soon to say.
+
+        `final` says that no more text will come.
+        """
         if at < len(text) and text[at] not in self._firsts:
             return ""
         if not final and len(text) - at < self._longest:
@@ -77,23 +86,33 @@ class MarkerSet:
 
     def find(self, text: str, at: int, final: bool) -> tuple[int, str]:
         """Where plain text ends, and the marker there. It is "" at the end, or where only a marker's start has come."""
-        while suspect := self.suspect(text, at):
-            at = suspect.start()
+        while start := self.search_start(text, at):
+            at = start.start()
             marker = self.match(text, at, final)
-            if marker != "":
-                return at, marker or ""
+            if marker is None:
+                return at, ""
+            if marker:
+                return at, marker
             at += 1
         return len(text), ""
 
 
+def _start_pattern(marker: str) -> str:
+    """A pattern for the marker's first two characters, or for its first one at the end of a text."""
+    if len(marker) == 1:
+        return re.escape(marker)
+    return rf"{re.escape(marker[0])}(?:{re.escape(marker[1])}|\Z)"
+
+
 class _MarkerSets(dict[tuple[str, ...], MarkerSet]):
-    """Each set that has been asked for. Some are made of a client's tools, so all go once they hold too much."""
+    """A cache of each set that has been asked for. Some hold a client's tools, so it is emptied when it grows large."""
 
     _characters = 0
 
     def __missing__(self, markers: tuple[str, ...]) -> MarkerSet:
-        self._characters += (size := sum(map(len, markers)) + 100)
-        if self._characters > _MOST_REMEMBERED:
+        size = sum(map(len, markers)) + _COST_OF_A_SET
+        self._characters += size
+        if self._characters > _MOST_CACHED:
             self.clear()
             self._characters = size
         return self.setdefault(markers, MarkerSet(markers))
@@ -107,11 +126,11 @@ class Cursor:
 
     __slots__ = (
         "_at",
-        "_mark",
+        "_needs_reader",
         "_received",
+        "_record_at",
         "_recording",
         "_reread",
-        "_shortcut",
         "_sink",
         "_text",
         "ended",
@@ -122,22 +141,42 @@ class Cursor:
 
     def __init__(self) -> None:
         self._text = ""
-        self._at = self._mark = self._received = self.recorded_from = 0
-        self._recording: list[str] | None = None
+        self._at = 0  # where the unread part of `_text` begins
+        self._received = 0  # characters, over the whole reply
         self._reread = 0  # characters that were given back
-        self._sink: Sink | None = None  # where text goes, while a reader waits in a `stream_*` method
-        self._shortcut: Callable[[str], object] | None = None  # true for a delta that the reader must look at
+
+        # A recording is these pieces, followed by `_text` from `_record_at` up to `_at`.
+        self._recording: list[str] | None = None
+        self._record_at = 0
+        self.recorded_from = 0  # the position at which it began
+
+        # While a reader waits in a `stream_*` method: where text goes, and the test for a delta that cannot go there.
+        self._sink: Sink | None = None
+        self._needs_reader: Callable[[str], object] | None = None
+
         self.ended = False
         self.truncated = False  # it ended at the token limit
         self.hit_eof = False  # a read failed only because the text had ended
 
     @property
     def position(self) -> int:
-        return self._received - self.unread
+        """How many characters have been consumed."""
+        return self._received - len(self._text) + self._at
+
+    @property
+    def received(self) -> int:
+        """How many characters have arrived, consumed or not."""
+        return self._received
 
     @property
     def unread(self) -> int:
+        """How many characters have arrived and are not consumed."""
         return len(self._text) - self._at
+
+    @property
+    def hit_token_limit(self) -> bool:
+        """Whether a read failed only because the token limit had cut the text."""
+        return self.hit_eof and self.truncated
 
     @property
     def has_reread_too_much(self) -> bool:
@@ -147,7 +186,7 @@ class Cursor:
     def push(self, text: str) -> bool:
         """Adds input, and says whether the reader has to be resumed. Most deltas go straight to its sink."""
         self._received += len(text)
-        if self._shortcut is None or self._sink is None or self._shortcut(text):
+        if self._needs_reader is None or self._sink is None or self._needs_reader(text):
             self._text += text
             return True
         if self._recording is not None:
@@ -162,7 +201,7 @@ class Cursor:
         return marker
 
     def stream_before(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
-        """Passes text on up to a marker, which is returned but left unread. Returns nothing at the end of the text."""
+        """Passes text on up to a marker, which is returned but left unread. Returns "" at the end of the text."""
         stops = _MARKER_SETS[markers]
         while True:
             start = self._at
@@ -173,9 +212,12 @@ class Cursor:
                 self.hit_eof = not marker
                 return marker
             self._drop_consumed()
-            self._sink, self._shortcut = sink, None if self._text else stops.suspect
+            self._sink = sink
+            if not self._text:  # otherwise the start of a marker is held, and any delta may settle it
+                self._needs_reader = stops.search_start
             yield
-            self._sink = self._shortcut = None
+            self._sink = None
+            self._needs_reader = None
 
     def stream_while(self, pattern: re.Pattern[str], sink: Sink) -> Step[None]:
         """Passes on the longest run of a repeating pattern."""
@@ -190,13 +232,16 @@ class Cursor:
                 self.hit_eof = True
                 return
             self._drop_consumed()
-            self._sink, self._shortcut = sink, lambda text: not pattern.fullmatch(text)
+            self._sink = sink
+            self._needs_reader = lambda text: not pattern.fullmatch(text)
             yield
-            self._sink = self._shortcut = None
+            self._sink = None
+            self._needs_reader = None
 
     def read_while(self, pattern: re.Pattern[str]) -> Step[str]:
         """The longest run of a repeating pattern."""
-        if (match := pattern.match(self._text, self._at)) and match.end() < len(self._text):
+        match = pattern.match(self._text, self._at)
+        if match and match.end() < len(self._text):
             self._at = match.end()
             return match[0]
         pieces: list[str] = []
@@ -204,20 +249,23 @@ class Cursor:
         return "".join(pieces)
 
     def peek(self, markers: tuple[str, ...], *, spaced: bool = False, consume: bool = False) -> Step[str]:
-        """The marker that comes next, if one does. The next three methods name its two options."""
+        """The marker that comes next, or "" if none does. The next three methods name its two options."""
+        candidates = _MARKER_SETS[markers]
         while True:
-            if spaced and (space := _SOME_SPACE(self._text, self._at)):
-                self._at = space.end()
-            if (marker := _MARKER_SETS[markers].match(self._text, self._at, self.ended)) is not None and (
-                self.ended or not spaced or self._at < len(self._text)
-            ):
+            if spaced:
+                space = _SOME_SPACE(self._text, self._at)
+                if space:
+                    self._at = space.end()
+            marker = candidates.match(self._text, self._at, self.ended)
+            space_may_go_on = spaced and self._at == len(self._text)
+            if marker is not None and (self.ended or not space_may_go_on):
                 break
             self._drop_consumed()
             yield
         if self.ended and not marker:
-            self.hit_eof |= (spaced and not self.unread) or _MARKER_SETS[markers].match(
-                self._text, self._at, False
-            ) is None
+            marker_has_begun = candidates.match(self._text, self._at, final=False) is None
+            if space_may_go_on or marker_has_begun:
+                self.hit_eof = True
         if consume:
             self._at += len(marker)
         return marker
@@ -236,7 +284,8 @@ class Cursor:
 
     def expect(self, markers: tuple[str, ...]) -> Step[None]:
         """Consumes whitespace and then one of the markers, if there are any."""
-        if not (yield from self.take_spaced(markers)) and markers:
+        marker = yield from self.take_spaced(markers)
+        if markers and not marker:
             raise Malformed
 
     def characters(self, count: int) -> Step[str]:
@@ -246,30 +295,40 @@ class Cursor:
             yield
         text = self._text[self._at : self._at + count]
         self._at += len(text)
-        self.hit_eof |= len(text) < count
+        if len(text) < count:
+            self.hit_eof = True
         return text
 
     def at_end(self) -> Step[bool]:
+        """Whether the whole reply has been consumed."""
         while not self.unread and not self.ended:
             self._drop_consumed()
             yield
         return not self.unread
 
+    # Giving text back
+
     def record(self) -> None:
         """Starts to keep consumed text, in case it has to be given back."""
-        self._recording, self._mark, self.hit_eof = [], self._at, False
+        self._recording = []
+        self._record_at = self._at
         self.recorded_from = self.position
+        self.hit_eof = False
 
     def recorded(self) -> str:
         """Stops recording, and returns what was consumed meanwhile."""
-        recording, self._recording = self._recording or [], None
-        return "".join(recording) + self._text[self._mark : self._at]
+        recording = self._recording or []
+        self._recording = None
+        return "".join(recording) + self._text[self._record_at : self._at]
 
     def rewind(self) -> None:
         """Stops recording, and makes what was consumed meanwhile unread again."""
         if self._recording:
-            self._text, self._mark = "".join(self._recording) + self._text[self._mark :], 0
-        self._at, self._recording, self.hit_eof = self._mark, None, False
+            self._text = "".join(self._recording) + self._text[self._record_at :]
+            self._record_at = 0
+        self._at = self._record_at
+        self._recording = None
+        self.hit_eof = False
 
     def back_to(self, position: int) -> None:
         """Makes the text from an earlier position unread again. It must have been recorded, and recording goes on."""
@@ -284,23 +343,28 @@ class Cursor:
         return self._text[self._at - size : self._at]
 
     def _move_back(self, position: int) -> None:
+        """Moves to an earlier position. Whatever `_text` lacks for that is taken from the end of the recording."""
         self._at -= self.position - position
         pieces = []
         while self._at < 0 and self._recording:
+            missing = -self._at
             piece = self._recording.pop()
-            if len(piece) > -self._at:
-                self._recording.append(piece[: self._at])
-                piece = piece[self._at :]
+            if len(piece) > missing:
+                self._recording.append(piece[:-missing])
+                piece = piece[-missing:]
             pieces.append(piece)
             self._at += len(piece)
         if pieces:
             self._text = "".join(reversed(pieces)) + self._text
 
+    # Dropping text
+
     def discard_unread(self) -> int:
         """Throws the unread text away, and gives its length."""
         count = self.unread
         self._drop_consumed()
-        self._text, self._received = "", self._received - count
+        self._text = ""
+        self._received -= count
         return count
 
     def release_unread(self) -> None:
@@ -310,7 +374,9 @@ class Cursor:
             self._at = len(self._text)
 
     def _drop_consumed(self) -> None:
-        if self._recording is not None and self._at > self._mark:
-            self._recording.append(self._text[self._mark : self._at])
+        """Keeps `_text` short. A reader calls this before it waits, so that `push` copies only unread text."""
+        if self._recording is not None and self._at > self._record_at:
+            self._recording.append(self._text[self._record_at : self._at])
         self._text = self._text[self._at :]
-        self._at = self._mark = 0
+        self._at = 0
+        self._record_at = 0

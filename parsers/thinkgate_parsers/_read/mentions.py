@@ -1,7 +1,10 @@
-"""Tells a marker that is meant from one that the reasoning or the answer only mentions.
+"""Reads the text of the reasoning or the answer, and tells a marker that is meant from one that is only mentioned.
 
 A marker inside a quotation is text. Models leave quotations open by mistake, though. So where a wrong guess would lose
 the rest of the reply, the reader looks ahead, and a quotation counts only if it closes.
+
+    Write `</think>` to end it.      a mention, since the span closes
+    It is 5` long.</think>So         meant, since no backtick follows on the line
 """
 
 import re
@@ -11,26 +14,31 @@ from .cursor import SPACE, Sink, Step, drop
 from .quotes import Quotes
 from .state import ReaderState
 
-_CAPITALS = re.compile(r"[A-Z_]*")
-_BLANKS = re.compile(r"[ \t\r]*")
 SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
-_SPECIAL_TOKENS = ("<|", "<\uff5c")
+
+_BLANKS = re.compile(r"[ \t\r]*")
 _AT_END_OF_LINE = ("", "\r", "\n")
 _AFTER_QUOTATION = " \t.,;:!?)]}*"
+_LONG_MARK = 3  # characters, as in Python's long strings
+
+_SPECIAL_TOKEN_STARTS = ("<|", "<\uff5c")
+_CAPITALS = re.compile(r"[A-Z_]*")
+_FEWEST_CAPITALS = 4  # in a special token in square brackets, such as [INST]
 
 
-class Mentions:
-    """The questions about markers in one field of the reply: its reasoning, or its answer."""
+class TextReader:
+    """The reader of one field of the reply: its reasoning, or its answer."""
 
     def __init__(self, state: ReaderState, *, in_answer: bool) -> None:
         self._state = state
         self._cursor = state.cursor
         self._in_answer = in_answer
-        self.quotes: Quotes = state.output.reasoning_quotes
-        self.sink: Sink = state.output.reasoning
         if in_answer:
-            self.quotes = state.output.quotes
-            self.sink = state.output.text
+            self.quotes: Quotes = state.output.quotes
+            self._sink: Sink = state.output.text
+        else:
+            self.quotes = state.output.reasoning_quotes
+            self._sink = state.output.reasoning
         # The last look ahead. It holds for every marker that it passed, which keeps the time linear.
         self._looked_until = 0
         self._closes = False
@@ -44,7 +52,7 @@ class Mentions:
         cursor = self._cursor
         channels = state.format.channels
         while True:
-            marker = yield from cursor.stream_before(markers + state.format.end, self.sink)
+            marker = yield from cursor.stream_before(markers + state.format.end, self._sink)
             if not marker or marker in markers:
                 return marker
             if (yield from self.is_quoted(marker)):
@@ -52,19 +60,25 @@ class Mentions:
                 continue
             yield from cursor.take((marker,))
             space = yield from cursor.read_while(SPACE)
-            if (yield from cursor.at_end()) or (channels and (yield from cursor.peek((channels.start,)))):
+            if (yield from cursor.at_end()):
+                return ""
+            if channels and (yield from cursor.peek((channels.start,))):
                 return ""
             may_drop = self._in_answer and state.recover and not state.in_prefill
             if may_drop and (yield from self._ends_turn(marker, space)):
                 yield from drop_the_rest(state)
                 return ""
-            state.output.has_kept_marker |= self._in_answer
-            self.sink(marker + space)
+            self._emit_marker(marker + space)
 
     def keep(self, marker: str) -> Step[None]:
-        """Passes the next marker on as text."""
-        self._state.output.has_kept_marker |= self._in_answer
-        self.sink((yield from self._cursor.take((marker,))))
+        """Consumes the marker that comes next, and passes it on as text."""
+        text = yield from self._cursor.take((marker,))
+        self._emit_marker(text)
+
+    def _emit_marker(self, text: str) -> None:
+        if self._in_answer:
+            self._state.output.has_kept_marker = True
+        self._sink(text)
 
     def is_quoted(self, marker: str) -> Step[bool]:
         """Whether the marker that comes next stands in a quotation that closes.
@@ -72,9 +86,13 @@ class Mentions:
         A fence does not count in the reasoning, since a fence in the answer could be taken for its end.
         """
         cursor = self._cursor
-        fence = self._in_answer and self.quotes.fence()
+        fence = ""
+        if self._in_answer:
+            fence = self.quotes.fence()
         mark = self.quotes.mark()
-        if not (fence or mark) or self._state.in_prefill or self._state.is_written_by_caller:
+        if not (fence or mark):
+            return False
+        if self._state.in_prefill or self._state.is_written_by_caller:
             return False
         if cursor.position < self._looked_until:
             return self._closes
@@ -89,10 +107,13 @@ class Mentions:
         return self._closes
 
     def _fence_closes(self, fence: str) -> Step[bool]:
+        """Whether the same fence comes again, at the end of a line or of the turn."""
         cursor = self._cursor
         while (yield from cursor.stream_until((fence,), drop)):
             yield from cursor.read_while(_BLANKS)
-            if (yield from cursor.at_end()) or (yield from cursor.peek(("\n", *self._turn_markers()))):
+            if (yield from cursor.at_end()):
+                return True
+            if (yield from cursor.peek(("\n", *self._turn_markers()))):
                 return True
         return False
 
@@ -102,7 +123,8 @@ class Mentions:
         start = cursor.position
         escaped_mark = "\\" + mark
         stops: tuple[str, ...] = (mark, escaped_mark)
-        if not (self._in_answer and len(mark) == 3):
+        may_span_lines = self._in_answer and len(mark) == _LONG_MARK
+        if not may_span_lines:
             stops += ("\n",)
         found = escaped_mark
         while found == escaped_mark:
@@ -110,7 +132,7 @@ class Mentions:
         if found != mark:
             return False
         quoted = cursor.text_since(start).removesuffix(mark)
-        if not quoted or len(mark) == 3:
+        if not quoted or len(mark) == _LONG_MARK:
             return True
         following = yield from cursor.characters(1)
         if following in _AT_END_OF_LINE:
@@ -138,18 +160,24 @@ class Mentions:
         ends_text = before in SENTENCE_ENDS or (ends_line and before.isalnum())
         if ends_text and not could_be_html:
             return True
+        token_starts: tuple[str, ...] = ("<",)
+        if could_be_html:
+            token_starts = _SPECIAL_TOKEN_STARTS
         self._cursor.record()
-        token_follows = yield from self._takes_token(_SPECIAL_TOKENS if could_be_html else ("<",))
+        token_follows = yield from self._take_token(token_starts)
         self._cursor.rewind()
         return token_follows
 
-    def _takes_token(self, starts: tuple[str, ...]) -> Step[bool]:
+    def _take_token(self, starts: tuple[str, ...]) -> Step[bool]:
         """Whether something like a special token comes next, as at the start of another turn."""
         cursor = self._cursor
         start = yield from cursor.take((*starts, *self._state.format.end, "["))
         if start != "[":
             return bool(start)
-        return len((yield from cursor.read_while(_CAPITALS))) > 3 and bool((yield from cursor.take(("]",))))
+        word = yield from cursor.read_while(_CAPITALS)
+        if len(word) < _FEWEST_CAPITALS:
+            return False
+        return bool((yield from cursor.take(("]",))))
 
 
 def drop_the_rest(state: ReaderState) -> Step[None]:

@@ -1,4 +1,11 @@
-"""Turns what the readers find into events."""
+"""Turns what the readers find into events. No other module of the readers makes one.
+
+An event cannot be taken back, so whatever is still uncertain waits here:
+
+- a call, while it may yet turn out to be text, or if the caller wants calls whole;
+- a call's arguments, while they may be wrapped in one further object;
+- whitespace, until what follows shows whether it belongs to the text or only lays out a marker.
+"""
 
 from contextlib import suppress
 
@@ -11,218 +18,10 @@ from .._format.writer import new_id
 from .cursor import MarkerSet
 from .quotes import Quotes
 
-# Unwraps arguments that a model wrote inside one further object, as in `{"arguments": {"city": "Oslo"}}`.
-
-_WRAPPERS = ("arguments", "args", "input", "parameters", "params")
-_OPENINGS = MarkerSet(f'"{key}"' for key in _WRAPPERS)
-_Members = dict[str, msgspec.Raw]
-
-
-class WrappedArguments:
-    """The JSON of one call's arguments, which is held back for as long as it may be a wrapper."""
-
-    def __init__(self, parameters: object) -> None:
-        self._parameters = parameters
-        self._is_wrapper = False
-        self.held: list[str] = []
-
-    def holds(self, text: str) -> bool:
-        """Takes the next fragment, and says whether it must wait. If not, `held` is free to go."""
-        self.held.append(text)
-        if self._is_wrapper:
-            return True
-        start = "".join(self.held).removeprefix("{").lstrip()
-        opening = _OPENINGS.match(start, 0, final=False)
-        if opening is None:  # too little of the first key has come
-            return True
-        self._is_wrapper = bool(opening) and self._wraps(opening.strip('"'))
-        return self._is_wrapper
-
-    def unwrapped(self) -> str | None:
-        """The inner object, if it is the only member and fits the tool. Like `held`, it lacks its closing brace."""
-        text = "".join(self.held) + "}"
-        schema = ValueSchema(self._parameters)
-        with suppress(ValueError, RecursionError):
-            members = msgspec.json.decode(text, type=_Members)
-            while len(members) == 1 and self._wraps(next(iter(members))):
-                text = bytes(next(iter(members.values()))).decode()
-                if text.startswith('"'):
-                    text = msgspec.json.decode(text, type=str).strip()
-                members = msgspec.json.decode(text, type=_Members)
-                if schema.required <= members.keys() <= set(schema.keys):
-                    return text.removesuffix("}")
-        return None
-
-    def _wraps(self, key: str) -> bool:
-        return key in _WRAPPERS and not ValueSchema(self._parameters).describes(key)
-
-
-# Emits the events of calls, and holds them back while a call may still turn out to be text.
-
-
-class CallBuffer:
-    """The events of the calls being read. They go straight out, unless `hold` was called or calls are sent whole."""
-
-    __slots__ = ("_events", "_format", "_held", "_whole_calls", "_wrapped", "index", "name", "was_sent")
-
-    def __init__(self, events: list[Event], format: Format, *, whole_calls: bool) -> None:
-        self._events, self._format, self._whole_calls = events, format, whole_calls
-        self._held: list[Event] | None = None
-        self._wrapped: WrappedArguments | None = None  # while the arguments may be inside a wrapper
-        self.index = 0  # of the next call, over the whole conversation
-        self.name = ""  # of the call being read
-        self.was_sent = False  # its start has gone out, and cannot be taken back
-
-    def hold(self) -> None:
-        """Keeps events back until `release` or `discard`."""
-        if self._held is None:
-            self._held = []
-
-    def start(self, name: str, wrapped: WrappedArguments | None) -> None:
-        self._wrapped = wrapped
-        if self._whole_calls:
-            self.hold()
-        self.name = name
-        self.was_sent |= self._held is None
-        self._add(CallStart(new_id(self._format, name, self.index), name))
-        self.index += 1
-
-    def arguments(self, text: str) -> None:
-        if self._wrapped:
-            if self._wrapped.holds(text):
-                return
-            text = "".join(self._wrapped.held)
-            self._wrapped = None
-        (self._events if self._held is None else self._held).append(CallArguments(text))
-
-    def end(self) -> bool:
-        """Adds the arguments' closing brace, which the readers leave out, and the call's end.
-
-        It says whether the arguments were unwrapped.
-        """
-        unwrapped = None
-        if self._wrapped:
-            unwrapped = self._wrapped.unwrapped()
-            self._add(CallArguments(unwrapped or "".join(self._wrapped.held)))
-            self._wrapped = None
-        self._add(CallArguments("}"))
-        self._add(CallEnd())
-        return unwrapped is not None
-
-    def release(self) -> None:
-        self._events.extend(self._held or ())
-        self.discard()
-
-    def discard(self) -> None:
-        self._held, self.was_sent, self.name = None, False, ""
-
-    def _add(self, event: Event) -> None:
-        (self._events if self._held is None else self._held).append(event)
-
-
-# Separates a field's own whitespace from the whitespace that only lays out markers.
-#
-# Which of the two a run of whitespace is depends on what follows it, so it waits here until that is known.
-
 _NEWLINES = "\r\n"
-
-
-class ReasoningTrimmer:
-    """Emits reasoning without the newlines at the two ends of each block. One newline joins two blocks."""
-
-    __slots__ = ("_events", "_has_emitted", "_in_block", "_newlines")
-
-    def __init__(self, events: list[Event]) -> None:
-        self._events = events
-        self._newlines: list[str] = []  # dropped if the block ends next
-        self._in_block = self._has_emitted = False
-
-    def add(self, text: str) -> None:
-        if not self._in_block:
-            if not (text := text.lstrip(_NEWLINES)):
-                return
-            self._newlines = ["\n"] if self._has_emitted else []
-            self._in_block = self._has_emitted = True
-        body = text.rstrip(_NEWLINES)
-        if body:
-            self._events.append(Reasoning("".join(self._newlines) + body if self._newlines else body))
-            self._newlines.clear()
-        if len(body) < len(text):
-            self._newlines.append(text[len(body) :])
-
-    def end_block(self) -> None:
-        self._in_block = False
-
-    def drop_pending(self) -> None:
-        self._newlines.clear()
-
-
-class TextTrimmer:
-    """Emits the answer's text without the newlines that follow reasoning or a call at its start.
-
-    Text that is only whitespace is dropped beside a call. With `trims_before_calls`, so is whitespace that ends a
-    longer text.
-    """
-
-    __slots__ = ("_after_call", "_events", "_has_emitted", "_in_text", "_next", "_skips_newlines", "_space", "_trims")
-
-    def __init__(self, events: list[Event], *, trims_before_calls: bool) -> None:
-        self._events, self._trims = events, trims_before_calls
-        self._space: list[str] = []  # dropped if a call comes next
-        self._in_text = False  # text has been emitted since the last call
-        self._has_emitted = self._after_call = self._skips_newlines = False
-        self._next: Text | None = None  # goes before the next text, if any comes
-
-    def add(self, text: str) -> None:
-        if self._in_text and not self._space and not self._next and not (self._trims and text[-1:].isspace()):
-            if text:
-                self._events.append(Text(text))
-        elif body := text.rstrip():
-            kept = body if self._trims else text
-            self._emit("".join(self._space) + kept)
-            self._space = [text[len(kept) :]] if len(kept) < len(text) else []
-        elif text:
-            self._space.append(text)
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether there has been nothing but whitespace since the last call, or since the start."""
-        return not self._in_text
-
-    @property
-    def is_after_call(self) -> bool:
-        return self._after_call and not self._in_text
-
-    def begin_message(self, *, is_commentary: bool, marked: bool) -> None:
-        """A blank line parts a message's text from that of the one before."""
-        gap = "\n\n" if self._has_emitted else ""
-        if marked and (gap or is_commentary):
-            self._next = MessageStart(gap, is_commentary)
-        else:
-            self._next = Text(gap) if gap else None
-
-    def follow_reasoning(self) -> None:
-        self._skips_newlines = not self._has_emitted
-
-    def follow_call(self) -> None:
-        self.drop_pending()
-        self._in_text, self._after_call, self._skips_newlines = False, True, not self._has_emitted
-
-    def drop_pending(self) -> None:
-        self._space.clear()
-
-    def finish(self) -> None:
-        if self._in_text or not self._after_call:
-            self._emit("".join(self._space))
-
-    def _emit(self, text: str) -> None:
-        if self._skips_newlines:
-            text = text.lstrip(_NEWLINES)
-        if text:
-            self._events += (self._next, Text(text)) if self._next else (Text(text),)
-            self._next = None
-            self._in_text = self._has_emitted = True
-            self._skips_newlines = False
+_WRAPPER_KEYS = ("arguments", "args", "input", "parameters", "params")
+_QUOTED_WRAPPER_KEYS = MarkerSet(f'"{key}"' for key in _WRAPPER_KEYS)
+_Members = dict[str, msgspec.Raw]  # an object whose values are left as they were written
 
 
 class Output:
@@ -242,37 +41,63 @@ class Output:
     )
 
     def __init__(self, format: Format, *, expects_calls: bool, whole_calls: bool) -> None:
-        self.events: list[Event] = []
+        self.events: list[Event] = []  # those that the parser has not yet handed out
         self.recoveries: list[Recovery] = []
-        self.slips: dict[Slip, int] = {}  # of the call being read, by position; they count once it is complete
+        self.slips: dict[Slip, int] = {}  # of the call being read, with their positions
         self.quotes = Quotes()  # in the answer
         self.reasoning_quotes = Quotes()
-        self.has_kept_marker = False  # as text, in the answer
-        self.marks_messages = False
-        self.calls = CallBuffer(self.events, format, whole_calls=whole_calls)
-        self._text = TextTrimmer(self.events, trims_before_calls=expects_calls and format.trim)
-        self._reasoning = ReasoningTrimmer(self.events)
+        self.has_kept_marker = False  # the answer holds a marker as text
+        self.marks_messages = False  # the caller wants MessageStart events
+        self.calls = _CallBuffer(self.events, format, whole_calls=whole_calls)
+        self._text = _TextTrimmer(self.events, trims_before_calls=expects_calls and format.trim)
+        self._reasoning = _ReasoningTrimmer(self.events)
+
+    # Reasoning and text
 
     def reasoning(self, text: str) -> None:
+        """Takes a piece of the reasoning."""
         self.reasoning_quotes.add(text)
         self._reasoning.add(text)
 
+    def end_reasoning(self) -> None:
+        """Ends a block of reasoning. Another may follow later."""
+        self.reasoning_quotes.add("\n")
+        self._reasoning.end_block()
+        self._text.follow_reasoning()
+
     def text(self, text: str) -> None:
+        """Takes a piece of the answer."""
         self.quotes.add(text)
         self._text.add(text)
 
+    def begin_message(self, *, is_commentary: bool) -> None:
+        """Begins a message of text, in a format with channels."""
+        self._text.begin_message(is_commentary=is_commentary, marked=self.marks_messages)
+
+    def drop_pending_whitespace(self) -> None:
+        """Forgets the whitespace that is waiting, as at the end of a prefill."""
+        self._text.drop_pending()
+        self._reasoning.drop_pending()
+
+    def finish(self) -> None:
+        """Ends the reply."""
+        self._text.finish()
+
+    # What the answer looks like so far
+
     @property
     def has_no_text(self) -> bool:
-        """Whether no text has come since the last call, or since the start."""
-        return self._text.is_empty
+        """Whether nothing but whitespace has come since the last call, or since the start."""
+        return not self._text.in_text
 
     @property
     def is_after_call(self) -> bool:
-        return self._text.is_after_call
+        """Whether there has been a call, and no text since."""
+        return self._text.has_seen_call and not self._text.in_text
 
     @property
     def has_mentions(self) -> bool:
-        """Whether the answer has named a marker or a special token. It then talks about such things."""
+        """Whether the answer has named a marker or a special token, and so is a text about such things."""
         return self.has_kept_marker or self.quotes.names_token()
 
     @property
@@ -282,15 +107,10 @@ class Output:
 
     @property
     def is_at_line_start(self) -> bool:
+        """Whether the answer's last line is blank so far."""
         return self.has_no_text or not self.quotes.line().strip()
 
-    def begin_message(self, *, is_commentary: bool) -> None:
-        self._text.begin_message(is_commentary=is_commentary, marked=self.marks_messages)
-
-    def end_reasoning(self) -> None:
-        self.reasoning_quotes.add("\n")
-        self._reasoning.end_block()
-        self._text.follow_reasoning()
+    # What becomes of calls
 
     def commit_calls(self) -> None:
         """Emits the calls that were held back, now that they are certain."""
@@ -300,6 +120,7 @@ class Output:
         self.report_slips()
 
     def report_slips(self) -> None:
+        """Reports the slips that have been noted, now that their call is complete."""
         self.recoveries += [Recovery(kind, position) for kind, position in self.slips.items()]
         self.slips = {}
 
@@ -321,13 +142,241 @@ class Output:
         if truncated or was_sent:
             self._text.follow_call()
         elif has_started:
-            self._text.add(raw)  # a code fence in its arguments must not hide the calls that follow
+            self._text.add(raw)  # not to `quotes`: a code fence in its arguments must not hide the calls that follow
         else:
             self.text(raw)
 
-    def drop_pending_whitespace(self) -> None:
-        self._text.drop_pending()
-        self._reasoning.drop_pending()
+
+class WrappedArguments:
+    """The JSON of one call's arguments, which is held back for as long as it may be a wrapper.
+
+    A wrapper is one further object around the real arguments, as in `{"arguments": {"city": "Oslo"}}`.
+    """
+
+    def __init__(self, parameters: object) -> None:
+        self._parameters = parameters
+        self._has_wrapper_key = False
+        self.held: list[str] = []
+
+    def holds(self, text: str) -> bool:
+        """Takes the next fragment, and says whether it must wait. If not, `held` is free to go."""
+        self.held.append(text)
+        if self._has_wrapper_key:
+            return True
+        start = "".join(self.held).removeprefix("{").lstrip()
+        quoted_key = _QUOTED_WRAPPER_KEYS.match(start, 0, final=False)
+        if quoted_key is None:  # too little of the first key has come
+            return True
+        self._has_wrapper_key = self._is_wrapper_key(quoted_key.strip('"'))
+        return self._has_wrapper_key
+
+    def unwrapped(self) -> str | None:
+        """The inner object, if it is the only member and fits the tool. Like `held`, it lacks its closing brace."""
+        schema = ValueSchema(self._parameters)
+        with suppress(ValueError, RecursionError):
+            members = msgspec.json.decode("".join(self.held) + "}", type=_Members)
+            while len(members) == 1:
+                key, value = members.popitem()
+                if not self._is_wrapper_key(key):
+                    break
+                text = bytes(value).decode()
+                if text.startswith('"'):  # the object may be written as a string
+                    text = msgspec.json.decode(text, type=str).strip()
+                members = msgspec.json.decode(text, type=_Members)
+                if schema.required <= members.keys() <= set(schema.keys):
+                    return text.removesuffix("}")
+        return None
+
+    def _is_wrapper_key(self, key: str) -> bool:
+        return key in _WRAPPER_KEYS and not ValueSchema(self._parameters).describes(key)
+
+
+class _CallBuffer:
+    """Emits the events of calls. They go straight out, unless `hold` was called or calls are sent whole."""
+
+    __slots__ = ("_events", "_format", "_target", "_whole_calls", "_wrapped", "index", "name", "was_sent")
+
+    def __init__(self, events: list[Event], format: Format, *, whole_calls: bool) -> None:
+        self._events = events
+        self._target = events  # or a list of its own, while events are held back
+        self._format = format
+        self._whole_calls = whole_calls
+        self._wrapped: WrappedArguments | None = None  # while the arguments may be inside a wrapper
+        self.index = 0  # of the next call, over the whole conversation
+        self.name = ""  # of the call being read
+        self.was_sent = False  # its start has gone out, and cannot be taken back
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether events are being held back."""
+        return self._target is not self._events
+
+    def hold(self) -> None:
+        """Keeps events back until `release` or `discard`."""
+        if not self.is_holding:
+            self._target = []
+
+    def start(self, name: str, wrapped: WrappedArguments | None) -> None:
+        """Starts a call. With `wrapped`, its arguments are unwrapped if they need it."""
+        if self._whole_calls:
+            self.hold()
+        if not self.is_holding:
+            self.was_sent = True
+        self.name = name
+        self._wrapped = wrapped
+        self._target.append(CallStart(new_id(self._format, name, self.index), name))
+        self.index += 1
+
+    def arguments(self, text: str) -> None:
+        """Takes a fragment of the call's JSON."""
+        if self._wrapped:
+            if self._wrapped.holds(text):
+                return
+            text = "".join(self._wrapped.held)
+            self._wrapped = None
+        self._target.append(CallArguments(text))
+
+    def end(self) -> bool:
+        """Adds the arguments' closing brace, which the readers leave out, and the call's end.
+
+        It says whether the arguments were unwrapped.
+        """
+        unwrapped = None
+        if self._wrapped:
+            unwrapped = self._wrapped.unwrapped()
+            self._target.append(CallArguments(unwrapped or "".join(self._wrapped.held)))
+            self._wrapped = None
+        self._target.append(CallArguments("}"))
+        self._target.append(CallEnd())
+        return unwrapped is not None
+
+    def release(self) -> None:
+        """Emits the events that were held back."""
+        if self.is_holding:
+            self._events.extend(self._target)
+        self.discard()
+
+    def discard(self) -> None:
+        """Forgets the call being read, and the events that were held back."""
+        self._target = self._events
+        self.was_sent = False
+        self.name = ""
+
+
+class _ReasoningTrimmer:
+    """Emits reasoning without the newlines at the two ends of each block. One newline joins two blocks."""
+
+    __slots__ = ("_events", "_has_emitted", "_in_block", "_newlines")
+
+    def __init__(self, events: list[Event]) -> None:
+        self._events = events
+        self._newlines: list[str] = []  # dropped if the block ends next
+        self._in_block = False
+        self._has_emitted = False
+
+    def add(self, text: str) -> None:
+        if not self._in_block:
+            text = text.lstrip(_NEWLINES)
+            if not text:
+                return
+            self._begin_block()
+        body = text.rstrip(_NEWLINES)
+        if body and self._newlines:
+            self._events.append(Reasoning("".join(self._newlines) + body))
+            self._newlines.clear()
+        elif body:
+            self._events.append(Reasoning(body))
+        if len(body) < len(text):
+            self._newlines.append(text[len(body) :])
+
+    def end_block(self) -> None:
+        self._in_block = False
+
+    def drop_pending(self) -> None:
+        self._newlines.clear()
+
+    def _begin_block(self) -> None:
+        self._newlines.clear()
+        if self._has_emitted:
+            self._newlines.append("\n")
+        self._in_block = True
+        self._has_emitted = True
+
+
+class _TextTrimmer:
+    """Emits the answer's text without the newlines that follow reasoning or a call at its start.
+
+    Text that is only whitespace is dropped beside a call. With `trims_before_calls`, so is whitespace that ends a
+    longer text.
+    """
+
+    __slots__ = ("_break", "_events", "_has_emitted", "_skips_newlines", "_space", "_trims", "has_seen_call", "in_text")
+
+    def __init__(self, events: list[Event], *, trims_before_calls: bool) -> None:
+        self._events = events
+        self._trims = trims_before_calls
+        self._space: list[str] = []  # dropped if a call comes next
+        self._break: Text | None = None  # between two messages; it goes before the next text, if any comes
+        self._has_emitted = False
+        self._skips_newlines = False
+        self.in_text = False  # text has been emitted since the last call
+        self.has_seen_call = False
+
+    def add(self, text: str) -> None:
+        if not text:
+            return
+        must_wait = self._trims and text[-1].isspace()
+        if self.in_text and not (must_wait or self._space or self._break):
+            self._events.append(Text(text))  # most tokens end here
+            return
+        if text.isspace():
+            self._space.append(text)
+            return
+        space = "".join(self._space)
+        self._space = []
+        if must_wait:
+            body = text.rstrip()
+            self._space.append(text[len(body) :])
+            text = body
+        self._emit(space + text)
+
+    def begin_message(self, *, is_commentary: bool, marked: bool) -> None:
+        """A blank line parts a message's text from that of the one before."""
+        gap = ""
+        if self._has_emitted:
+            gap = "\n\n"
+        if marked and (gap or is_commentary):
+            self._break = MessageStart(gap, is_commentary)
+        elif gap:
+            self._break = Text(gap)
+        else:
+            self._break = None
+
+    def follow_reasoning(self) -> None:
+        self._skips_newlines = not self._has_emitted
+
+    def follow_call(self) -> None:
+        self.drop_pending()
+        self.in_text = False
+        self.has_seen_call = True
+        self._skips_newlines = not self._has_emitted
+
+    def drop_pending(self) -> None:
+        self._space.clear()
 
     def finish(self) -> None:
-        self._text.finish()
+        if self.in_text or not self.has_seen_call:
+            self._emit("".join(self._space))
+
+    def _emit(self, text: str) -> None:
+        if self._skips_newlines:
+            text = text.lstrip(_NEWLINES)
+        if not text:
+            return
+        if self._break:
+            self._events.append(self._break)
+            self._break = None
+        self._events.append(Text(text))
+        self.in_text = True
+        self._has_emitted = True
+        self._skips_newlines = False

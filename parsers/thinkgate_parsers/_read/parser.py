@@ -1,4 +1,12 @@
-"""The parser: text goes in as it arrives, and events come out. It serves one reply and is never reset."""
+"""The parser: text goes in as it arrives, and events come out.
+
+A parser serves one reply and is never reset. Any split of the text gives the same events, and bad model output never
+raises an error. There are three classes, and each adds to the one before it.
+
+- `Parser` is the public one.
+- `SteerableParser` can pause, so that the gateway can take generation over.
+- `MarkingParser` also notes what became of each span of the text, for traces.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -15,14 +23,17 @@ from .output import Output
 from .state import Pause, Point, ReaderState
 
 Tools = Iterable[Mapping[str, Any]] | None
+SpanKind = Literal["reasoning", "content", "call", "cut", "malformed", "unfinished"]
+
+_PROMPT_END = 200  # characters; enough to hold the marker with which a prompt opens the reasoning
 
 
 class Parser:
     """A streaming parser for one reply.
 
     `prompt` is the rendered prompt, whose end sets the thinking mode. `tools` are in OpenAI's shape. With an empty
-    list, call-shaped text is content. With None, any call counts. `recover` has slips with one possible reading read
-    that way.
+    list, call-shaped text is content. With None, any call counts. `whole_calls` holds each call back until it is
+    complete. With `recover`, a slip that has one possible reading is read that way.
     """
 
     def __init__(
@@ -34,17 +45,26 @@ class Parser:
         whole_calls: bool = False,
         recover: bool = True,
     ) -> None:
-        format = find_format(format) if isinstance(format, str) else format
-        functions = (tool.get("function", tool) for tool in tools or ())
-        schemas = {function["name"]: function.get("parameters") for function in functions}
+        if isinstance(format, str):
+            format = find_format(format)
+        schemas = {}
+        for tool in tools or ():
+            function = tool.get("function", tool)
+            schemas[function["name"]] = function.get("parameters")
         expects_calls = tools is None or bool(schemas)
+
         self._cursor = Cursor()
         self._output = self._new_output(format, expects_calls, whole_calls)
-        mode = starting_mode(prompt, format)
         self._state = ReaderState(
-            format, self._cursor, self._output, schemas, expects_calls, mode, prompt[-200:].rstrip()
+            format,
+            self._cursor,
+            self._output,
+            tools=schemas,
+            expects_calls=expects_calls,
+            recover=recover,
+            thinking=starting_mode(prompt, format),
+            reasoning_opener=prompt[-_PROMPT_END:].rstrip(),
         )
-        self._state.recover = recover
         if format.channels:
             self._reader = ChannelReader(self._state, format.channels).read()
             self.prefill(open_message(prompt, format.channels))
@@ -56,13 +76,17 @@ class Parser:
         if text and self._cursor.push(text):
             next(self._reader, None)
         pending = self._output.events
-        events = merged(pending) if len(pending) > 1 else pending.copy()
+        if len(pending) > 1:
+            events = merged(pending)
+        else:
+            events = pending.copy()
         pending.clear()
         return events
 
     def finish(self, *, cut: bool = False) -> list[Event]:
         """Ends the reply. `cut` says that the token limit ended it, and not the model."""
-        self._cursor.ended, self._cursor.truncated = True, cut
+        self._cursor.ended = True
+        self._cursor.truncated = cut
         next(self._reader, None)
         self._output.finish()
         return self.feed("")
@@ -71,24 +95,39 @@ class Parser:
         """Reads the part of the turn that the client wrote. Only a call that it leaves open is reported."""
         self._prefill([text])
 
+    @property
+    def thinking(self) -> Thinking:
+        """Whether the text that comes next is reasoning."""
+        return self._state.thinking
+
     def _new_output(self, format: Format, expects_calls: bool, whole_calls: bool) -> Output:
         return Output(format, expects_calls=expects_calls, whole_calls=whole_calls)
 
     def _prefill(self, pieces: Iterable[str]) -> None:
+        events: list[Event] = []
         self._state.in_prefill = True
-        events = merged([event for piece in pieces for event in self.feed(piece)])
+        for piece in pieces:
+            events += self.feed(piece)
         self._state.in_prefill = False
+        events = merged(events)
+
+        # Whatever is still held is the client's too, and must not come out later as if the model had written it.
         self._output.recoveries.clear()
         self._cursor.release_unread()
         events += self.feed("")
         self._output.drop_pending_whitespace()
-        edges = [at for at, event in enumerate(events) if isinstance(event, CallStart | CallEnd | CallAbort)]
-        if edges and isinstance(events[edges[-1]], CallStart):
-            self._output.events += events[edges[-1] :]
 
-    @property
-    def thinking(self) -> Thinking:
-        return self._state.thinking
+        self._output.events += _open_call(events)
+
+
+def _open_call(events: list[Event]) -> list[Event]:
+    """The events from the start of a last call that has not ended. There are none if every call has."""
+    for index in reversed(range(len(events))):
+        if isinstance(events[index], CallStart):
+            return events[index:]
+        if isinstance(events[index], CallEnd | CallAbort):
+            break
+    return []
 
 
 def parse(
@@ -97,9 +136,6 @@ def parse(
     """A whole reply, through the same parser."""
     parser = Parser(format, prompt=prompt, tools=tools, whole_calls=True, recover=recover)
     return fold(parser.feed(text) + parser.finish(cut=cut))
-
-
-# The parser, for a caller that takes generation over part-way to constrain or to cut short what comes next.
 
 
 class Progress(Struct, frozen=True):
@@ -113,17 +149,18 @@ class Progress(Struct, frozen=True):
 
 
 class SteerableParser(Parser):
-    """A parser that can pause at a point in the reply, and say how far the reply has come."""
+    """A parser for a caller that takes generation over part-way, to constrain or to cut short what comes next."""
 
     def accept_only_offered(self) -> None:
-        """Makes a call to any other tool text."""
+        """Makes the parser read a call to a tool that was not offered as text."""
         self._state.only_offered = True
 
     def mark_messages(self) -> None:
-        """Has the parser give MessageStart events."""
+        """Makes the parser give MessageStart events."""
         self._output.marks_messages = True
 
     def number_calls_from(self, index: int) -> None:
+        """Sets the index of the reply's first call, for a format whose ids count over the whole conversation."""
         self._output.calls.index = index
 
     def prefill_in_pieces(self, pieces: Iterable[str]) -> None:
@@ -132,13 +169,14 @@ class SteerableParser(Parser):
 
     def write(self, text: str) -> list[Event]:
         """As `feed`, for text that the caller writes for the model. Its markers count even inside a quotation."""
-        start = self._cursor.position + self._cursor.unread
+        start = self._cursor.received
         self._state.written = range(start, start + len(text))
         return self.feed(text)
 
     def pause_at(self, points: Collection[Point]) -> None:
         """Makes the parser throw away what it was fed beyond the first of the points. `feed` goes on from there."""
-        self._state.pause_at, self._state.pause = points, None
+        self._state.pause_at = points
+        self._state.pause = None
 
     @property
     def pause(self) -> Pause | None:
@@ -147,15 +185,19 @@ class SteerableParser(Parser):
 
     @property
     def can_close_reasoning(self) -> bool:
-        """True in reasoning, but not in the middle of a marker or of a call."""
+        """Whether the reply is in its reasoning, and not in the middle of a marker or of a call."""
         return self._state.thinking is Thinking.OPEN and not self._state.in_draft_call and not self._cursor.unread
 
     @property
     def since_reasoning(self) -> int:
         """How many characters have been fed since the reasoning was closed."""
-        cursor, state = self._cursor, self._state
-        fed = cursor.position + cursor.unread + (state.pause.discarded if state.pause else 0)
-        return 0 if state.thinking is Thinking.OPEN else max(fed - state.reasoning_end, 0)
+        state = self._state
+        if state.thinking is Thinking.OPEN:
+            return 0
+        fed = self._cursor.received
+        if state.pause:
+            fed += state.pause.discarded
+        return max(fed - state.reasoning_end, 0)
 
     @property
     def recoveries(self) -> list[Recovery]:
@@ -163,15 +205,11 @@ class SteerableParser(Parser):
         return self._output.recoveries
 
     def progress(self) -> Progress:
+        """How far the reply has come."""
         state = self._state
         in_marker = state.thinking is not Thinking.OPEN and self._cursor.unread > 0
         has_reply = state.has_reply or state.in_draft_call or in_marker
         return Progress(state.thinking, state.reasoning_opener, self._output.calls.name, has_reply, state.in_list)
-
-
-# A parser that also notes what became of each span of its text, for people who want to see why.
-
-SpanKind = Literal["reasoning", "content", "call", "cut", "malformed", "unfinished"]
 
 
 class Span(NamedTuple):
@@ -180,6 +218,37 @@ class Span(NamedTuple):
     kind: SpanKind
     start: int
     end: int
+
+
+class MarkingParser(SteerableParser):
+    """A parser that also notes what became of each span of its text, for people who want to see why.
+
+    Its positions count from the start of the reply, and what lies between its spans is markup.
+    """
+
+    def __init__(self, format: Format, **options: Any) -> None:
+        super().__init__(format, **options)
+        self._origin = self._cursor.received  # it may have read a header that the prompt left open
+
+    def spans(self) -> list[Span]:
+        """The spans so far, with one for a call that is still being read."""
+        spans = self._marking_output.spans.copy()
+        if self._output.calls.name:
+            _add_span(spans, "unfinished", self._cursor.recorded_from, self._cursor.received)
+        in_reply = [span for span in spans if span.end > self._origin]
+        return [Span(span.kind, self._in_reply(span.start), self._in_reply(span.end)) for span in in_reply]
+
+    def placed_recoveries(self) -> list[Recovery]:
+        """The slips that have been read so far, with positions that count as those of the spans do."""
+        return [Recovery(recovery.kind, self._in_reply(recovery.position)) for recovery in self.recoveries]
+
+    def _in_reply(self, position: int) -> int:
+        return max(position - self._origin, 0)
+
+    def _new_output(self, format: Format, expects_calls: bool, whole_calls: bool) -> Output:
+        output = _MarkingOutput(format, self._cursor, expects_calls=expects_calls, whole_calls=whole_calls)
+        self._marking_output = output
+        return output
 
 
 class _MarkingOutput(Output):
@@ -191,49 +260,36 @@ class _MarkingOutput(Output):
         self.spans: list[Span] = []
 
     def reasoning(self, text: str) -> None:
-        _mark(self.spans, "reasoning", self._cursor.position - len(text), self._cursor.position)
+        self._mark("reasoning", text)
         super().reasoning(text)
 
     def text(self, text: str) -> None:
-        _mark(self.spans, "content", self._cursor.position - len(text), self._cursor.position)
+        self._mark("content", text)
         super().text(text)
 
     def commit_calls(self) -> None:
-        _mark(self.spans, "call", self._cursor.recorded_from, self._cursor.position)
+        _add_span(self.spans, "call", self._cursor.recorded_from, self._cursor.position)
         super().commit_calls()
 
     def abort_call(self, raw: str, *, truncated: bool, is_call: bool) -> None:
-        if truncated or is_call:
-            _mark(
-                self.spans, "cut" if truncated else "malformed", self._cursor.position - len(raw), self._cursor.position
-            )
+        if truncated:
+            self._mark("cut", raw)
+        elif is_call:
+            self._mark("malformed", raw)
         super().abort_call(raw, truncated=truncated, is_call=is_call)
 
+    def _mark(self, kind: SpanKind, text: str) -> None:
+        end = self._cursor.position
+        _add_span(self.spans, kind, end - len(text), end)
 
-def _mark(spans: list[Span], kind: SpanKind, start: int, end: int) -> None:
+
+def _add_span(spans: list[Span], kind: SpanKind, start: int, end: int) -> None:
+    """Adds a span. One that touches the last is joined to it if it is of the same kind, and otherwise follows it."""
     if spans and start <= spans[-1].end:
-        start = spans.pop().start if spans[-1].kind == kind and end > spans[-1].end else spans[-1].end
+        last = spans[-1]
+        if last.kind == kind and end > last.end:
+            start = spans.pop().start
+        else:
+            start = last.end
     if start < end:
         spans.append(Span(kind, start, end))
-
-
-class MarkingParser(SteerableParser):
-    """The parser. Its positions count from the start of the reply, and what lies between its spans is markup."""
-
-    def __init__(self, format: Format, **options: Any) -> None:
-        super().__init__(format, **options)
-        self._origin = self._cursor.position + self._cursor.unread  # it has read a header that the prompt left open
-
-    def spans(self) -> list[Span]:
-        spans = self._marks.spans.copy()
-        if self._output.calls.name:
-            _mark(spans, "unfinished", self._cursor.recorded_from, self._cursor.position + self._cursor.unread)
-        moved = (Span(kind, max(start - self._origin, 0), end - self._origin) for kind, start, end in spans)
-        return [span for span in moved if span.end > 0]
-
-    def placed_recoveries(self) -> list[Recovery]:
-        return [Recovery(each.kind, max(each.position - self._origin, 0)) for each in self.recoveries]
-
-    def _new_output(self, format: Format, expects_calls: bool, whole_calls: bool) -> Output:
-        self._marks = _MarkingOutput(format, self._cursor, expects_calls=expects_calls, whole_calls=whole_calls)
-        return self._marks

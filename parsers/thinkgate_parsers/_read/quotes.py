@@ -1,46 +1,53 @@
 """Knows whether a text so far ends inside a quotation, where a marker is only mentioned and a call is an example.
 
-A quotation is a Markdown fence, a code span, an indented line, or a string in quotation marks.
+A quotation is a Markdown fence, a code span, an indented line, or a string in quotation marks. Only the text so far
+is looked at. Whether a quotation ever closes is a question for mentions.py.
+
+Every token of a reply passes through here, but the question comes up only at a marker. So text is collected as it
+arrives, and scanned when somebody asks.
 """
 
 import re
 
-_FENCE = re.compile(r"\s*(?:(?:[-*+>#]|//[/!]?|\d+[.)])\s+)*(?:(`{3,})[^`]*|(~{3,})[^~]*)")
-_LINE_ENDS = 64  # only the two ends of a line can open or close a fence
-_MOST_UNSEEN = 256  # pieces
+# A line that opens a fence. It may stand in a list item, a block quote or a comment.
+_FENCE = re.compile(r"\s*(?:(?:[-*+>#]|//[/!]?|\d+[.)])\s+)*(?:(?P<ticks>`{3,})[^`]*|(?P<tildes>~{3,})[^~]*)")
+_LINE_ENDS = 64  # characters; only the two ends of a line can open or close a fence
+_MOST_UNSCANNED = 256  # pieces
 _INDENT = ("    ", "\t")
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c]\w")
 
+# Backticks, quotation marks, and the escapes that keep a character from being one.
 _MARK = re.compile(r"""\\["'\\]|`+|\"{3}|'{3}|["'“”]""")
 _LONG_QUOTES = ('"""', "'''")  # the only marks that go on past the end of their line
 _OPENING_MARKS = ('"', "'", "“")
 _CLOSING_MARKS = {"“": "”"}
 # After a word, a mark is an apostrophe or an inch sign. A string's prefix, as in f"...", is no word.
 _WORD_BEFORE = re.compile(r"(?:\w{2}|[^\Wfrb])\Z", re.ASCII)
+_LOOK_BEHIND = 2  # characters; as many as _WORD_BEFORE needs
 
 
 class Quotes:
     """The quotations that are open at the end of a text."""
 
-    __slots__ = ("_fence", "_line", "_mark", "_names_token", "_unseen")
+    __slots__ = ("_fence", "_line", "_mark", "_names_token", "_unscanned")
 
     def __init__(self) -> None:
-        self._unseen: list[str] = []
+        self._unscanned: list[str] = []
         self.reset()
 
     def add(self, text: str) -> None:
         """Takes the next piece. It is looked at when a marker raises the question, or when many have piled up."""
-        self._unseen.append(text)
-        if len(self._unseen) > _MOST_UNSEEN:
-            lines, newline, rest = "".join(self._unseen).rpartition("\n")
-            self._read(lines + newline)  # whole lines only, since a run of backticks may go on in the next piece
-            self._unseen = [rest]
+        self._unscanned.append(text)
+        if len(self._unscanned) > _MOST_UNSCANNED:
+            lines, newline, rest = "".join(self._unscanned).rpartition("\n")
+            self._scan(lines + newline)  # whole lines only, since a run of backticks may go on in the next piece
+            self._unscanned = [rest]
 
     def reset(self) -> None:
         """Forgets the text so far. No quotation goes on across a call."""
-        self._unseen.clear()
+        self._unscanned.clear()
         self._fence = ""  # as of the start of the line
-        self._mark = ""
+        self._mark = ""  # the one that would close the open span or string
         self._line = ""
         self._names_token = False
 
@@ -70,12 +77,13 @@ class Quotes:
         return self._line
 
     def _catch_up(self) -> None:
-        if self._unseen:
-            self._read("".join(self._unseen))
-            self._unseen.clear()
+        if self._unscanned:
+            self._scan("".join(self._unscanned))
+            self._unscanned.clear()
 
-    def _read(self, text: str) -> None:
-        self._names_token |= bool(_SPECIAL_TOKEN.search(text))
+    def _scan(self, text: str) -> None:
+        if _SPECIAL_TOKEN.search(text):
+            self._names_token = True
         for number, part in enumerate(text.split("\n")):
             if number:
                 self._end_line()
@@ -92,13 +100,15 @@ class Quotes:
             self._mark = ""
 
     def _follow_marks(self, part: str) -> None:
-        context = self._line[-2:]
+        """Opens and closes spans and strings, over a further part of the line."""
+        context = self._line[-_LOOK_BEHIND:]
         text = context + part
         for found in _MARK.finditer(text, len(context)):
             mark = found[0]
-            follows_word = _WORD_BEFORE.search(text, max(found.start() - 2, 0), found.start())
+            follows_word = _WORD_BEFORE.search(text, max(found.start() - _LOOK_BEHIND, 0), found.start())
             if self._mark:
-                is_apostrophe = mark == "'" and follows_word and text[found.end() : found.end() + 1].isalpha()
+                next_character = text[found.end() : found.end() + 1]
+                is_apostrophe = mark == "'" and follows_word and next_character.isalpha()
                 if mark == self._mark and not is_apostrophe:
                     self._mark = ""
             elif mark.startswith("`"):
@@ -108,9 +118,10 @@ class Quotes:
 
     def _fence_after_line(self) -> str:
         if self._fence:
-            is_closed = self._line.rstrip().endswith(self._fence)
-            return "" if is_closed else self._fence
+            if self._line.rstrip().endswith(self._fence):
+                return ""
+            return self._fence
         opening = _FENCE.fullmatch(self._line)
         if not opening:
             return ""
-        return opening[1] or opening[2]
+        return opening["ticks"] or opening["tildes"]

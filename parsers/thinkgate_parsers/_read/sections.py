@@ -1,42 +1,63 @@
-"""Reads a run of calls, and decides what becomes of one that is cut or malformed."""
+"""Reads a section, which is a run of calls, and decides what becomes of each call in it.
+
+The cursor records from the end of the last complete call, so no text is lost whatever happens to the next one.
+
+- A call that ends properly is committed: its last events go out, and its slips are reported.
+- A call that the token limit cut is dropped. It is never closed.
+- A malformed call is skipped up to its closer. It becomes text again, unless the client has already seen its start.
+- A draft, which may be only an example, is held back. It is committed if the turn ends with it, and forgotten if not.
+
+Throughout, `marked` says that a marker has announced the calls. Where none has, only the name of an offered tool tells
+a call from prose.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .._events import Slip
 from .._format.description import stripped
 from .boundaries import Boundaries, LeftoverReader
-from .call import CallBodyReader
+from .call import CallReader
 from .cursor import SPACE, Malformed, Step, drop
 from .state import Doubtful, ReaderState
 
-_IN_LITERALS = (Slip.COMMA, Slip.CONTROL_CHARACTER, Slip.QUOTING, Slip.UNKNOWN_ESCAPE)
+# After one of these slips a reader goes on inside a literal, and may run past the end of its call.
+_SLIPS_IN_LITERALS = (Slip.COMMA, Slip.CONTROL_CHARACTER, Slip.QUOTING, Slip.UNKNOWN_ESCAPE)
 
 
-class CallReader:
-    """The reader of a section: a run of calls, with the markers around and between them."""
+class SectionReader:
+    """The reader of a run of calls, with the markers around and between them."""
 
     def __init__(self, state: ReaderState) -> None:
-        self._state, self._cursor, self._output, self._format = state, state.cursor, state.output, state.format
+        self._state = state
+        self._cursor = state.cursor
+        self._output = state.output
+        self._format = state.format
         self._boundaries = Boundaries(state)
-        self._body_reader = CallBodyReader(state, self._boundaries)
+        self._call = CallReader(state, self._boundaries)
         self._leftovers = LeftoverReader(state, self._boundaries)
-        self._call_openers, self._section_closers = self._boundaries.call_openers, self._boundaries.section_closers
-        self._drops_text = False  # in the section being read
+        self._call_openers = self._boundaries.call_openers
+        self._section_openers = self._boundaries.section_openers
+        self._section_closers = self._boundaries.section_closers
+        self._failed_at = 0  # the furthest position at which a call has failed
+
+        # The section being read.
+        self._drops_text = False
         self._has_section_opener = False
         self._has_call_opener = False  # or the format has none
         self._is_between_calls = False
-        self._failed_at = 0  # no text is read a third time, which keeps the time linear
 
     def loose_openers(self) -> tuple[str, ...]:
         """The markers at which a call may begin after a slip: its own opener with no section, and misspellings."""
         if not self._state.can_recover:
             return ()
-        return self._call_openers + self._state.misspellings(
-            self._boundaries.section_openers + self._call_openers, in_text=True
-        )
+        misspelt = self._state.misspellings(self._section_openers + self._call_openers, in_text=True)
+        return self._call_openers + misspelt
 
     def read(self, *, marked: bool = True, name: str = "") -> Step[bool]:
-        """Reads a section. `marked` says that an opener comes first, and `name` is the one that a header gave.
+        """Reads a section. `name` is that of the tool, if a header gave it.
 
-        It reads nothing and gives False if the first call is doubtful, and so counts only if it ends the turn.
+        If the first call is doubtful, this reads nothing and gives False. The caller may then try it as a draft.
         """
         self._state.has_reply = True
         self._cursor.record()
@@ -53,175 +74,307 @@ class CallReader:
                 self._cursor.rewind()
                 return False
             except Malformed:
-                if not (yield from self._skip_failed_call(marked)):
+                section_goes_on = yield from self._skip_failed_call(marked)
+                if not section_goes_on:
                     break
                 self._cursor.record()
                 steps = self._calls(marked, listed=False)
         self._state.call_name = ""
         return True
 
-    def read_if_last(
-        self, slip: Slip | None = None, *, marked: bool = True, closers: tuple[str, ...] = (), drops_cut: bool = False
-    ) -> Step[bool]:
-        """Reads calls that are real only if the turn ends with them, and says whether it did. If not, rewind.
+    # Drafts
 
-        `slip` is what makes them doubtful, and `closers` are those of the reasoning in which they stand. With
+    def read_draft(
+        self, slip: Slip | None, *, marked: bool, reasoning_closers: tuple[str, ...], drops_cut: bool
+    ) -> Step[bool]:
+        """Reads calls that count only if the turn ends with them, and says whether it did. If not, the caller rewinds.
+
+        `slip` is what makes them doubtful, and `reasoning_closers` are given if they stand in the reasoning. With
         `drops_cut`, a call that the token limit cut is dropped as any other cut call is, and is not left as text.
         """
-        state, output, first_index = self._state, self._output, self._output.calls.index
-        self._cursor.record()
-        output.calls.hold()
-        state.in_draft_call = True
-        is_cut = False
-        try:
-            if slip:
-                state.slip(slip)
-            yield from self._sections(marked)
-            # A call that is both quoted and faulty is too doubtful.
-            is_example = bool(output.slips) and output.is_in_quotation and not (closers or slip is Slip.OPEN_FENCE)
-            real = bool(output.calls.name) and not is_example and (yield from self._ends_the_turn(closers))
-        except Malformed:
-            real = False
-            is_cut = drops_cut and bool(output.calls.name) and self._cursor.hit_eof and self._cursor.truncated
-        state.in_draft_call, state.call_name = False, ""
-        if is_cut:
-            yield from self._cursor.stream_until((), drop)
-            output.abort_call(self._cursor.recorded(), truncated=True, is_call=True)
-            return True
-        if real:
-            output.commit_calls()
-        else:
-            output.discard_calls()
-            output.calls.index = first_index
-        return real
+        cursor = self._cursor
+        output = self._output
+        cursor.record()
+        with self._draft():
+            try:
+                is_real = yield from self._last_sections(slip, marked, reasoning_closers)
+                is_cut = False
+            except Malformed:
+                is_real = False
+                is_cut = bool(output.calls.name) and cursor.hit_token_limit
+            self._state.call_name = ""
+            if is_real:
+                output.commit_calls()
+                return True
+            if is_cut and drops_cut:
+                yield from cursor.stream_until((), drop)
+                output.abort_call(cursor.recorded(), truncated=True, is_call=True)
+                return True
+            return False
 
     def last_call_follows(self, name: str) -> Step[bool]:
         """Whether a whole call follows a header that gave its `name`, and ends the turn. It is for a look ahead."""
-        state = self._state
+        with self._draft():
+            yield from self._section(marked=True, name=name)
+            return (yield from self._boundaries.no_text_follows())
+
+    @contextmanager
+    def _draft(self) -> Iterator[None]:
+        """Holds back the calls that are read meanwhile. Unless they are committed or aborted, they leave no trace."""
         calls = self._output.calls
         first_index = calls.index
         calls.hold()
-        state.in_draft_call = True
+        self._state.in_draft_call = True
         try:
-            yield from self._section(True, name)
-            return (yield from self._boundaries.no_text_follows())
+            yield
         finally:
-            state.in_draft_call = False
-            calls.discard()
-            calls.index = first_index
+            self._state.in_draft_call = False
+            if calls.is_holding:
+                self._output.discard_calls()
+                calls.index = first_index
+
+    def _last_sections(self, slip: Slip | None, marked: bool, reasoning_closers: tuple[str, ...]) -> Step[bool]:
+        """Reads the sections of a draft, and says whether they count."""
+        output = self._output
+        if slip:
+            self._state.slip(slip)
+        yield from self._sections(marked)
+        if not output.calls.name:
+            return False
+        if reasoning_closers:
+            return (yield from self._turn_ends_in_reasoning(reasoning_closers))
+        if output.slips and output.is_in_quotation and slip is not Slip.OPEN_FENCE:
+            return False  # a call that is both quoted and faulty is too doubtful
+        return (yield from self._turn_ends_in_answer())
 
     def _sections(self, marked: bool) -> Step[None]:
+        """Reads all the sections that follow one another with only whitespace between them."""
+        cursor = self._cursor
         while True:
-            start = self._cursor.position
+            start = cursor.position
             yield from self._section(marked)
             yield from self._skip_strays(())
-            if self._cursor.position == start:
+            if cursor.position == start:
                 raise Malformed
-            yield from self._cursor.read_while(SPACE)
-            if (yield from self._cursor.peek(self._format.openers + self.loose_openers())):
+            yield from cursor.read_while(SPACE)
+            if (yield from cursor.peek(self._format.openers + self.loose_openers())):
                 marked = True
-            elif marked or not (yield from self._state.sees(self._boundaries.call_begins())):
+            elif marked or not (yield from self._state.sees(self._boundaries.offered_call_begins())):
                 return
 
-    def _ends_the_turn(self, reasoning_closers: tuple[str, ...]) -> Step[bool]:
-        state, cursor = self._state, self._cursor
-        if not reasoning_closers:
-            yield from cursor.take(stripped(*self._format.answer.close))
-            # After an end token an example goes on too, up to the end of its quotation.
-            is_quoted = self._output.quotes.is_open() or self._output.has_mentions
-            if not is_quoted and (yield from cursor.peek_spaced(self._format.end)):
-                return True
-            return (yield from state.has_stopped())
+    def _turn_ends_in_reasoning(self, closers: tuple[str, ...]) -> Step[bool]:
+        state = self._state
         state.tolerate(Slip.CALL_IN_REASONING)
-        # A caller that waits for the end of the reasoning must hear of it at once.
+        # The reasoning's closer may follow, unless a caller waits for it and so must hear of it at once.
         if state.can_recover and not state.pause_at:
-            yield from cursor.take(reasoning_closers)
+            yield from self._cursor.take(closers)
         return (yield from state.has_stopped())
 
+    def _turn_ends_in_answer(self) -> Step[bool]:
+        yield from self._cursor.take(stripped(*self._format.answer.close))
+        # An end token is enough, except in an example, which may go on past one.
+        may_be_example = self._output.quotes.is_open() or self._output.has_mentions
+        if not may_be_example and (yield from self._cursor.peek_spaced(self._format.end)):
+            return True
+        return (yield from self._state.has_stopped())
+
+    # One section
+
     def _section(self, marked: bool, name: str = "") -> Step[None]:
-        state, cursor, format, section = self._state, self._cursor, self._format, self._format.section
+        state = self._state
+        format = self._format
+        section = format.section
         state.call_name = ""
         state.opener_confirmed = False
         self._has_call_opener = False
-        opener = yield from self._boundaries.take_opener(self._boundaries.section_openers)
+
+        opener = yield from self._boundaries.take_opener(self._section_openers)
         self._has_section_opener = bool(opener)
         if marked and section.open and not opener:
             if section.optional or format.channels:
                 state.tolerate(Slip.MISSING_WRAPPER)
             else:
                 state.slip(Slip.MISSING_WRAPPER)
-        listed = bool(section.listed) and bool((yield from cursor.take_spaced(("[",))))
-        if section.listed is True and not listed:
-            if not (marked or state.in_draft_call):
-                raise Malformed
-            state.slip(Slip.BRACKET)
-            listed = True
-        self._drops_text = section.drops_text and bool(opener or section.optional or not section.open)
+        listed = False
+        if section.listed:
+            listed = yield from self._open_list(marked)
+
+        is_proper_section = bool(opener) or section.optional or not section.open
+        self._drops_text = section.drops_text and is_proper_section
         state.in_list = listed
-        state.opener_confirmed = bool((opener or format.channels) and (listed or self._call_openers))
+        has_first_marker = bool(opener or format.channels)
+        needs_second_marker = listed or bool(self._call_openers)
+        state.opener_confirmed = has_first_marker and needs_second_marker
         yield from self._calls(marked, listed, name)
 
+    def _open_list(self, marked: bool) -> Step[bool]:
+        """Reads the bracket that opens a list of calls, and says whether the calls are to be read as a list."""
+        if (yield from self._cursor.take_spaced(("[",))):
+            return True
+        if self._format.section.listed == "maybe":
+            return False
+        if not (marked or self._state.in_draft_call):
+            raise Malformed
+        self._state.slip(Slip.BRACKET)
+        return True
+
     def _calls(self, marked: bool, listed: bool, name: str = "") -> Step[None]:
-        output, section = self._output, self._format.section
+        """Reads the rest of a section, from just before a call."""
         self._state.call_name = ""
-        if self._drops_text and not (yield from self._skip_noise()):
-            return
-        while True:
-            self._state.call_name = ""
+        has_next = True
+        if self._drops_text:
+            has_next = yield from self._skip_text()
+        while has_next:
             self._is_between_calls = False
-            opened = bool((yield from self._boundaries.take_opener(self._call_openers)))
-            self._has_call_opener = opened or not self._call_openers
-            yield from self._body_reader.read(marked=marked, opened=opened, name=name)
-            yield from self._leftovers.confirm_end()
-            if not self._state.recover:  # the call must then not be complete before its section is known to be
-                missing = yield from self._state.look_ahead(self._missing_closers())
-                self._state.tolerate_missing_closer(missing or ())
-            if section.atomic:
-                output.calls.hold()
-            if output.calls.end():
-                self._state.slip(Slip.WRAPPED_ARGUMENTS)
-            if not section.atomic:
-                self._commit()
+            yield from self._one_call(marked, name)
             self._is_between_calls = True
-            if not (yield from (self._next_in_list() if listed else self._next_call())):
-                return
+            if listed:
+                has_next = yield from self._next_in_list()
+            else:
+                has_next = yield from self._next_call()
+
+    def _one_call(self, marked: bool, name: str) -> Step[None]:
+        state = self._state
+        calls = self._output.calls
+        is_atomic = self._format.section.atomic
+        state.call_name = ""
+        opener = yield from self._boundaries.take_opener(self._call_openers)
+        self._has_call_opener = bool(opener) or not self._call_openers
+        yield from self._call.read(marked=marked, opened=bool(opener), name=name)
+        yield from self._leftovers.confirm_end()
+        if not state.recover:
+            # A section that lacks its closer is then malformed, and that has to be known before its last call ends.
+            missing = yield from state.look_ahead(self._missing_closers())
+            if missing:
+                state.tolerate_missing_closer(missing)
+        if is_atomic:
+            calls.hold()
+        was_wrapped = calls.end()
+        if was_wrapped:
+            state.slip(Slip.WRAPPED_ARGUMENTS)
+        if not is_atomic:
+            self._commit()
 
     def _missing_closers(self) -> Step[tuple[str, ...]]:
         """The closers of which one should come after this call and does not, if no further call does."""
         cursor = self._cursor
-        missing = self._section_closers
-        punctuation = yield from cursor.take_spaced((",", "]") if self._state.in_list else ())
-        if self._state.in_list and not punctuation:
-            missing = ("]",)
-        elif (
-            punctuation == "," or not self._has_section_opener or (yield from cursor.peek_spaced(self._section_closers))
-        ):
+        in_list = self._state.in_list
+        list_punctuation: tuple[str, ...] = ()
+        if in_list:
+            list_punctuation = (",", "]")
+        punctuation = yield from cursor.take_spaced(list_punctuation)
+        if punctuation == ",":
             return ()
-        if (yield from self._state.sees(self._boundaries.any_call_begins())) or (cursor.hit_eof and cursor.truncated):
+        if in_list and not punctuation:
+            missing: tuple[str, ...] = ("]",)
+        elif self._has_section_opener and not (yield from cursor.peek_spaced(self._section_closers)):
+            missing = self._section_closers
+        else:
+            return ()
+        call_follows = yield from self._state.sees(self._boundaries.any_call_begins())
+        if call_follows or cursor.hit_token_limit:
             return ()
         return missing
 
+    def _commit(self) -> None:
+        if not self._state.in_draft_call:
+            self._output.commit_calls()
+            self._cursor.record()
+
+    # Between two calls. Each of the first three reads up to the next call of the section, and says if there is one.
+
     def _next_in_list(self) -> Step[bool]:
-        state, cursor = self._state, self._cursor
+        state = self._state
+        cursor = self._cursor
         if state.can_recover and (yield from cursor.take_spaced(("}", ")"))):
             state.slip(Slip.BRACKET)
         comma = yield from cursor.take_spaced((",",))
         if not (yield from cursor.take_spaced(("]",))):
             if comma:
                 return True
-            if state.can_recover and (yield from state.sees(self._boundaries.call_begins())):
+            if (yield from self._unopened_call_follows()):
                 if Slip.BRACKET not in self._output.slips:
                     state.slip(Slip.COMMA)
                 return True
+            # The list lacks its bracket, so something else has to show that it is over.
             state.slip(Slip.BRACKET)
-            if not (yield from cursor.peek(self._section_closers)) and not (
-                yield from state.sees(self._boundaries.no_text_follows())
-            ):
+            section_ends = yield from cursor.peek(self._section_closers)
+            if not section_ends and not (yield from state.sees(self._boundaries.no_text_follows())):
                 raise Malformed
         self._commit()
         yield from self._skip_strays(self._section_closers)
         if not (yield from self._close_section()):
             self._note_unclosed_section()
+        return False
+
+    def _next_call(self) -> Step[bool]:
+        cursor = self._cursor
+        format = self._format
+        if self._drops_text:
+            return (yield from self._skip_text())
+        separators = stripped(format.call.separator)
+        if not (format.section.open or separators or format.channels):
+            return False  # each call stands alone, and the turn's reader finds the next
+        yield from self._skip_strays(self._section_closers + separators)
+        separator = yield from cursor.take_spaced(separators)
+        if (yield from self._close_section()):
+            return False
+
+        if self._call_openers:
+            if (yield from cursor.peek(self._call_openers + self._state.misspellings(self._call_openers))):
+                return True
+            if self._section_closers and (yield from self._unopened_call_follows()):
+                return True
+        elif separator or self._section_closers:
+            # Calls have no opener, so whatever follows is one, unless the turn ends.
+            is_at_end = yield from cursor.at_end()
+            if not is_at_end and not (yield from cursor.peek(format.end)):
+                return True
+        if cursor.hit_token_limit:
+            raise Malformed
+        self._note_unclosed_section()
+        return False
+
+    def _skip_text(self) -> Step[bool]:
+        """Drops the text before the next call, in a section where that text means nothing."""
+        state = self._state
+        if (yield from self._unopened_call_follows()):
+            return True
+        if (yield from state.sees(state.take_loosely(self._call_openers))):
+            return True
+        if state.call_name and state.can_recover and (yield from state.sees(state.has_stopped())):
+            state.slip(Slip.MISSING_CLOSER)
+            self._commit()
+            return False
+
+        expected = self._call_openers + self._section_closers
+        markers = expected + self._section_openers + state.misspellings(expected, in_text=True)
+        pieces: list[str] = []
+        marker = yield from self._cursor.stream_before(markers, pieces.append)
+        if not marker or marker in self._section_openers:
+            raise Malformed
+        has_no_call = marker in self._section_closers and not state.call_name
+        if has_no_call and "".join(pieces).strip():
+            raise Malformed  # prose that only mentions the section's two markers
+        is_closed = yield from self._close_section()
+        return not is_closed
+
+    def _unopened_call_follows(self) -> Step[bool]:
+        if not self._state.can_recover:
+            return False
+        return (yield from self._state.sees(self._boundaries.offered_call_begins()))
+
+    def _skip_strays(self, expected: tuple[str, ...]) -> Step[None]:
+        if self._state.call_name and (yield from self._boundaries.skip_strays(expected)):
+            self._commit()
+
+    def _close_section(self) -> Step[bool]:
+        """Reads the section's closer if it comes next, and says whether it did."""
+        if (yield from self._state.take_loosely(self._section_closers)):
+            self._commit()
+            return True
+        if self._cursor.hit_token_limit:
+            raise Malformed
         return False
 
     def _note_unclosed_section(self) -> None:
@@ -230,99 +383,27 @@ class CallReader:
             if not self._state.in_draft_call:
                 self._output.report_slips()
 
-    def _next_call(self) -> Step[bool]:
-        """Reads up to the next call of the section, and says whether there is one."""
-        cursor, format = self._cursor, self._format
-        if self._drops_text:
-            return (yield from self._skip_noise())
-        separators = stripped(format.call.separator)
-        if not (format.section.open or separators or format.channels):
-            return False
-        yield from self._skip_strays(self._section_closers + separators)
-        separated = yield from cursor.take_spaced(separators)
-        if (yield from self._close_section()):
-            return False
-        if self._call_openers:
-            if (yield from cursor.peek(self._call_openers + self._state.misspellings(self._call_openers))):
-                return True
-            if self._section_closers and (yield from self._unopened_call_follows()):
-                return True
-        elif (separated or self._section_closers) and not (
-            (yield from cursor.at_end()) or (yield from cursor.peek(format.end))
-        ):
-            return True
-        if cursor.hit_eof and cursor.truncated:
-            raise Malformed
-        self._note_unclosed_section()
-        return False
-
-    def _unopened_call_follows(self) -> Step[bool]:
-        return self._state.can_recover and (yield from self._state.sees(self._boundaries.call_begins()))
-
-    def _skip_noise(self) -> Step[bool]:
-        """Drops the text before the next call, and says whether there is one."""
-        state = self._state
-        if (yield from self._unopened_call_follows()) or (
-            yield from state.sees(state.take_loosely(self._call_openers))
-        ):
-            return True
-        if state.call_name and state.can_recover and (yield from state.sees(state.has_stopped())):
-            state.slip(Slip.MISSING_CLOSER)
-            self._commit()
-            return False
-        misspelt = state.misspellings(self._call_openers + self._section_closers, in_text=True)
-        section_openers = self._boundaries.section_openers
-        markers = self._call_openers + self._section_closers + section_openers + misspelt
-        noise: list[str] = []
-        marker = yield from self._cursor.stream_before(markers, noise.append)
-        is_prose = "".join(noise).strip() and not state.call_name and marker in self._section_closers
-        if not marker or marker in section_openers or is_prose:
-            raise Malformed
-        return not (yield from self._close_section())
-
-    def _skip_strays(self, expected: tuple[str, ...]) -> Step[None]:
-        if self._state.call_name and (yield from self._boundaries.skip_strays(expected)):
-            self._commit()
-
-    def _close_section(self) -> Step[bool]:
-        if (yield from self._state.take_loosely(self._section_closers)):
-            self._commit()
-            return True
-        if self._cursor.hit_eof and self._cursor.truncated:
-            raise Malformed
-        return False
-
-    def _commit(self) -> None:
-        if not self._state.in_draft_call:
-            self._output.commit_calls()
-            self._cursor.record()
+    # A call that failed
 
     def _skip_failed_call(self, marked: bool) -> Step[bool]:
-        """Consumes the rest of a failed call, and says whether its section goes on."""
-        state = self._state
+        """Consumes the rest of a call that is cut or malformed, and says whether its section goes on."""
         cursor = self._cursor
-        format = self._format
-        has_started = bool(self._output.calls.name)
-        truncated = cursor.hit_eof and cursor.truncated and (marked or has_started)
-        is_call = has_started or (marked and not truncated and self._has_shown_a_call)
         name = self._output.calls.name
-        state.call_name = ""
-        goes_on = False
-        if truncated:
+        has_started = bool(name)
+        is_cut = cursor.hit_token_limit and (marked or has_started)
+        is_call = has_started
+        if marked and not (has_started or is_cut):
+            is_call = self._has_shown_a_call()
+        self._state.call_name = ""
+
+        section_goes_on = False
+        if is_cut:
             yield from cursor.stream_until((), drop)
         elif has_started:
-            self._undo_slips()
-            closers = self._boundaries.call_closers(name) + self._section_closers
-            boundaries = self._call_openers + format.openers + (format.channels.close if format.channels else ())
-            if (yield from cursor.stream_before(closers + boundaries, drop)) in closers:
-                yield from cursor.take(closers)
-            yield from self._leftovers.skip_rest_of_failed(name)
-            if format.section.open and not (yield from cursor.take_spaced(self._section_closers)):
-                goes_on = bool((yield from cursor.peek(self._call_openers)))
-        self._output.abort_call(cursor.recorded(), truncated=truncated, is_call=is_call)
-        return goes_on
+            section_goes_on = yield from self._skip_malformed(name)
+        self._output.abort_call(cursor.recorded(), truncated=is_cut, is_call=is_call)
+        return section_goes_on
 
-    @property
     def _has_shown_a_call(self) -> bool:
         """Whether a text that broke before its first argument was a call, by an offered name or a second marker."""
         state = self._state
@@ -332,10 +413,29 @@ class CallReader:
             return True
         return state.opener_confirmed and self._has_call_opener and not self._output.slips
 
-    def _undo_slips(self) -> None:
-        """Goes back to a failed call's first slip in a literal, since reading on may have run into the next call."""
-        slips, position = self._output.slips, self._cursor.position
-        first = min((slips[kind] for kind in _IN_LITERALS if kind in slips), default=position)
+    def _skip_malformed(self, name: str) -> Step[bool]:
+        """Consumes a malformed call through its closer, or up to the next call. It says if the section goes on."""
+        cursor = self._cursor
+        self._back_to_first_slip()
+        closers = self._boundaries.call_closers(name) + self._section_closers
+        others = self._call_openers + self._format.openers + self._boundaries.message_closers
+        marker = yield from cursor.stream_before(closers + others, drop)
+        if marker in closers:
+            yield from cursor.take(closers)
+        yield from self._leftovers.skip_rest_of_failed(name)
+        if not self._format.section.open or (yield from cursor.take_spaced(self._section_closers)):
+            return False
+        return bool((yield from cursor.peek(self._call_openers)))
+
+    def _back_to_first_slip(self) -> None:
+        """Goes back to a failed call's first slip in a literal, since reading on may have run into the next call.
+
+        It never goes back into text that an earlier failure has covered. If it did, each of many failed calls could
+        read all those after it, and the time would be quadratic.
+        """
+        slips = self._output.slips
+        position = self._cursor.position
+        first = min((slips[kind] for kind in _SLIPS_IN_LITERALS if kind in slips), default=position)
         if first >= self._failed_at:
             self._cursor.back_to(first)
         self._failed_at = max(self._failed_at, position)

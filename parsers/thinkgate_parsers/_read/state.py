@@ -1,4 +1,18 @@
-"""What the readers of one reply share."""
+"""What the readers of one reply share, and the rules that say when they may recover a slip.
+
+A reader first tries the text as it should be. Only where that fails does it try a slip, and it then tells the state,
+which raises Malformed if no slip may be read there. So `recover=False` holds for every reader. There are three ways to
+tell it:
+
+    slip(kind)        in a call to an offered tool
+    tolerate(kind)    in a call to any tool
+    recovered(kind)   outside any call, after the reader has checked `recover` itself
+
+A slip in a call is reported only once that call is complete.
+
+A marker's misspellings are literals too. They are worked out here from the marker, so the cursor holds them back as
+exactly as it does markers.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -12,81 +26,16 @@ from .._format.prefills import Thinking
 from .cursor import SPACE, Cursor, Malformed, Step, T
 from .output import Output, WrappedArguments
 
-# The ways in which a model misspells a marker. They are literals too, so they are held back as exactly as markers.
+_SHORTEST_TAG = 5  # characters
+_LONGEST_TAG = 80
 
-_JOINERS = "_▁- "
-_BAR = re.compile("[|\uff5c]")
-_OTHER_BARS = ("|", "||", " | ", "\uff5c", "\uff5c\uff5c", "\u2016", "\u2502")
+_WIDE_BAR = "\uff5c"
+_BAR = re.compile(f"[|{_WIDE_BAR}]")
+_OTHER_BARS = ("|", "||", " | ", _WIDE_BAR, _WIDE_BAR * 2, "\u2016", "\u2502")
+_JOINERS = ("_", "▁")
+_OTHER_JOINERS = ("_", "▁", "-", " ", "")
+_LAST_WORD = re.compile(r"(?P<before>.*?)(?P<word>(?:[_▁][a-z]+)?)(?<=[a-z])(?P<bracket>\W+)", re.DOTALL)
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
-_LAST_WORD = re.compile(r"(.*?)((?:[_▁][a-z]+)?)(?<=[a-z])(\W+)", re.DOTALL)
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Spelling:
-    """The markers that a format has, and the misspellings of them that it lists."""
-
-    markers: frozenset[str]
-    listed: tuple[tuple[str, str], ...]
-
-
-@lru_cache(maxsize=256)
-def spelling_of(format: Format) -> Spelling:
-    return Spelling(frozenset((*format.markers(), *format.end)), format.misspellings)
-
-
-def is_tag(marker: str) -> bool:
-    """Whether the marker is markup, unlike `Action:` or `>>>`, which prose holds too."""
-    return 5 <= len(marker) <= 80 and ("<" in marker or marker[0] in "[◁")
-
-
-@lru_cache(maxsize=4096)
-def near_misses(markers: tuple[str, ...], spelling: Spelling, in_text: bool) -> tuple[str, ...]:
-    """The markers' misspellings, without any that could be the start of another marker.
-
-    Those that are searched for `in_text` keep their first character, so that no ordinary word is held back.
-    """
-    others = spelling.markers - set(markers)
-    found = {miss for marker in markers if is_tag(marker) for miss in _variants(marker)}
-    found.update(clipped(markers))
-    found |= {miss for marker, miss in spelling.listed if marker in markers}
-    found = {miss for miss in found if not in_text or any(miss[0] == marker[0] for marker in markers)}
-    return tuple(sorted(miss for miss in found - set(markers) if not any(own.startswith(miss) for own in others)))
-
-
-@lru_cache(maxsize=256)
-def clipped(markers: tuple[str, ...]) -> tuple[str, ...]:
-    """The markers that are a word between two control tokens, each without the second, as in `<|close|>think`."""
-    found = []
-    for marker in markers:
-        tokens = list(_CONTROL_TOKEN.finditer(marker))
-        if len(tokens) == 2 and marker.endswith(tokens[1][0]) and marker[tokens[0].end() : tokens[1].start()].isalpha():
-            found.append(marker.removesuffix(tokens[1][0]))
-    return tuple(found)
-
-
-def nearly_starts_with(text: str, marker: str) -> bool:
-    """Whether the text starts with the marker, but for at most one character that is missing, wrong or surplus."""
-    same = next((at for at, character in enumerate(marker) if text[at : at + 1] != character), len(marker))
-    rest = marker[same + 1 :]
-    return text.startswith(rest, same) or text.startswith(rest, same + 1) or text.startswith(marker[same:], same + 1)
-
-
-def holds_damaged(text: str, marker: str) -> bool:
-    """Whether a value that seems to lack the marker before it really begins with a damaged one."""
-    return nearly_starts_with(text, marker) or nearly_starts_with(text, marker[1:])
-
-
-def _variants(marker: str) -> set[str]:
-    """The marker with a character or its last word left out, or with other bars, joiners or case, or as a plural."""
-    variants = {marker[:at] + marker[at + 1 :] for at in range(len(marker))}
-    for plain in (marker, marker.replace("\uff5c", "|")):
-        variants |= {plain, *(plain.replace(old, new) for old in "_▁" for new in (*_JOINERS, ""))}
-    variants |= {_BAR.sub(bar, marker) for bar in _OTHER_BARS}
-    variants |= {marker.lower(), marker.upper()}
-    if parts := _LAST_WORD.fullmatch(marker):
-        variants |= {f"{parts[1]}{parts[2]}s{parts[3]}", parts[1] + parts[3]}
-    # Without its last bracket, a tag would match the start of any longer word.
-    return {variant for variant in variants if not variant[-1].isalnum() and not variant[-1].isspace()}
 
 
 class Doubtful(Exception):
@@ -111,6 +60,14 @@ class Pause:
     discarded: int  # how many characters beyond the point had been fed, and were thrown away
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _Spelling:
+    """The markers that a format has, and the misspellings of them that it lists. It is hashed by its identity."""
+
+    markers: frozenset[str]
+    listed: tuple[tuple[str, str], ...]
+
+
 @dataclass(slots=True)
 class ReaderState:
     """One reply's input, its output, and what is known about it so far."""
@@ -118,46 +75,59 @@ class ReaderState:
     format: Format
     cursor: Cursor
     output: Output
-    tools: Mapping[str, object]  # each name's parameters
+    tools: Mapping[str, object]  # the parameters of each offered tool, by its name
     expects_calls: bool
+    recover: bool  # slips that have one possible reading are read
+
+    # How far the reply has come.
     thinking: Thinking
     reasoning_opener: str  # or the end of the prompt, until the model writes one
     reasoning_end: int = 0  # the cursor's position after the last reasoning that was closed
-    only_offered: bool = False  # a call to any other tool is text
-    in_draft_call: bool = False  # inside what may be a call, which counts only if it ends the turn
+    has_reply: bool = False  # an answer or a call has begun
+
+    # The call being read.
+    call_name: str = ""  # its name, or that of the one just before it in its section
+    in_draft_call: bool = False  # it is a draft: it counts only if it ends the turn
+    in_list: bool = False  # it stands in brackets
+    opener_confirmed: bool = False  # a second marker has followed the first, as it would not in prose
+
+    # What the parser's caller has done or asked for.
+    only_offered: bool = False  # a call to a tool that was not offered is text
     in_prefill: bool = False  # the text is the client's, and must not be held back to come out later
     written: range = range(0)  # the positions of the last text that the caller wrote for the model
-    call_name: str = ""  # of the call being read, or of the one just before in its section
-    recover: bool = True  # slips that have one possible reading are read
-    in_list: bool = False  # the calls being read stand in brackets
-    opener_confirmed: bool = False  # a second marker has followed the first, as it would not in prose
-    has_reply: bool = False  # an answer or a call has begun
     pause_at: Collection[Point] = ()
     pause: Pause | None = None
-    _spelling: Spelling | None = None  # looked up at its first use, since a format is slow to hash
+
+    _spelling: _Spelling | None = None  # looked up at its first use, since a format is slow to hash
+
+    def has_stopped(self) -> Step[bool]:
+        """Whether the model ended its turn here, of its own accord. It consumes an end token and whitespace."""
+        yield from self.cursor.take_spaced(self.format.end)
+        yield from self.cursor.read_while(SPACE)
+        is_at_end = yield from self.cursor.at_end()
+        return is_at_end and not self.cursor.truncated
+
+    def start_call(self, name: str) -> None:
+        """Starts a call. One that follows text, and did not open as the format's calls do, is Doubtful."""
+        follows_text = not (self.output.has_no_text or self.format.channels)
+        if follows_text and self.output.slips:
+            may_become_draft = not (self.in_draft_call or self.in_prefill or self.awaits_call)
+            if may_become_draft:
+                raise Doubtful
+        wrapped = None
+        if self.recover and name in self.tools and not self.in_prefill:
+            wrapped = WrappedArguments(self.tools[name])
+        self.output.calls.start(name, wrapped)
+
+    # Steering
 
     def reach(self, point: Point) -> Step[None]:
         """Pauses here, if the caller asked for that."""
         if point in self.pause_at and not self.cursor.ended and not self.in_draft_call:
-            self.pause_at, self.pause = (), Pause(point, self.cursor.discard_unread())
+            discarded = self.cursor.discard_unread()
+            self.pause = Pause(point, discarded)
+            self.pause_at = ()
             yield
-
-    def has_stopped(self) -> Step[bool]:
-        """Whether the model ended its turn here, of its own accord."""
-        yield from self.cursor.take_spaced(self.format.end)
-        yield from self.cursor.read_while(SPACE)
-        return (yield from self.cursor.at_end()) and not self.cursor.truncated
-
-    @property
-    def can_recover(self) -> bool:
-        """Whether a slip in a call may be read here.
-
-        The call must be to an offered tool. And while a caller waits to take a call over, the call must open properly,
-        or else it would get past the pause.
-        """
-        if self.call_name:
-            return self.recover and self.call_name in self.tools
-        return self.recover and bool(self.tools) and not self.awaits_call
 
     @property
     def awaits_call(self) -> bool:
@@ -169,15 +139,18 @@ class ReaderState:
         """Whether the text that comes next is the caller's, whose markers are always meant."""
         return self.cursor.position in self.written
 
-    def start_call(self, name: str) -> None:
-        """Starts a call. One that follows text, and did not open as the format's calls do, is Doubtful."""
-        follows_text = not (self.output.has_no_text or self.format.channels)
-        if self.output.slips and follows_text and not (self.in_draft_call or self.in_prefill or self.awaits_call):
-            raise Doubtful
-        wrapped = None
-        if self.recover and name in self.tools and not self.in_prefill:
-            wrapped = WrappedArguments(self.tools[name])
-        self.output.calls.start(name, wrapped)
+    # Slips
+
+    @property
+    def can_recover(self) -> bool:
+        """Whether a slip in a call may be read here.
+
+        The call must be to an offered tool. And while a caller waits to take a call over, the call must open properly,
+        or else it would get past the pause.
+        """
+        if self.call_name:
+            return self.recover and self.call_name in self.tools
+        return self.recover and bool(self.tools) and not self.awaits_call
 
     def slip(self, kind: Slip) -> None:
         """Notes a slip in the call being read. Where none may be read, the call is malformed."""
@@ -192,9 +165,13 @@ class ReaderState:
         self.output.slips.setdefault(kind, self.cursor.position)
 
     def tolerate_missing_closer(self, closers: tuple[str, ...]) -> None:
-        """Notes that the model left a closer out, unless it is an end token, or the caller wrote the reply's end."""
-        is_hidden = any(closer in self.format.end for closer in closers)
-        if closers and not is_hidden and self.cursor.position > self.written.stop:
+        """Notes that the model left a closer out.
+
+        That is no slip if the closer is an end token, which engines hide, or if the caller wrote the reply's end.
+        """
+        is_end_token = any(closer in self.format.end for closer in closers)
+        model_wrote_last = self.cursor.position > self.written.stop
+        if closers and model_wrote_last and not is_end_token:
             self.tolerate(Slip.MISSING_CLOSER)
 
     def recovered(self, kind: Slip) -> None:
@@ -205,31 +182,38 @@ class ReaderState:
         """What is read as one of these markers if it is slightly off. `in_text` is for prose and values."""
         if not (markers and self.can_recover):
             return ()
-        self._spelling = self._spelling or spelling_of(self.format)
-        return near_misses(markers, self._spelling, in_text)
+        if self._spelling is None:
+            self._spelling = _spelling_of(self.format)
+        return _misspellings(markers, self._spelling, in_text)
 
     def clipped(self, markers: tuple[str, ...]) -> tuple[str, ...]:
         """What is read as one of these markers outside any call, although it lacks its last token."""
         if not self.recover:
             return ()
-        return clipped(markers)
+        return _clipped(markers)
 
     def take_loosely(self, markers: tuple[str, ...]) -> Step[str]:
         """As the cursor's `take_spaced`, but the marker may be misspelt."""
         cursor = self.cursor
-        if (marker := (yield from cursor.take_spaced(markers))) or (cursor.hit_eof and cursor.truncated):
+        marker = yield from cursor.take_spaced(markers)
+        if marker or cursor.hit_token_limit:
             return marker
-        if marker := (yield from cursor.take(self.misspellings(markers))):
+        marker = yield from cursor.take(self.misspellings(markers))
+        if marker:
             self.slip(Slip.MISSPELT_MARKER)
         return marker
 
+    # Looking ahead. The reader that is given must emit nothing, and the cursor must be recording.
+
     def attempt(self, reader: Step[object]) -> Step[bool]:
-        """Whether a reader that emits nothing gives a true result. If not, all is as before. Needs a recording."""
-        return bool((yield from self._try(reader, consume=True)))
+        """Whether the reader gives a true result. If it does not, or finds the text malformed, all is as before."""
+        result = yield from self._try(reader, consume=True)
+        return bool(result)
 
     def sees(self, reader: Step[object]) -> Step[bool]:
-        """As `attempt`, but it only looks ahead."""
-        return bool((yield from self._try(reader, consume=False)))
+        """As `attempt`, but all is as before whatever the result."""
+        result = yield from self._try(reader, consume=False)
+        return bool(result)
 
     def look_ahead(self, reader: Step[T]) -> Step[T | None]:
         """As `sees`, but it gives the reader's result, or None if the text is malformed."""
@@ -248,3 +232,92 @@ class ReaderState:
             self.call_name = name
             self.output.slips = slips
         return result
+
+
+# The ways in which a model misspells a marker
+
+
+def is_tag(marker: str) -> bool:
+    """Whether the marker is markup, unlike `Action:` or `>>>`, which prose holds too."""
+    if not _SHORTEST_TAG <= len(marker) <= _LONGEST_TAG:
+        return False
+    return "<" in marker or marker[0] in "[◁"
+
+
+def nearly_starts_with(text: str, marker: str) -> bool:
+    """Whether the text starts with the marker, but for at most one character that is missing, wrong or surplus."""
+    same = 0
+    while same < len(marker) and text.startswith(marker[same], same):
+        same += 1
+    rest = marker[same + 1 :]
+    one_is_missing = text.startswith(rest, same)
+    one_is_wrong = text.startswith(rest, same + 1)
+    one_is_surplus = text.startswith(marker[same:], same + 1)
+    return one_is_missing or one_is_wrong or one_is_surplus
+
+
+def starts_with_damaged(text: str, marker: str) -> bool:
+    """Whether a value that seems to lack the marker before it really begins with a damaged one."""
+    return nearly_starts_with(text, marker) or nearly_starts_with(text, marker[1:])
+
+
+@lru_cache(maxsize=256)
+def _spelling_of(format: Format) -> _Spelling:
+    return _Spelling(frozenset((*format.markers(), *format.end)), format.misspellings)
+
+
+@lru_cache(maxsize=4096)
+def _misspellings(markers: tuple[str, ...], spelling: _Spelling, in_text: bool) -> tuple[str, ...]:
+    """The markers' misspellings, without any that could be the start of another marker.
+
+    Those that are searched for `in_text` keep their first character, so that no ordinary word is held back.
+    """
+    found = set(_clipped(markers))
+    for marker in filter(is_tag, markers):
+        found |= _variants(marker)
+    for marker, misspelt in spelling.listed:
+        if marker in markers:
+            found.add(misspelt)
+    found.difference_update(markers)
+
+    first_characters = {marker[:1] for marker in markers}
+    other_markers = spelling.markers.difference(markers)
+    kept = []
+    for misspelt in sorted(found):
+        if in_text and misspelt[0] not in first_characters:
+            continue
+        if not any(other.startswith(misspelt) for other in other_markers):
+            kept.append(misspelt)
+    return tuple(kept)
+
+
+def _variants(marker: str) -> set[str]:
+    """The marker with a character or its last word left out, or with other bars, joiners or case, or as a plural."""
+    variants = {marker[:at] + marker[at + 1 :] for at in range(len(marker))}
+    for spelt in (marker, marker.replace(_WIDE_BAR, "|")):
+        for joiner in _JOINERS:
+            variants.update(spelt.replace(joiner, other) for other in _OTHER_JOINERS)
+    variants.update(_BAR.sub(bar, marker) for bar in _OTHER_BARS)
+    variants.add(marker.lower())
+    variants.add(marker.upper())
+    parts = _LAST_WORD.fullmatch(marker)
+    if parts:
+        variants.add(parts["before"] + parts["word"] + "s" + parts["bracket"])
+        variants.add(parts["before"] + parts["bracket"])
+    # Without its last bracket, a tag would match the start of any longer word.
+    return {variant for variant in variants if not variant[-1].isalnum() and not variant[-1].isspace()}
+
+
+@lru_cache(maxsize=256)
+def _clipped(markers: tuple[str, ...]) -> tuple[str, ...]:
+    """The markers that are a word between two control tokens, each without the second, as in `<|close|>think`."""
+    found = []
+    for marker in markers:
+        tokens = list(_CONTROL_TOKEN.finditer(marker))
+        if len(tokens) != 2:
+            continue
+        first, second = tokens
+        between = marker[first.end() : second.start()]
+        if between.isalpha() and second.end() == len(marker):
+            found.append(marker[: second.start()])
+    return tuple(found)

@@ -1,13 +1,14 @@
-"""Finds where a tag's value ends. Values are not escaped, so one may hold any marker, and even whole calls.
+"""Reads one tag's value: finds where its text ends, and gives that text its JSON type.
 
 Theory of operation
 -------------------
-Tags inside the value are counted as brackets are. Three readings of the text are possible, in this order of rank.
+Values are not escaped, so one may hold any marker, and even whole calls. Tags inside the value are counted as brackets
+are. Three readings of the text are possible, in this order of rank.
 
 1. Balanced: the value ends at a closer that no tag inside it has opened, and that the next tag follows. Nearly every
    value ends so, at the first marker in it.
-2. Mended: the value's closer, or the tag after it, is missing or misspelt, and all else shows that the value is over.
-3. Literal: the value mentions an opener and never closes it, so its own closer only seems to belong to that mention.
+2. Recovered: the value's closer, or the tag after it, is missing or misspelt, and all else shows that it is over.
+3. Mention: the value mentions an opener and never closes it, so its own closer only seems to belong to that mention.
 
 The second and the third hold only if the first never comes, and that is not known before the end of the turn. So the
 value streams up to the first place where it might end, and waits from there. If a reading leaves a doubt about what
@@ -18,8 +19,8 @@ Example
 `<P a>` and `</P>` stand for an argument's tags, and `</F>` for the call's closer. The tool has parameters a and b.
 
     <P a>x<P b>y</P>z</P></F>       balanced   a is "x<P b>y</P>z"
-    <P a>x<P b>y</P></F>            mended     a is "x", and b is "y"
-    <P a>x<P b>y</P><P b>z</P></F>  literal    a is "x<P b>y", since b is given later
+    <P a>x<P b>y</P></F>            recovered  a is "x", and b is "y"
+    <P a>x<P b>y</P><P b>z</P></F>  mention    a is "x<P b>y", since b is given later
     <P a>x</P></P></F>              malformed  the closer may be part of a, or written twice
 """
 
@@ -30,89 +31,104 @@ from json.encoder import encode_basestring
 from msgspec import Struct
 
 from .._events import Slip
-from .._format.description import JSON, KEY, PYTHON, Tags, stripped
-from .boundaries import Boundaries
+from .._format.description import JSON, PYTHON, Tags, stripped
+from .boundaries import AnyValueCloser, Boundaries
 from .cursor import SPACE, Malformed, Sink, Step, drop
 from .literals import escaped, translate
 from .state import ReaderState, is_tag, nearly_starts_with
 from .tag_keys import TagKeyReader
 
-# Gives a tag's raw value its JSON type. A value streams from the moment that it can only be a string.
-
 STRING = frozenset({"string"})
-ANYTHING = frozenset({"string", "null", "boolean", "integer", "number", "object", "array"})
-
-_WORDS = {"null": ("null", "None"), "boolean": ("true", "false", "True", "False")}
+_ANY_TYPE = frozenset({"string", "null", "boolean", "integer", "number", "object", "array"})
+_KEYWORDS = {"null": ("null", "None"), "boolean": ("true", "false", "True", "False")}
 _NUMERIC = re.compile(r"-?[0-9.eE+-]*")
-_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(\.0+)?")
-_FIRST_CHARACTERS = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
-_UNDECIDED_FOR = 64  # characters; a value that is still undecided then waits for its end
+_WHOLE_NUMBER = re.compile(r"(?P<digits>-?[0-9]+)(\.0+)?")
+_TYPES_BY_FIRST_CHARACTER = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
+_UNDECIDED_FOR = 64  # characters; a value whose type is still undecided then waits for its end
+
+_ATTRIBUTE = re.compile(r"""(?: \w+="|=)\Z""")  # what follows the element's name in an opener
+_CLOSING_TAG = re.compile(r"</(?P<name>[^<>\s]*)>?\s*\Z")
+_QUOTATION_MARKS = ("`", '"', "'")
+_LOOK_BEHIND = 120  # characters; more than any marker has
+_ROOM_FOR_DAMAGE = 2  # characters by which a damaged tag may be longer than a whole one
 
 
 class TagValue:
-    """One tag's value. Its text is held until its JSON type is known."""
+    """One tag's text, on its way to JSON. It is held until it ends, or until it can only be a string.
+
+    `types` are those that the schema allows, and are empty if it does not say. `is_json` says that a label has called
+    the text JSON.
+    """
 
     def __init__(self, types: frozenset[str], emit: Sink, *, is_json: bool = False) -> None:
-        self._types, self._emit, self._is_json = types or ANYTHING, emit, is_json
-        self._declared = bool(types)
-        self._held: list[str] | None = []
+        self._types = types or _ANY_TYPE
+        self._is_declared = bool(types)
+        self._emit = emit
+        self._is_json = is_json
+        self._held: list[str] | None = []  # None once the value streams
         self._size = 0
-        self._newline = ""
+        self._has_last_newline = False
+        self.can_be_text = "string" in self._types and not is_json
 
-    @property
-    def can_be_text(self) -> bool:
-        return "string" in self._types and not self._is_json
+    def add(self, text: str) -> None:
+        """Takes the next piece of the text."""
+        if self._held is None:
+            self._emit(encode_basestring(text)[1:-1])
+            return
+        self._held.append(text)
+        if self._size < _UNDECIDED_FOR and self.can_be_text:
+            start = "".join(self._held)
+            if not self._may_begin_other_type(start.strip()):
+                self._held = None
+                self._emit('"' + escaped(start))
+        self._size += len(text)
 
     def add_unless_layout(self, text: str) -> None:
-        """As `add`, but a last newline waits. If the closer is missing, it only stands before the next tag."""
-        if self._newline:
-            text, self._newline = "\n" + text, ""
+        """As `add`, but a last newline waits. If the closer is missing, it only lays out the next tag."""
+        if self._has_last_newline:
+            text = "\n" + text
+            self._has_last_newline = False
         if text[-1] == "\n":
-            text, self._newline = text[:-1], "\n"
+            text = text[:-1]
+            self._has_last_newline = True
         if self._held is not None:
             self.add(text)
         elif text:
             self._emit(encode_basestring(text)[1:-1])
 
     def drop_layout(self) -> None:
-        self._newline = ""
-
-    def add(self, text: str) -> None:
-        if self._held is None:
-            self._emit(encode_basestring(text)[1:-1])
-            return
-        self._held.append(text)
-        if self._size < _UNDECIDED_FOR and self._is_plainly_text(start := "".join(self._held)):
-            self._held = None
-            self._emit('"' + escaped(start))
-        self._size += len(text)
+        """Forgets the newline that waits."""
+        self._has_last_newline = False
 
     def close(self) -> bool:
         """Ends the value, and says whether it is a string."""
-        if self._newline:
-            self.add(self._newline)
-        rest = '"' if self._held is None else self._converted("".join(self._held))
-        self._emit(rest)
-        return rest.startswith('"')
+        if self._has_last_newline:
+            self.add("\n")
+        if self._held is None:
+            self._emit('"')
+            return True
+        value = self._converted("".join(self._held))
+        self._emit(value)
+        return value.startswith('"')
 
-    def _is_plainly_text(self, start: str) -> bool:
-        if self._is_json or "string" not in self._types:
-            return False
-        start, types = start.strip(), self._types
-        return not (
-            any(word.startswith(start) for kind in _WORDS.keys() & types for word in _WORDS[kind])
-            or ("integer" in types and _NUMERIC.fullmatch(start))
-            or ("object" in types and start[:1] in "{")
-            or ("array" in types and start[:1] in "[")
-        )
+    def _may_begin_other_type(self, start: str) -> bool:
+        """Whether a text that begins so may yet be something other than a string, which the schema allows too."""
+        types = self._types
+        for name, keywords in _KEYWORDS.items():
+            if name in types and any(keyword.startswith(start) for keyword in keywords):
+                return True
+        if "integer" in types and _NUMERIC.fullmatch(start):
+            return True
+        if "object" in types and start[:1] in ("", "{"):
+            return True
+        return "array" in types and start[:1] in ("", "[")
 
     def _converted(self, text: str) -> str:
         """The value as JSON. Text that fits none of its types stays text, so that the client can say what is wrong.
 
         But a list or an object whose syntax is damaged is malformed, as it is in a call that is all JSON.
         """
-        guesses = text.strip().startswith("(") or (not self._declared and text.strip() == "None")
-        value = None if guesses else translate(text, JSON) or translate(text, PYTHON)
+        value = self._as_literal(text)
         if value is None:
             has_brackets = text.lstrip().startswith(("[", "{")) or text.rstrip().endswith(("]", "}"))
             if has_brackets and not self.can_be_text and self._types & {"array", "object"}:
@@ -120,19 +136,24 @@ class TagValue:
             return encode_basestring(text)
         if self._is_json:
             return value
-        if "integer" in self._types and (whole := _WHOLE_NUMBER.fullmatch(value)):
-            return value if "number" in self._types else whole[1]
-        kind = _FIRST_CHARACTERS.get(value[0], "number")
-        return value if kind in self._types and kind != "string" else encode_basestring(text)
+        whole_number = _WHOLE_NUMBER.fullmatch(value)
+        if whole_number and "integer" in self._types and "number" not in self._types:
+            return whole_number["digits"]
+        type_name = _TYPES_BY_FIRST_CHARACTER.get(value[0], "number")
+        if type_name == "string" or type_name not in self._types:
+            return encode_basestring(text)
+        return value
+
+    def _as_literal(self, text: str) -> str | None:
+        """The JSON of a text that is a literal of JSON's or of Python's. Those that are also prose give None."""
+        if text.strip().startswith("("):
+            return None
+        if text.strip() == "None" and not self._is_declared:
+            return None
+        return translate(text, JSON) or translate(text, PYTHON)
 
 
-_ATTRIBUTE = re.compile(r"""(?: \w+="|=)\Z""")  # what follows the element's name in an opener
-_CLOSING_TAG = re.compile(r"</([^<>\s]*)>?\s*\Z")
-_QUOTATION_MARKS = ("`", '"', "'")
-_CONTEXT = 120  # characters; more than any marker has
-
-
-class Follower(Enum):
+class _Follower(Enum):
     """What comes after a closer."""
 
     ARGUMENT = auto()
@@ -141,17 +162,17 @@ class Follower(Enum):
     PROSE = auto()
 
 
-class End(Struct, frozen=True):
+class _End(Struct, frozen=True):
     """A place where the value may end."""
 
     text_end: int
     resume_at: int  # past the closer, if there is one
     slip: Slip | None = None  # in the closer; one in the tag after it is noted when that is read
-    key: str = ""  # of the argument that would come next, or that this reading would swallow
+    key: str = ""  # of the argument that would come next, or that this reading would put inside the value
     is_certain: bool = True  # otherwise the text before it has two readings
 
 
-class Opening(Struct, frozen=True):
+class _Opening(Struct, frozen=True):
     """A tag inside the value that has not been closed."""
 
     key: str = ""  # unless it is only a part of a tag
@@ -183,38 +204,39 @@ class ValueEndReader:
         self._outer = outer
         self._start = state.cursor.position
 
-        self._open: list[Opening] = []
+        # The markup that the value has held so far.
+        self._open_tags: list[_Opening] = []
         self._open_in_examples = 0
-        self._next_opening = Opening()  # in formats where a marker after the key opens the value
+        self._next_opening = _Opening()  # in formats where a marker after the key opens the value
         self._head_end: int | None = None  # of an example call, until its first tag has come
         self._has_markup = False
         self._has_stray_closer = False
 
+        # The readings other than the balanced one.
         self._held_from: int | None = None  # the first place where the value may end
-        self._mended: End | None = None
-        self._literal: End | None = None
+        self._recovered_end: _End | None = None
+        self._end_after_mention: _End | None = None
         self._has_two_readings = False  # if it is read as balanced
-        self._later_keys: set[str] = set()  # given after the mended end, in what would be the same call
-        self._has_left_call = False
+        self._later_keys: set[str] = set()  # given after the recovered end, in what would be the same call
+        self._has_left_call = False  # that call would have ended
 
     def read(self) -> Step[None]:
+        """Gives the value its text, and leaves the cursor after its closer."""
         closers = (self._tags.padding + self._closer, self._closer)
-        misspelt_closers = self._misspelt_closers()
+        # The markers at which a value ends if its own closer is lost.
+        other_closers = (*self._misspelt_closers(), self._outer[0])
         openers = (self._opener, *self._state.misspellings((self._opener,), in_text=True))
         partial_openers = self._partial_openers()
         call_openers = self._boundaries.call_openers
-        markers = (*closers, *misspelt_closers, *openers, *partial_openers, *call_openers, self._outer[0])
-        while True:
-            sink = self._value.add_unless_layout if self._held_from is None else drop
-            marker = yield from self._cursor.stream_before(markers, sink)
-            if not marker:
-                self._end_unbalanced()
-                return
+        markers = (*closers, *other_closers, *openers, *partial_openers, *call_openers)
+        sink: Sink = self._value.add_unless_layout
+        while marker := (yield from self._cursor.stream_before(markers, sink)):
             if marker in closers:
-                if (yield from self._at_closer(marker)):
+                has_ended = yield from self._at_closer(marker)
+                if has_ended:
                     return
             else:
-                if marker in misspelt_closers or marker == self._outer[0]:
+                if marker in other_closers:
                     yield from self._note_lost_closer(marker)
                 if marker in call_openers:
                     yield from self._at_call_opener()
@@ -225,6 +247,9 @@ class ValueEndReader:
                 yield from self._cursor.take((marker,))
             if self._held_from is None:
                 self._value.add_unless_layout(marker)
+            else:
+                sink = drop  # `_finish` takes what belongs to the value from the cursor's recording
+        self._end_unbalanced()
 
     def _misspelt_closers(self) -> tuple[str, ...]:
         misspelt = self._state.misspellings((self._closer,), in_text=True)
@@ -244,19 +269,23 @@ class ValueEndReader:
     # The markers inside the value
 
     def _at_opener(self) -> Step[None]:
+        """Notes the opener of an argument, which comes next."""
         cursor = self._cursor
         position = cursor.position
         key = yield from self._keys.next_key()
         follows_head = self._head_end is not None and not cursor.text_since(self._head_end).strip()
         self._head_end = None
-        is_in_example = follows_head or self._follows_closer(position)
+        follows_closer = AnyValueCloser(self._tags).ends(self._text_before(position))
         if key and not self._has_markup:
             self._note_unclosed_before(key, position)
-        is_in_example = is_in_example and bool(key) and not (yield from self._state.sees(self._ends_quotation()))
-        opening = Opening(key, is_in_example, self._is_in_sentence(position))
+        is_in_example = False
+        if key and (follows_head or follows_closer):
+            is_quoted = yield from self._state.sees(self._ends_quotation())
+            is_in_example = not is_quoted
+        opening = _Opening(key, is_in_example, self._is_in_sentence(position))
         if self._tags.value_open:
             self._next_opening = opening
-        elif self._tags.close.replace(KEY, key).strip() == self._closer:
+        elif self._tags.closer(key) == self._closer:
             self._push(opening)
 
     def _ends_quotation(self) -> Step[bool]:
@@ -266,18 +295,15 @@ class ValueEndReader:
 
     def _is_in_sentence(self, position: int) -> bool:
         """Whether an opening at this position is a word among others, as no real one is."""
-        line = self._text_before(position).rpartition("\n")[2]
-        return bool(line.strip()) and line.endswith((" ", "`")) and not self._nearly_ends_in_closer(line)
+        _, _, line = self._text_before(position).rpartition("\n")
+        follows_word = bool(line.strip()) and line.endswith((" ", "`"))
+        return follows_word and not self._nearly_ends_in_closer(line)
 
     def _nearly_ends_in_closer(self, text: str) -> bool:
         return is_tag(self._closer) and nearly_starts_with(text.rstrip()[::-1], self._closer[::-1])
 
-    def _follows_closer(self, position: int) -> bool:
-        """Whether the closer of any value stands just before the position."""
-        closer = re.escape(self._tags.close.strip()).replace(re.escape(KEY), "[^<>]*")
-        return bool(re.search(rf"{closer}\s*\Z", self._text_before(position)))
-
     def _at_call_opener(self) -> Step[None]:
+        """Notes the head of an example call, if one comes next."""
         head_end = yield from self._state.look_ahead(self._end_of_head())
         if head_end:
             self._head_end = head_end
@@ -288,10 +314,11 @@ class ValueEndReader:
             raise Malformed
         return self._cursor.position
 
-    def _push(self, opening: Opening) -> None:
-        self._open.append(opening)
-        self._next_opening = Opening()
-        self._open_in_examples += opening.is_in_example
+    def _push(self, opening: _Opening) -> None:
+        self._open_tags.append(opening)
+        self._next_opening = _Opening()
+        if opening.is_in_example:
+            self._open_in_examples += 1
         self._has_markup = True
 
     def _at_closer(self, marker: str) -> Step[bool]:
@@ -299,11 +326,12 @@ class ValueEndReader:
         cursor = self._cursor
         text_end = cursor.position
         yield from cursor.take((marker,))
-        end = End(text_end, cursor.position)
-        if self._open:
+        end = _End(text_end, cursor.position)
+        if self._open_tags:
             yield from self._close_inner(end)
         elif (yield from self._is_balanced_end()):
-            is_second_end = self._mended is not None and self._mended.slip is None
+            # An earlier closer of the value's own, with a damaged tag after it, is as good an end as this one.
+            is_second_end = self._recovered_end is not None and self._recovered_end.slip is None
             if is_second_end or self._has_two_readings:
                 raise Malformed
             self._finish(end)
@@ -314,6 +342,7 @@ class ValueEndReader:
         return False
 
     def _is_balanced_end(self) -> Step[bool]:
+        """Whether the next tag follows this closer. A value that cannot be text needs less evidence of that."""
         state = self._state
         if (yield from state.sees(self._keys.is_at_tag(self._outer))):
             return True
@@ -323,27 +352,27 @@ class ValueEndReader:
             return (yield from state.sees(self._keys.new_argument()))
         return (yield from state.sees(self._keys.advances()))
 
-    def _close_inner(self, end: End) -> Step[None]:
+    def _close_inner(self, end: _End) -> Step[None]:
         """Notes a closer that a tag inside the value has opened. It is the value's own if that tag is a mention."""
-        opening = self._open.pop()
-        self._open_in_examples -= opening.is_in_example
+        opening = self._open_tags.pop()
         follower, key = yield from self._follower()
-        if self._mended and not self._has_left_call:
+        if self._recovered_end and not self._has_left_call:
             self._later_keys.add(key)
-            self._has_left_call = follower is Follower.CALL_CLOSER
-        fits_call = follower is Follower.CALL_CLOSER or self._keys.is_new(key)
+            self._has_left_call = follower is _Follower.CALL_CLOSER
+        fits_call = follower is _Follower.CALL_CLOSER or self._keys.is_new(key)
         if opening.is_in_example:
-            # This may be a later value, which mentions a closer.
-            self._has_two_readings |= self._literal is not None and follower is Follower.PROSE
-            self._keys.note_swallowed(opening.key, if_required=True)
-        elif fits_call and not (self._literal or self._open_in_examples):
-            self._literal = end
+            self._open_in_examples -= 1
+            if self._end_after_mention and follower is _Follower.PROSE:
+                self._has_two_readings = True  # this may be a later value, which mentions a closer
+            self._keys.note_inside_value(opening.key, if_required=True)
+        elif fits_call and not (self._end_after_mention or self._open_in_examples):
+            self._end_after_mention = end
             # It may be a real argument's opening, after a closer that is missing, damaged, or followed by junk.
             if self._has_stray_closer or not opening.is_in_sentence:
-                self._literal = End(end.text_end, end.resume_at, key=opening.key)
+                self._end_after_mention = _End(end.text_end, end.resume_at, key=opening.key)
             self._hold(end)
 
-    def _at_stray_closer(self, marker: str, end: End) -> Step[None]:
+    def _at_stray_closer(self, marker: str, end: _End) -> Step[None]:
         """Notes a closer that closes nothing, and that no tag follows. It is text, unless that tag is damaged."""
         state = self._state
         if self._keys.is_doubtful:
@@ -351,46 +380,54 @@ class ValueEndReader:
         self._has_stray_closer = True
         if (yield from state.sees(self._is_mention(marker, end))):
             return
-        if state.can_recover and not self._mended and (yield from state.sees(self._keys.advances())):
-            self._mended = end
+        may_end_here = state.can_recover and not self._recovered_end
+        if may_end_here and (yield from state.sees(self._keys.advances())):
+            self._recovered_end = end
             self._hold(end)
         elif (yield from state.sees(self._damaged_tag_follows())):
             raise Malformed
 
-    def _is_mention(self, marker: str, end: End) -> Step[bool]:
+    def _is_mention(self, marker: str, end: _End) -> Step[bool]:
         """Whether a closer stands in quotes, or ends a value in a way that a closer written twice would not."""
         cursor = self._cursor
         before = self._text_before(end.text_end)[-1:]
         if before in _QUOTATION_MARKS and (yield from cursor.peek((before,))):
             return True
         padding = self._tags.padding
-        if marker == self._closer and padding and (yield from cursor.peek((padding + self._closer,))):
+        lacks_padding = bool(padding) and marker == self._closer
+        if lacks_padding and (yield from cursor.peek((padding + self._closer,))):
             return True
-        return before == " " and bool((yield from cursor.peek((self._closer,))))
+        if before != " ":
+            return False
+        return bool((yield from cursor.peek((self._closer,))))
 
     def _damaged_tag_follows(self) -> Step[bool]:
+        """Whether a tag comes next that has one wrong character in it or before it."""
         cursor = self._cursor
-        tags = [tag for tag in (self._opener, *self._outer) if is_tag(tag)]
+        tags = tuple(filter(is_tag, (self._opener, *self._outer)))
+        longest = max(map(len, tags), default=0)
         space = yield from cursor.read_while(SPACE)
-        text = yield from cursor.characters(max(map(len, tags), default=0) + 2)
-        if not space and text[1:].lstrip().startswith(tuple(tags)):
+        text = yield from cursor.characters(longest + _ROOM_FOR_DAMAGE)
+        if not space and text[1:].lstrip().startswith(tags):
             return True
         return any(nearly_starts_with(text, tag) for tag in tags)
 
-    def _follower(self) -> Step[tuple[Follower, str]]:
+    def _follower(self) -> Step[tuple[_Follower, str]]:
         """What comes next, and its key if it is an argument. Nothing is consumed."""
         cursor = self._cursor
         position = cursor.position
         space = yield from cursor.read_while(SPACE)
         key = ""
         if (yield from cursor.peek(self._outer)):
-            follower = Follower.CALL_CLOSER
-        elif key := (yield from self._keys.next_key()):
-            follower = Follower.ARGUMENT
-        elif "\n" in space or (yield from cursor.peek(("<",))):
-            follower = Follower.MARKUP
+            follower = _Follower.CALL_CLOSER
         else:
-            follower = Follower.PROSE
+            key = yield from self._keys.next_key()
+            if key:
+                follower = _Follower.ARGUMENT
+            elif "\n" in space or (yield from cursor.peek(("<",))):
+                follower = _Follower.MARKUP
+            else:
+                follower = _Follower.PROSE
         cursor.back_to(position)
         return follower, key
 
@@ -403,12 +440,12 @@ class ValueEndReader:
         begins_line = bool(newline) and not line
         if not self._keys.is_new(key):
             if begins_line and self._tags.unclosed == "line":
-                self._note_mended(End(position, position, Slip.MISSING_CLOSER, is_certain=False))
+                self._note_recovered_end(_End(position, position, Slip.MISSING_CLOSER, is_certain=False))
             return
         has_damaged_closer = self._ends_in_damaged_closer()
         if has_damaged_closer or not self._is_in_sentence(position):
             is_certain = not (has_damaged_closer or line.isspace() or line.endswith(_QUOTATION_MARKS))
-            self._note_mended(End(position, position, Slip.MISSING_CLOSER, key, is_certain))
+            self._note_recovered_end(_End(position, position, Slip.MISSING_CLOSER, key, is_certain))
 
     def _note_lost_closer(self, marker: str) -> Step[None]:
         """Notes that the value may end at a misspelt closer, or at the call's closer."""
@@ -419,13 +456,13 @@ class ValueEndReader:
         if marker == self._outer[0]:
             if (yield from self._state.sees(self._call_ends())):
                 is_certain = not self._ends_in_damaged_closer()
-                self._note_mended(End(position, position, Slip.MISSING_CLOSER, is_certain=is_certain))
+                self._note_recovered_end(_End(position, position, Slip.MISSING_CLOSER, is_certain=is_certain))
             return
         yield from cursor.take((marker,))
         key = yield from self._keys.next_key()
         if self._keys.is_new(key) or (yield from self._state.sees(self._call_ends())):
             is_certain = not self._text_before(position).endswith(self._closer[0])  # that may belong to the closer
-            self._note_mended(End(position, cursor.position, Slip.MISSPELT_MARKER, key, is_certain))
+            self._note_recovered_end(_End(position, cursor.position, Slip.MISSPELT_MARKER, key, is_certain))
         cursor.back_to(position)
 
     def _call_ends(self) -> Step[bool]:
@@ -434,16 +471,16 @@ class ValueEndReader:
         return (yield from self._boundaries.no_text_follows())
 
     def _ends_in_damaged_closer(self) -> bool:
-        """Whether the text so far ends in what may have been meant as the closer: a near miss, or a foreign one."""
+        """Whether the text so far ends in a misspelt closer, or in the closer of a tag that it never opened."""
         text = self._cursor.text_since(self._start)
-        tail = text[-_CONTEXT:].rstrip()
-        foreign = _CLOSING_TAG.search(tail)
-        if foreign and f"<{foreign[1]}" not in text:
+        tail = text[-_LOOK_BEHIND:].rstrip()
+        closing_tag = _CLOSING_TAG.search(tail)
+        if closing_tag and "<" + closing_tag["name"] not in text:
             return True
         return self._nearly_ends_in_closer(tail)
 
-    def _note_mended(self, end: End) -> None:
-        self._mended = end
+    def _note_recovered_end(self, end: _End) -> None:
+        self._recovered_end = end
         self._has_markup = True
         self._hold(end)
 
@@ -453,39 +490,44 @@ class ValueEndReader:
         """Chooses among the other readings, now that the turn is over."""
         if self._cursor.truncated:
             raise Malformed
-        mended = self._mended
-        if mended and not (mended.key and mended.key in self._later_keys):
-            if not mended.is_certain:
+        recovered = self._recovered_end
+        if recovered and recovered.key and recovered.key in self._later_keys:
+            recovered = None  # the call gives that argument later, so this tag was a mention
+        if recovered:
+            if not recovered.is_certain:
                 raise Malformed
-            self._finish(mended)
-        elif self._literal:
-            self._keys.note_swallowed(self._literal.key)
-            self._finish(self._literal)
+            self._finish(recovered)
+        elif self._end_after_mention:
+            self._keys.note_inside_value(self._end_after_mention.key)
+            self._finish(self._end_after_mention)
         else:
             raise Malformed
         self._keys.is_doubtful = True
 
-    def _hold(self, end: End) -> None:
+    def _hold(self, end: _End) -> None:
+        """Stops the value from streaming past a place where it may end."""
         if self._cursor.has_reread_too_much:
             raise Malformed
         if self._held_from is None:
             self._held_from = end.text_end
 
-    def _finish(self, end: End) -> None:
+    def _finish(self, end: _End) -> None:
+        """Ends the value at this place, which the cursor may be far past."""
         cursor = self._cursor
         cursor.back_to(end.resume_at)
         cursor.hit_eof = False
         self._keys.last_value = range(self._start, end.text_end)
         if self._held_from is not None and end.text_end > self._held_from:
-            self._value.add_unless_layout(cursor.text_since(self._held_from)[: end.text_end - self._held_from])
+            held = cursor.text_since(self._held_from)
+            self._value.add_unless_layout(held[: end.text_end - self._held_from])
         if end.slip is Slip.MISSING_CLOSER:
             self._value.drop_layout()
         if end.slip is Slip.MISSING_CLOSER and self._tags.unclosed != "never":
-            self._state.tolerate(end.slip)
+            self._state.tolerate(end.slip)  # the format says that its models often do this
         elif end.slip:
             self._state.slip(end.slip)
 
     def _text_before(self, position: int) -> str:
         """The last of the value's text before a position that the cursor has reached."""
-        start = max(self._start, position - _CONTEXT)
+        start = max(self._start, position - _LOOK_BEHIND)
         return self._cursor.text_since(start)[: position - start]

@@ -1,22 +1,32 @@
-"""Reads key/value tags and writes them as JSON, as they arrive. The tool's schema gives each value its type."""
+"""Reads arguments that are written as a pair of tags each, and writes them as JSON as they arrive.
+
+    <parameter=city>Oslo</parameter><parameter=days>2</parameter>      gives      {"city": "Oslo", "days": 2}
+
+Tags do not show that 2 is a number, so the tool's schema gives each value its type, unless the format has type labels.
+This module puts the JSON together. tag_keys.py reads the markup between two values, and tag_values.py reads a value.
+"""
 
 from json.encoder import encode_basestring
 
 from .._events import Slip
-from .._format.description import KEY, Tags
+from .._format.description import Tags, stripped
 from .._format.json_schema import ValueSchema, meant_types
 from .boundaries import Boundaries
 from .cursor import Malformed, Sink, Step
 from .literals import MAX_DEPTH
-from .state import ReaderState, holds_damaged
+from .state import ReaderState, starts_with_damaged
 from .tag_keys import TagKey, TagKeyReader
 from .tag_values import STRING, TagValue, ValueEndReader
 
 _STARTS_OF_LISTS = ("[", "(", "null", "None")
+_CONTAINERS = frozenset({"array", "object"})
 
 
 class TagReader:
-    """The reader of one call's tagged arguments. It emits the same arguments as JSON."""
+    """The reader of one call's tagged arguments. `closers` are those of the call.
+
+    In the methods that read a value, `outer` are the closers of what holds that value: the call, or another value.
+    """
 
     def __init__(self, state: ReaderState, tags: Tags, boundaries: Boundaries, closers: tuple[str, ...]) -> None:
         self._state = state
@@ -26,8 +36,8 @@ class TagReader:
         self._opener = tags.open.strip()
         self._closers = closers
         self._boundaries = boundaries
-        self._shape = ValueSchema(state.tools.get(state.call_name))
-        self._keys = TagKeyReader(state, tags, boundaries, closers, self._shape)
+        self._parameters = ValueSchema(state.tools.get(state.call_name))
+        self._keys = TagKeyReader(state, tags, boundaries, closers, self._parameters)
 
     def can_begin(self) -> Step[bool]:
         """Whether arguments come next, or the end of a call that has none."""
@@ -39,40 +49,44 @@ class TagReader:
         comma = ""
         while (yield from self._keys.advance()):
             key = yield from self._keys.key()
-            self._keys.give(key.name)
+            self._keys.note_given(key.name)
             self._emit(f"{comma}{encode_basestring(key.name)}: ")
-            yield from self._member(key, self._shape.member(key.name), self._closers, 1)
+            yield from self._member(key, self._parameters.member(key.name), self._closers, depth=1)
             comma = ", "
         self._keys.check_complete()
 
-    def _member(self, key: TagKey, shape: ValueSchema, outer: tuple[str, ...], depth: int) -> Step[None]:
+    def _member(self, key: TagKey, schema: ValueSchema, outer: tuple[str, ...], depth: int) -> Step[None]:
         """Reads a member's value. That may be a list whose entries each have the member's tags, as in XML."""
-        is_list = "array" in shape.types and shape.types <= {"array", "null"}
-        if is_list and self._state.can_recover and not (yield from self._state.sees(self._whole_list_follows(key))):
-            yield from self._repeated_entries(key, shape.item(), outer, depth)
+        is_list = schema.types - {"null"} == {"array"}
+        may_be_repeated = is_list and self._state.can_recover
+        if may_be_repeated and not (yield from self._state.sees(self._whole_list_follows(key))):
+            yield from self._repeated_entries(key, schema.item(), outer, depth)
         else:
-            yield from self._value(key, shape, outer, depth)
+            yield from self._value(key, schema, outer, depth)
 
     def _whole_list_follows(self, key: TagKey) -> Step[bool]:
+        """Whether the value that comes next is written as a list, or as null, or is empty."""
         tags = self._tags
         yield from self._keys.label(key)
         yield from self._keys.value_opener()
         if tags.verbatim:
             yield from self._cursor.take(tags.verbatim.open)
-        starts: tuple[str, ...] = (*_STARTS_OF_LISTS, self._closer_of(key))
+        starts: tuple[str, ...] = _STARTS_OF_LISTS + stripped(tags.closer(key.name))
         if tags.item:
             starts += (self._opener + tags.item + tags.key_end,)
-        return bool((yield from self._cursor.peek_spaced(tuple(filter(None, starts)))))
+        return bool((yield from self._cursor.peek_spaced(starts)))
 
-    def _repeated_entries(self, key: TagKey, shape: ValueSchema, outer: tuple[str, ...], depth: int) -> Step[None]:
+    def _repeated_entries(self, key: TagKey, schema: ValueSchema, outer: tuple[str, ...], depth: int) -> Step[None]:
+        """Reads the values of neighbouring tags with one key. They are held, since only a second makes them a list."""
         emit = self._emit
         entries: list[str] = []
         while True:
             pieces: list[str] = []
             self._emit = pieces.append
-            yield from self._value(key, shape, outer, depth)
+            yield from self._value(key, schema, outer, depth)
             entries.append("".join(pieces))
-            if (yield from self._keys.next_key()) != key.name:
+            next_key = yield from self._keys.next_key()
+            if next_key != key.name:
                 break
             self._state.slip(Slip.REPEATED_KEY)
             yield from self._state.take_loosely((self._opener,))
@@ -85,34 +99,51 @@ class TagReader:
         else:
             emit(entries[0])
 
-    def _value(self, key: TagKey, shape: ValueSchema, outer: tuple[str, ...], depth: int) -> Step[None]:
-        """Reads one value, through its closer. `outer` are the closers of what holds it."""
-        state, cursor, tags = self._state, self._cursor, self._tags
-        closer, declared = self._closer_of(key), shape.types
-        types = meant_types(declared) if state.can_recover else declared
-        value = TagValue(types, self._emit)
-        if (is_text := (yield from self._keys.label(key))) is not None:
-            value = TagValue(STRING if is_text else frozenset(), self._emit, is_json=not is_text)
-        is_opened = not tags.value_open or (yield from self._keys.value_opener())
-        may_nest = is_opened and tags.item and closer and types != STRING
-        if may_nest and (yield from self._nested(shape, types, closer, depth)):
+    def _value(self, key: TagKey, schema: ValueSchema, outer: tuple[str, ...], depth: int) -> Step[None]:
+        """Reads one value, through its closer."""
+        state = self._state
+        tags = self._tags
+        closer = tags.closer(key.name)
+        declared = schema.types
+        types = declared
+        if state.can_recover:
+            types = meant_types(declared)
+
+        labelled_as_text = yield from self._keys.label(key)
+        if labelled_as_text is None:
+            value = TagValue(types, self._emit)
+        elif labelled_as_text:
+            value = TagValue(STRING, self._emit)
+        else:
+            value = TagValue(frozenset(), self._emit, is_json=True)
+        is_opened = True
+        if tags.value_open:
+            is_opened = yield from self._keys.value_opener()
+        may_nest = is_opened and bool(tags.item and closer) and types != STRING
+        if may_nest and (yield from self._nested(schema, types, closer, depth)):
             return
+
         if tags.padding:
-            yield from cursor.take((tags.padding,))
+            yield from self._cursor.take((tags.padding,))
         if not is_opened:
             yield from self._unopened_text(value, closer)
-        elif tags.verbatim and (yield from cursor.take(tags.verbatim.open)):
+        elif tags.verbatim and (yield from self._cursor.take(tags.verbatim.open)):
             yield from self._verbatim_text(value, tags.verbatim.close, closer)
         elif closer:
             yield from ValueEndReader(state, tags, self._boundaries, self._keys, value, closer, outer).read()
         else:
-            followers = (self._opener, *outer)
-            yield from cursor.stream_before((*followers, *(tags.close + marker for marker in followers)), value.add)
-        if not value.close() and is_text is None and types != declared:
+            yield from self._text_without_closer(value, outer)
+
+        is_string = value.close()
+        used_loose_type = labelled_as_text is None and types != declared
+        if used_loose_type and not is_string:
             state.slip(Slip.LOOSE_TYPE)
 
-    def _closer_of(self, key: TagKey) -> str:
-        return self._tags.close.replace(KEY, key.name).strip()
+    def _text_without_closer(self, value: TagValue, outer: tuple[str, ...]) -> Step[None]:
+        """Reads a value that runs to the next tag, in a format where at most whitespace closes one."""
+        followers = (self._opener, *outer)
+        spaced_followers = tuple(self._tags.close + marker for marker in followers)
+        yield from self._cursor.stream_before(followers + spaced_followers, value.add)
 
     def _verbatim_text(self, value: TagValue, ends: tuple[str, ...], closer: str) -> Step[None]:
         """Reads a value inside a wrapper such as CDATA, which cannot hold the wrapper's end."""
@@ -122,51 +153,77 @@ class TagReader:
 
     def _unopened_text(self, value: TagValue, closer: str) -> Step[None]:
         """Reads a value whose opener is missing. It must hold no markup, and have its closer."""
-        cursor, opener = self._cursor, self._tags.value_open.strip()
+        cursor = self._cursor
+        opener = self._tags.value_open.strip()
         self._state.slip(Slip.MISSING_OPENER)
-        if not closer or (yield from cursor.peek((opener[0], closer))) == opener[0]:
+        if not closer:
             raise Malformed
+        first = yield from cursor.peek((opener[0], closer))
+        if first == opener[0]:
+            raise Malformed  # it may be what is left of a damaged opener
         pieces: list[str] = []
         marker = yield from cursor.stream_before((closer, opener, self._opener, *self._closers), pieces.append)
         text = "".join(pieces)
-        if marker != closer or holds_damaged(text, opener):
+        if marker != closer or starts_with_damaged(text, opener):
             raise Malformed
         value.add(text)
         yield from cursor.take((closer,))
 
-    def _nested(self, shape: ValueSchema, types: frozenset[str], closer: str, depth: int) -> Step[bool]:
-        """Reads a value that is made of further tags, if this one is."""
-        cursor = self._cursor
-        marker = yield from cursor.peek((self._opener, closer))
-        if marker == closer and types & {"array", "object"} and "string" not in types:
-            yield from cursor.take((closer,))
-            self._emit("[]" if "array" in types else "{}")
+    # Values that are made of further tags
+
+    def _nested(self, schema: ValueSchema, types: frozenset[str], closer: str, depth: int) -> Step[bool]:
+        """Reads a value that is made of further tags, if this one is, and says whether it was."""
+        marker = yield from self._cursor.peek((self._opener, closer))
+        if marker == closer and types & _CONTAINERS and "string" not in types:
+            yield from self._cursor.take((closer,))
+            if "array" in types:
+                self._emit("[]")
+            else:
+                self._emit("{}")
             return True
         if marker != self._opener:
             return False
         if depth > MAX_DEPTH:
             raise Malformed
-        brackets = ""
-        given: set[str] = set()
-        while (marker := (yield from cursor.take_spaced((self._opener, closer)))) != closer:
-            if not marker:
-                raise Malformed
-            key = yield from self._keys.key()
-            if brackets:
-                self._emit(", ")
-            else:
-                is_list = key.name == self._tags.item and ("array" in types or "object" not in types)
-                brackets = "[]" if is_list else "{}"
-                self._emit(brackets[0])
-            if brackets == "[]":
-                if key.name != self._tags.item:
-                    raise Malformed
-                yield from self._value(key, shape.item(), (closer,), depth + 1)
-            elif key.name in given:
-                raise Malformed
-            else:
-                given.add(key.name)
-                self._emit(f"{encode_basestring(key.name)}: ")
-                yield from self._member(key, shape.member(key.name), (closer,), depth + 1)
-        self._emit(brackets[1])
+
+        first_key = yield from self._inner_key(closer)
+        may_be_list = "array" in types or "object" not in types
+        if first_key and first_key.name == self._tags.item and may_be_list:
+            yield from self._nested_list(first_key, schema.item(), closer, depth + 1)
+        else:
+            yield from self._nested_object(first_key, schema, closer, depth + 1)
         return True
+
+    def _nested_list(self, key: TagKey | None, item_schema: ValueSchema, closer: str, depth: int) -> Step[None]:
+        self._emit("[")
+        while key:
+            if key.name != self._tags.item:
+                raise Malformed
+            yield from self._value(key, item_schema, (closer,), depth)
+            key = yield from self._inner_key(closer)
+            if key:
+                self._emit(", ")
+        self._emit("]")
+
+    def _nested_object(self, key: TagKey | None, schema: ValueSchema, closer: str, depth: int) -> Step[None]:
+        given: set[str] = set()
+        self._emit("{")
+        while key:
+            if key.name in given:
+                raise Malformed  # a client would keep only one of the values
+            given.add(key.name)
+            self._emit(f"{encode_basestring(key.name)}: ")
+            yield from self._member(key, schema.member(key.name), (closer,), depth)
+            key = yield from self._inner_key(closer)
+            if key:
+                self._emit(", ")
+        self._emit("}")
+
+    def _inner_key(self, closer: str) -> Step[TagKey | None]:
+        """Reads the key of the next tag inside a value. At the value's closer, it reads that and gives None."""
+        marker = yield from self._cursor.take_spaced((self._opener, closer))
+        if marker == closer:
+            return None
+        if not marker:
+            raise Malformed
+        return (yield from self._keys.key())
