@@ -4,13 +4,12 @@ import asyncio
 import json
 import os
 import signal
-import sys
 
 import pytest
 
 from tests.support.client import ask
 from tests.support.samples import CHATML
-from tests.support.servers import call, eventually, program, root_of, sdk, serving
+from tests.support.servers import call, eventually, root_of, sdk, serving
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -30,27 +29,25 @@ async def test_a_reload_changes_models_and_keys_cuts_no_stream_and_survives_a_ba
         return {reply.status_code for reply in await asyncio.gather(*asking)} == {200}
 
     path.write_text(json.dumps({"models": {"m": model}, "api_keys": ["unused"]}))
-    with log.open("w") as stderr:
-        launch = program(sys.executable, "-m", "thinkgate")
-        async with serving("--config", path, "--workers", workers, launch=launch, stderr=stderr) as (server, old):
-            script = engine.writes(["tide "] * 10**3, gap=0.05)
-            streaming = asyncio.create_task(ask(old, "chat-stream"))
-            await script.started.wait()
-            (tmp_path / "broken.jinja").write_text("{% if %}")
-            await reload("modles: {}", "modles")
-            await reload(json.dumps({"models": {"m": model}, "no_auth": True}), "the last API key")
-            assert (await call(old, "GET", "/v1/models")).status_code == 401
-            broken = {"models": {"m": model | {"template": "broken.jinja"}}, "api_keys": ["unused"]}
-            await reload(json.dumps(broken), "broken.jinja")
-            assert (await ask(old, "chat")).content == "Hello."
-            await reload(json.dumps({"models": {"new": model}, "api_keys": ["rotated"], "heartbeat": 5}), "heartbeat")
-            await eventually(all_serve_the_new)
-            assert not streaming.done()
-            script.gap = 0
-            assert (await streaming).summary == ("", "tide " * 10**3, [], "stop")
-            async with sdk(root_of(old), "rotated") as new:
-                assert (await ask(new, "chat", model="new")).content == "Hello."
-            assert (await call(old, "GET", "/v1/models", headers={"authorization": "Bearer unused"})).status_code == 401
+    async with serving("--config", path, "--workers", workers, stderr=log) as (server, old):
+        script = engine.writes(["tide "] * 10**3, gap=0.05)
+        streaming = asyncio.create_task(ask(old, "chat-stream"))
+        await script.started.wait()
+        (tmp_path / "broken.jinja").write_text("{% if %}")
+        await reload("modles: {}", "modles")
+        await reload(json.dumps({"models": {"m": model}, "no_auth": True}), "the last API key")
+        assert (await call(old, "GET", "/v1/models")).status_code == 401
+        broken = {"models": {"m": model | {"template": "broken.jinja"}}, "api_keys": ["unused"]}
+        await reload(json.dumps(broken), "broken.jinja")
+        assert (await ask(old, "chat")).content == "Hello."
+        await reload(json.dumps({"models": {"new": model}, "api_keys": ["rotated"], "heartbeat": 5}), "heartbeat")
+        await eventually(all_serve_the_new)
+        assert not streaming.done()
+        script.gap = 0
+        assert (await streaming).summary == ("", "tide " * 10**3, [], "stop")
+        async with sdk(root_of(old), "rotated") as new:
+            assert (await ask(new, "chat", model="new")).content == "Hello."
+        assert (await call(old, "GET", "/v1/models", headers={"authorization": "Bearer unused"})).status_code == 401
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     assert [line["level"] for line in lines if "failed" in line.get("message", "")] == ["error"] * 3
     assert server.poll() == 0

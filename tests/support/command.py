@@ -5,7 +5,9 @@ import os
 import sys
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__, "thinkgate.cli.check", "thinkgate.cli.serve"])
+_FORKS.set_forkserver_preload(
+    [__name__, "thinkgate.cli.check", "thinkgate.cli.offline", "thinkgate.cli.serve", "thinkgate.store.redis"]
+)
 
 
 class ForkedCommand:
