@@ -7,7 +7,7 @@ import pytest
 from tests.support.client import ask
 from tests.support.prompts import template
 from tests.support.samples import CALLS, CHATML, HELLO, ROOT, WEATHER, hermes
-from tests.support.servers import eventually, free_port, run, serving
+from tests.support.servers import call, eventually, free_port, run, serving
 
 
 @pytest.fixture
@@ -17,6 +17,22 @@ def write(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.mark.parametrize(("finish", "remark"), [("length", "cut, and is dropped"), ("stop", "malformed, and stays")])
+async def test_a_case_replays_an_unfinished_call_as_it_ended(start, engine, tmp_path, finish, remark):
+    store = str(tmp_path / "store.db")
+    client = await start({"store": store, "traces": "failures"})
+    engine.writes(CALLS["hermes"][:-20], finish=finish)
+    reply = await ask(client, "chat", tools=[WEATHER], enable_thinking=False)
+    name = reply.events[0].id
+
+    async def is_traced():
+        return (await call(client, "GET", f"/traces/{name}")).is_success
+
+    await eventually(is_traced)
+    await run("trace", name, "--store", store, "--case", tmp_path / "case.json")
+    assert remark in (await run("parse", "--case", tmp_path / "case.json")).stderr
 
 
 async def test_check_describes_a_template():

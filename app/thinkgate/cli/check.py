@@ -191,6 +191,5 @@ async def _try_call(model: Model, config: Config, report: _CheckReport) -> None:
         report.line("live call", f"{calls[0].name} {calls[0].arguments}")
     else:
         raw = "".join(event.text for event in events if isinstance(event, Raw))
-        report.problem(
-            f"the model was asked for a tool call, and none was found in what it wrote: {raw[-_SHOWN_OF_REPLY:]!r}"
-        )
+        ending = raw[-_SHOWN_OF_REPLY:]
+        report.problem(f"the model was asked for a tool call, and none was found in what it wrote: {ending!r}")
