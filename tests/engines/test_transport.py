@@ -35,11 +35,15 @@ class ExactServer:
                         await asyncio.sleep(step)
         writer.close()
 
-    async def get(self, *answers, timeout=10):
+    async def send(self, method="GET", timeout=10):
+        request = httpx.Request(method, "http://engine/", extensions={"timeout": {"read": timeout}})
+        return await self.transport.handle_async_request(request)
+
+    async def get(self, *answers, **options):
         self.answers += answers
-        response = await self.transport.send((b"GET / HTTP/1.1\r\n\r\n",), timeout)
+        response = await self.send(**options)
         try:
-            return b"".join([data async for data in response])
+            return await response.aread()
         finally:
             await response.aclose()
 
@@ -119,7 +123,7 @@ async def test_silence_is_a_time_out_and_ends_the_connection(server, answer):
 async def test_what_nobody_reads_is_left_with_the_server(server):
     size = 8 * 2**20
     server.answers.append([b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % size, b"x" * size])
-    response = await server.transport.send((b"GET / HTTP/1.1\r\n\r\n",), 10)
+    response = await server.send()
     await asyncio.sleep(0.1)
-    sizes = [len(data) async for data in response]
+    sizes = [len(data) async for data in response.aiter_raw()]
     assert sum(sizes) == size and max(sizes) < 2**19

@@ -1,4 +1,23 @@
-"""What every engine is asked, and the conservative way to ask it. Each subclass states only how its engine differs."""
+"""What every engine is asked, and the conservative way to ask it.
+
+`Engine` is both the interface that the rest of the gateway uses and the `generic` kind, which sends only OpenAI's own
+fields to /v1/completions. Each subclass states only how its server differs.
+
+Theory of operation
+-------------------
+All text comes through `Engine.generate`:
+
+    EngineRequest -> stream_request or image_request -> StreamRequest -> open_stream -> deltas
+
+If the engine refuses, `attempts.py` chooses another form of the request. A request is never sent again once it has
+given a delta.
+
+Owners and the prefix cache
+---------------------------
+A shared prefix cache tells one owner how far a prompt agrees with another's, by `cached_tokens` and by its speed. An
+engine that takes a salt shares a prefix only among requests with the same salt, so each owner gets its own. For any
+other engine, the count is hidden.
+"""
 
 import hashlib
 import re
@@ -11,7 +30,7 @@ from typing import ClassVar
 import msgspec
 from msgspec import structs
 
-from ..core.completion import Delta, EngineRequest
+from ..core.completion import Delta, EngineRequest, SentRequest
 from ..core.context import cache_scope
 from ..core.errors import OVERFLOW, ApiError, PromptTooLong, unsupported
 from ..core.json import Json
@@ -19,46 +38,17 @@ from ..core.limits import offload
 from ..core.prompt import Prompt, Rendered, TemplateSource
 from ..core.request import Constraint, Grammar, Request, Sampling
 from .attempts import Attempts
-from .client import EngineClient, StreamRequest, recorded
+from .client import EngineClient, StreamRequest
 from .frames import CompletionsDecoder
 from .listing import ListedModel, list_models
 from .own_fields import OwnFields, for_phase, refuse_harmful
 
-# Keeps owners apart in an engine's prefix cache.
-#
-# A shared cache tells one owner how far a prompt agrees with another's, by `cached_tokens` and by its speed.
-# An engine that takes a salt shares a prefix only among requests with the same one. For any other, the count is hidden.
-
-
-def salt_fields(scope: str, given: Json, names: tuple[str, ...]) -> Json:
-    """The fields with these names, each salted for one owner. A salt in `given` divides that owner's share further."""
-    if not scope:
-        return {}
-    return {name: _salt(scope, given.get(name) or "") for name in names}
-
-
-def hide_cached_tokens(deltas: list[Delta]) -> None:
-    for delta in deltas:
-        if delta.counts:
-            delta.counts.cached = 0
-
-
-def _salt(scope: str, given: object) -> str | list[str]:
-    """It always has one length, so that no text which an engine joins to it can make it another owner's."""
-    if isinstance(given, list):  # SGLang takes one for each prompt of a batch
-        return [_digest(scope, each) for each in given]
-    return _digest(scope, given)
-
-
-def _digest(scope: str, given: object) -> str:
-    return hashlib.sha256(msgspec.json.encode([scope, given])).hexdigest()
-
-
 OPENAI_SAMPLING = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
 ALL_SAMPLING = (*OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
 KEEP_SPECIAL_TOKENS = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+DEFAULT_LIMIT = 4096  # tokens, for a request with no limit where the context's size is not known either
 
-_NEUTRAL = {
+_WITHOUT_EFFECT = {
     "top_k": (0, -1),
     "min_p": (0,),
     "repetition_penalty": (1,),
@@ -67,24 +57,34 @@ _NEUTRAL = {
 }
 _LEAST_TOP_P = 1e-6  # engines refuse 0, and this too leaves only the likeliest token
 _SIGNS_OF_A_RESTART = ("engine_error", "engine_refused", "engine_unavailable")
+_SIGNS_OF_NO_VISION = ("engine_refused", "engine_error", "unsupported_parameter")
+_STATED_CONTEXT_SIZE = re.compile(r"context length is (\d+)")
+_PROMPT_FIELDS = ("prompt", "text", "messages", "chat_template", "chat_template_kwargs", "image_data", "input_ids")
 
 
 @dataclass(frozen=True, slots=True)
 class EngineCapabilities:
     """What a kind of engine can do. The defaults are what any OpenAI-compatible server can."""
 
+    # Fields of a request
     sampling: tuple[str, ...] = OPENAI_SAMPLING  # the settings that it honours
     renamed: Mapping[str, str] = field(default_factory=dict)  # its own names for some of them
     own_fields: OwnFields = field(default_factory=OwnFields)
-    top_k_off: int = 0
+    top_k_off: int = 0  # the value that turns top_k off
     constraints: tuple[type[Constraint], ...] = ()
     merges_all_of: bool = False  # its grammar takes a schema's allOf with several branches
     logprobs: bool = False
-    reduces_limit: bool = False  # it lowers a token limit that does not fit, in every release
+
+    # Token limits
+    reduces_limit: bool = False  # in every release, it lowers a token limit that does not fit
     hidden_reserve: int = 0  # how many tokens of the context it may keep for itself without saying
-    max_breaks: int = 0  # how many breaks it is given, if it names the one that matched and they spare it a close
+
+    # Continuations and the prefix cache
+    max_breaks: int = 0  # how many breaks it may be given as stop strings; it must say which one matched
     awaits_close: bool = False  # a continuation misses its cache unless it has first seen the last stream close
     cache_salts: tuple[str, ...] = ()  # the fields that divide its prefix cache; /v1/completions needs only the first
+
+    # Special tokens and images
     shows_special_tokens: bool = True
     wraps_images: bool = False  # it writes the tokens around an image itself, so the prompt has only IMAGE_MARK
     image_placeholders: Mapping[str, str] = field(default_factory=dict)  # a template's, and what it needs instead
@@ -96,26 +96,34 @@ class Engine:
 
     kind: ClassVar[str] = "generic"
     capabilities = EngineCapabilities()
-    template_advice: ClassVar[str] = ""  # how to make it hand out its chat template, if it can
+
+    # Sentences for error messages, which tell the operator how to start the server.
+    template_advice: ClassVar[str] = ""  # so that it hands out its chat template, if it can
     tokenizer_advice: ClassVar[str] = "Start it with the model's Hugging Face tokenizer"
-    image_advice: ClassVar[str] = ""  # how to make it take images
+    image_advice: ClassVar[str] = ""  # so that it takes images
 
     def __init__(self, client: EngineClient, listed: ListedModel) -> None:
-        self.client, self.listed = client, listed
+        self.client = client
+        self.listed = listed
         self.model = listed.id  # as a request's `model` has to spell it
         self.context_size = listed.context_size
-        self.model_path = listed.root or listed.id  # where its template may be found
-        self.source: TemplateSource | None = None  # its template, where it hands that out
-        self.tokenizer_config: Json = {}  # the same, where it hands out the whole file
-        self.template_setting = ""  # its operator's template, where it gives only the name or the path of that
-        self.template_kwargs: Json = {}  # its operator's
-        self.extra_body: Json = {}  # the operator's fields, under all others
+        self.extra_body: Json = {}  # the operator's fields, which any others override
         self.divides_cache = bool(self.capabilities.cache_salts)  # the salts have an effect
         self.is_suspect = False  # it has failed since it was discovered; behind a proxy, a restart looks like that
-        self._adds_bos: bool | None = None
+        self._adds_bos: bool | None = None  # not known until a prompt begins with one
+
+        # What it says about its chat template. Each kind says at most a part of this.
+        self.model_path = listed.root or listed.id  # where the model's own files may be found
+        self.source: TemplateSource | None = None  # the template itself
+        self.tokenizer_config: Json = {}  # the whole file that holds the template
+        self.template_setting = ""  # only the name or the path of its operator's template
+        self.template_kwargs: Json = {}  # its operator's defaults
+
+    # Finding out what the server is
 
     @classmethod
     def recognises(cls, listed: ListedModel) -> bool:
+        """Whether an entry of /v1/models comes from this kind of server."""
         return listed.owner == cls.kind
 
     async def discover(self) -> None:
@@ -138,17 +146,33 @@ class Engine:
         """The prompt that its own chat route would render, if it will say and might have a template of its own."""
         return ""
 
-    def refused_settings(self, sampling: Sampling) -> list[str]:
-        """The settings that would have an effect, and that this engine would ignore."""
-        unknown = {name: value for name, value in sampling.given().items() if name not in self.capabilities.sampling}
-        return [name for name, value in unknown.items() if value not in _NEUTRAL.get(name, ())]
+    async def image_fault(self, sample: Prompt) -> str:
+        """Why the model cannot be shown images here, or "" if it can. By default it tries a prompt that has one."""
+        try:
+            await self.count(sample)
+        except ApiError as error:
+            if error.code not in _SIGNS_OF_NO_VISION:
+                raise
+            sentences = [error.message.rstrip("."), self.image_advice]
+            return ". ".join(filter(None, sentences))
+        return ""
+
+    @property
+    def shares_cache(self) -> bool:
+        """Whether the running request shares the prefix cache with other owners, and so must not learn what it hit."""
+        return not self.divides_cache and bool(cache_scope())
+
+    # Refusing what it cannot honour
 
     def check(self, request: Request) -> None:
         """Refuses what a client asks for and this engine cannot honour."""
-        can, refused = self.capabilities, self.refused_settings(request.sampling)
-        refused += ["logprobs"] if request.logprobs is not None and not can.logprobs else []
-        if wanted := request.answer_grammar:
-            refused += [] if isinstance(wanted.constraint, can.constraints) else [wanted.param]
+        refused = self.refused_settings(request.sampling)
+        if request.logprobs is not None and not self.capabilities.logprobs:
+            refused.append("logprobs")
+        wanted = request.answer_grammar
+        if wanted:
+            if not isinstance(wanted.constraint, self.capabilities.constraints):
+                refused.append(wanted.param)
             if isinstance(wanted.constraint, Grammar):
                 self.check_grammar(wanted.constraint.gbnf, wanted.param)
         if refused:
@@ -157,40 +181,56 @@ class Engine:
     def check_relayed(self, fields: Json) -> None:
         """Refuses what no client may send to any route: fields and grammars that do harm."""
         refuse_harmful(fields, self.capabilities.own_fields)
-        if isinstance(grammar := fields.get("grammar"), str):
+        grammar = fields.get("grammar")
+        if isinstance(grammar, str):
             self.check_grammar(grammar, "grammar")
-
-    @property
-    def shares_cache(self) -> bool:
-        """Whether the running request shares the prefix cache with other owners, and so must not learn what it hit."""
-        return not self.divides_cache and bool(cache_scope())
 
     def check_grammar(self, text: str, param: str) -> None:
         """Refuses a client's grammar that is known to take the engine down."""
 
+    def refused_settings(self, sampling: Sampling) -> list[str]:
+        """The settings that would have an effect, and that this engine would ignore."""
+        refused = []
+        for name, value in sampling.given().items():
+            if name not in self.capabilities.sampling and value not in _WITHOUT_EFFECT.get(name, ()):
+                refused.append(name)
+        return refused
+
+    # Generating
+
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas of each read. It ends normally only after a finish reason."""
-        first_attempt = partial(Attempts, request, merges_all_of=self.capabilities.merges_all_of)
-        attempts, has_begun = await offload(0, first_attempt) if request.constraint else first_attempt(), False
+        plan_attempts = partial(Attempts, request, merges_all_of=self.capabilities.merges_all_of)
+        if request.constraint:
+            attempts = await offload(0, plan_attempts)  # a client's schema may take long to loosen
+        else:
+            attempts = plan_attempts()
         shares_cache = self.shares_cache
+        has_begun = False
         while True:
-            asked = await self._request_for(attempts.request)
-            sent = structs.replace(asked, body=self.extra_body | asked.body) if self.extra_body else asked
+            prepared = await self._request_for(attempts.request)
+            sent = prepared
+            if self.extra_body:
+                sent = structs.replace(prepared, body=self.extra_body | prepared.body)
             stream = self.open_stream(sent)
+            if request.sent is not None:
+                stream = _recorded(stream, request, prepared)  # the operator's fields stay out of a trace
             try:
-                async with aclosing(stream if request.sent is None else recorded(stream, request, asked)) as stream:
+                async with aclosing(stream):
                     async for deltas in stream:
                         if not has_begun and attempts.lowered_limit:
                             self.note_lowered_limit()
                         has_begun = True
                         if shares_cache:
-                            hide_cached_tokens(deltas)
+                            _hide_cached_tokens(deltas)
                         yield deltas
                 return
             except ApiError as error:
-                if has_begun or not await self._prepare_retry(attempts, sent, error):
-                    self.is_suspect |= error.code in _SIGNS_OF_A_RESTART
-                    raise
+                if not has_begun and await self._prepare_retry(attempts, sent, error):
+                    continue
+                if error.code in _SIGNS_OF_A_RESTART:
+                    self.is_suspect = True
+                raise
 
     def open_stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
         """Sends a request for a reply's text."""
@@ -199,62 +239,83 @@ class Engine:
     def note_lowered_limit(self) -> None:
         """Is told that a refused request went through with a lower limit, so that later ones can start with one."""
 
-    async def count(self, prompt: Prompt) -> int | None:
-        """The prompt's length in tokens, or None if the engine will not say."""
-        if not prompt.images and (length := await self.tokenized_length(prompt)):
-            return length
-        return await self._counted_by(await self._request_for(EngineRequest(prompt, max_tokens=1)))
+    async def _prepare_retry(self, attempts: Attempts, sent: StreamRequest, error: ApiError) -> bool:
+        """Moves to another form of a request that has given no text, and says whether there is one."""
+        if error.code not in (OVERFLOW, "engine_refused"):
+            return False
+        limit = None  # unless the limit may be the cause
+        if not self.capabilities.reduces_limit:
+            limit = sent.body.get("max_tokens")
+        room = None
+        if limit is not None or error.code != OVERFLOW:
+            room = await self._room_after(attempts.request.prompt, error)
+        return attempts.advance(error, limit, room, self.capabilities.hidden_reserve)
 
-    async def tokenized_length(self, prompt: Prompt) -> int | None:
-        """The length of a prompt's text, if the engine can tell that without generating a token."""
+    async def _room_after(self, prompt: Prompt, refusal: ApiError) -> int | None:
+        """How many tokens the context has beyond the prompt. Some servers state their size only in a refusal."""
+        sizes = [self.context_size]
+        stated = _STATED_CONTEXT_SIZE.search(refusal.message)
+        if stated:
+            sizes.append(int(stated[1]))
+        size = min(filter(None, sizes), default=None)
+        if not size:
+            return None
+        with suppress(ApiError):
+            length = await self.count(prompt)
+            if length:
+                return size - length
         return None
 
-    async def with_token_counts(self, overflow: ApiError, prompt: Prompt) -> ApiError:
-        """The overflow with the lengths of the prompt and the context, if those are its cause and can be had."""
-        with suppress(ApiError):
-            if self.context_size and (tokens := await self.tokenized_length(prompt) or 0) > self.context_size:
-                return PromptTooLong(overflow, tokens, self.context_size)
-        return overflow
+    # Putting a request in the engine's own words
 
-    async def image_fault(self, sample: Prompt) -> str:
-        """Why the model cannot be shown images here, or nothing. This way tries a prompt that has one."""
-        try:
-            await self.count(sample)
-        except ApiError as error:
-            if error.code not in ("engine_refused", "engine_error", "unsupported_parameter"):
-                raise
-            return ". ".join(filter(None, (error.message.rstrip("."), self.image_advice)))
-        return ""
+    async def _request_for(self, request: EngineRequest) -> StreamRequest:
+        if request.prompt.images:
+            return await self.image_request(request)
+        return await self.stream_request(request)
+
+    async def stream_request(self, request: EngineRequest) -> StreamRequest:
+        """The route, the body and the frame decoder for a request."""
+        body = await self.body(request)
+        breaks: tuple[str, ...] = ()
+        if 0 < len(request.breaks) <= self.capabilities.max_breaks:
+            breaks = request.breaks
+            body["stop"] = breaks
+        decoder = CompletionsDecoder(logprobs=request.logprobs is not None, breaks=breaks)
+        awaits_close = self.capabilities.awaits_close and request.may_continue
+        return StreamRequest("/v1/completions", body, decoder.decode, awaits_close)
 
     async def image_request(self, request: EngineRequest) -> StreamRequest:
         """As `stream_request`, for a prompt with images. No /v1/completions takes those."""
         raise unsupported("image", f"the gateway knows no route for one on this kind of engine ({self.kind})")
 
-    async def stream_request(self, request: EngineRequest) -> StreamRequest:
-        """The route, the body and the frame decoder for a request."""
-        body, can = await self.body(request), self.capabilities
-        breaks = request.breaks if 0 < len(request.breaks) <= can.max_breaks else ()
-        decoder = CompletionsDecoder(logprobs=request.logprobs is not None, breaks=breaks)
-        body |= {"stop": breaks} if breaks else {}
-        return StreamRequest("/v1/completions", body, decoder.decode, can.awaits_close and request.may_continue)
-
     async def body(self, request: EngineRequest) -> Json:
-        """The request in this engine's own words."""
+        """The body for /v1/completions."""
         # An unknown server may have OpenAI's default of 16 tokens, and may refuse a limit beyond its context.
-        room = self.context_size // 2 if self.context_size else 4096
-        prompt = await self.with_one_bos(request.prompt)
-        return self.common_fields(request) | {"prompt": prompt, "max_tokens": request.max_tokens or room}
+        default_limit = DEFAULT_LIMIT
+        if self.context_size:
+            default_limit = self.context_size // 2
+        body = self.common_fields(request)
+        body["prompt"] = await self.with_one_bos(request.prompt)
+        body["max_tokens"] = request.max_tokens or default_limit
+        return body
 
     def common_fields(self, request: EngineRequest) -> Json:
-        can = self.capabilities
-        body: Json = {"model": self.model, "prompt": request.prompt.text, "stream": True}
-        body["stream_options"] = {"include_usage": True}
-        sampling = {name: value for name, value in request.sampling.given().items() if name in can.sampling}
-        if sampling.get("top_k", 1) <= 0:
-            sampling["top_k"] = can.top_k_off
-        if sampling.get("top_p") == 0:
-            sampling["top_p"] = _LEAST_TOP_P
-        body |= {can.renamed.get(name, name): value for name, value in sampling.items()}
+        """The part of a body that is alike on every engine, as a new dict."""
+        capabilities = self.capabilities
+        body: Json = {
+            "model": self.model,
+            "prompt": request.prompt.text,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        for name, value in request.sampling.given().items():
+            if name not in capabilities.sampling:
+                continue
+            if name == "top_k" and value <= 0:
+                value = capabilities.top_k_off
+            if name == "top_p" and value == 0:
+                value = _LEAST_TOP_P
+            body[capabilities.renamed.get(name, name)] = value
         if request.max_tokens:
             body["max_tokens"] = request.max_tokens
         if request.logprobs is not None:
@@ -263,47 +324,106 @@ class Engine:
             body |= for_phase(request)
         scope = cache_scope()
         if scope:
-            body |= salt_fields(scope, self.extra_body | body, can.cache_salts[:1])
+            body |= salt_fields(scope, self.extra_body | body, capabilities.cache_salts[:1])
         return body
 
     async def with_one_bos(self, prompt: Prompt) -> str:
         """The prompt's text for an engine that cannot be told to leave its own BOS out."""
         text = prompt.text
-        if not (prompt.bos and text.startswith(prompt.bos)):
+        if not prompt.bos or not text.startswith(prompt.bos):
             return text
         if self._adds_bos is None:
             self._adds_bos = await self.adds_bos(prompt.bos)
-        return text.removeprefix(prompt.bos) if self._adds_bos else text
+        if self._adds_bos:
+            return text.removeprefix(prompt.bos)
+        return text
 
     async def adds_bos(self, bos: str) -> bool:
         """Whether the engine puts a BOS before every prompt. If it will not say, two are safer than none."""
-        return (await self.count(Prompt((Rendered(bos),))) or 1) > 1
+        length = await self.count(Prompt((Rendered(bos),)))
+        return length is not None and length > 1
 
-    async def _request_for(self, request: EngineRequest) -> StreamRequest:
-        return await (self.image_request(request) if request.prompt.images else self.stream_request(request))
+    # Counting tokens
 
-    async def _counted_by(self, request: StreamRequest) -> int | None:
-        counts = [
-            delta.counts.prompt async for deltas in self.client.stream(request) for delta in deltas if delta.counts
-        ]
-        return next(filter(None, counts), None)
+    async def count(self, prompt: Prompt) -> int | None:
+        """The prompt's length in tokens, or None if the engine will not say."""
+        if not prompt.images:
+            length = await self.tokenized_length(prompt)
+            if length:
+                return length
+        request = await self._request_for(EngineRequest(prompt, max_tokens=1))
+        return await self._count_by_generating(request)
 
-    async def _prepare_retry(self, attempts: Attempts, sent: StreamRequest, error: ApiError) -> bool:
-        """Says whether a request that has given no text should be sent again in another form."""
-        if error.code not in (OVERFLOW, "engine_refused"):
-            return False
-        limit = None if self.capabilities.reduces_limit else sent.body.get("max_tokens")
-        room = None if limit is None and error.code == OVERFLOW else await self._room(attempts.request.prompt, error)
-        return attempts.advance(error, limit, room, self.capabilities.hidden_reserve)
-
-    async def _room(self, prompt: Prompt, refusal: ApiError) -> int | None:
-        """How many tokens the context has beyond the prompt. Some servers state their size only in a refusal."""
-        stated = re.search(r"context length is (\d+)", refusal.message)
-        with suppress(ApiError):
-            if (self.context_size or stated) and (count := await self.count(prompt)):
-                return min(filter(None, (self.context_size, stated and int(stated[1])))) - count
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        """The length of a prompt's text, if the engine can tell that without generating a token."""
         return None
+
+    async def with_token_counts(self, overflow: ApiError, prompt: Prompt) -> ApiError:
+        """The overflow with the lengths of the prompt and the context, if those are its cause and can be had."""
+        if not self.context_size:
+            return overflow
+        with suppress(ApiError):
+            length = await self.tokenized_length(prompt)
+            if length and length > self.context_size:
+                return PromptTooLong(overflow, length, self.context_size)
+        return overflow
+
+    async def _count_by_generating(self, request: StreamRequest) -> int | None:
+        """The first length that the stream states for its prompt. It is read to its end, to keep the connection."""
+        length = None
+        async for deltas in self.client.stream(request):
+            for delta in deltas:
+                if length is None and delta.counts and delta.counts.prompt:
+                    length = delta.counts.prompt
+        return length
 
 
 def running_usage(request: EngineRequest) -> Json:
+    """The field that asks vLLM, SGLang or TRT-LLM for counts in every frame, if the request needs them."""
     return {"stream_options": {"include_usage": True, "continuous_usage_stats": request.running_counts}}
+
+
+def salt_fields(scope: str, given: Json, names: tuple[str, ...]) -> Json:
+    """The fields with these names, each salted for one owner. A salt in `given` divides that owner's share further."""
+    salts: Json = {}
+    if not scope:
+        return salts
+    for name in names:
+        clients_salt = given.get(name) or ""
+        if isinstance(clients_salt, list):  # SGLang takes one for each prompt of a batch
+            salts[name] = [_salt(scope, each) for each in clients_salt]
+        else:
+            salts[name] = _salt(scope, clients_salt)
+    return salts
+
+
+def _salt(scope: str, clients_salt: object) -> str:
+    """A salt always has one length, so that no text which an engine joins to it can make it another owner's."""
+    return hashlib.sha256(msgspec.json.encode([scope, clients_salt])).hexdigest()
+
+
+def _hide_cached_tokens(deltas: list[Delta]) -> None:
+    for delta in deltas:
+        if delta.counts:
+            delta.counts.cached = 0
+
+
+async def _recorded(
+    stream: AsyncGenerator[list[Delta], None], request: EngineRequest, prepared: StreamRequest
+) -> AsyncGenerator[list[Delta], None]:
+    """The same stream. What the engine was sent, and what it answers, is noted in `request.sent` for a trace."""
+    assert request.sent is not None
+    fields = {name: value for name, value in prepared.body.items() if name not in _PROMPT_FIELDS}
+    record = SentRequest(prepared.path, fields, request.prompt.reply)
+    request.sent.append(record)
+    try:
+        async with aclosing(stream):
+            async for deltas in stream:
+                for delta in deltas:
+                    record.texts.append(delta.text or "")
+                    if delta.finish:
+                        record.finish = delta.finish
+                yield deltas
+    except ApiError as error:
+        record.error = error.message
+        raise

@@ -1,7 +1,10 @@
 """An engine's own chat route, used as a raw one, and its frames as deltas.
 
 On vLLM, TRT-LLM and `transformers serve`, only the chat route takes images. It is given two messages, the whole prompt
-and then the images, with a template that prints the first and nothing else.
+and then the images, with a template that prints the first and nothing else. So the model still reads exactly the
+gateway's prompt.
+
+The reply has to be raw too. If the engine has taken reasoning or calls out of its text, that is an error.
 """
 
 from contextlib import suppress
@@ -27,26 +30,39 @@ _SOME_TEXT = "The tide comes in, and the tide goes out."
 class ImagesThroughChat(Engine):
     """An engine that is sent images through its chat route."""
 
-    template_fields: Json = {"chat_template": PRINT_FIRST_MESSAGE}
+    template_fields: Json = {"chat_template": PRINT_FIRST_MESSAGE}  # how a request gives it a template
 
     async def image_request(self, request: EngineRequest) -> StreamRequest:
         body = await self.body(request) | self.template_fields
+        prompt = body.pop("prompt")
         images = [{"type": "image_url", "image_url": {"url": image.url}} for image in request.prompt.images]
-        body["messages"] = [{"role": "user", "content": content} for content in (body.pop("prompt"), images) if content]
-        if request.logprobs is not None:
-            body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
-        return StreamRequest(CHAT, body, ChatDecoder(logprobs=request.logprobs is not None).decode)
+        body["messages"] = [{"role": "user", "content": content} for content in (prompt, images) if content]
+        wants_logprobs = request.logprobs is not None
+        if wants_logprobs:
+            body["top_logprobs"] = body["logprobs"]
+            body["logprobs"] = True
+        return StreamRequest(CHAT, body, ChatDecoder(logprobs=wants_logprobs).decode)
 
     async def image_fault(self, sample: Prompt) -> str:
-        """It also checks that the template is used. For some models, vLLM renders in Python whatever it is given."""
-        if fault := await super().image_fault(sample):
+        fault = await super().image_fault(sample)
+        if fault:
             return fault
-        text = Prompt((Rendered(sample.bos + _SOME_TEXT),), sample.bos, sample.lacks_bos)
         with suppress(ApiError):
-            through_chat = await self._counted_by(await self.image_request(EngineRequest(text, max_tokens=1)))
-            if through_chat and (raw := await self.count(text)) and through_chat > raw + 1:
+            if await self._ignores_given_template(sample):
                 return f"the engine ({self.kind}) puts its own template around the prompt on its route for images"
         return ""
+
+    async def _ignores_given_template(self, sample: Prompt) -> bool:
+        """For some models, vLLM renders in Python whatever template it is given. Then a text grows on this route."""
+        text = Prompt((Rendered(sample.bos + _SOME_TEXT),), sample.bos, sample.lacks_bos)
+        request = await self.image_request(EngineRequest(text, max_tokens=1))
+        chat_length = await self._count_by_generating(request)
+        if not chat_length:
+            return False
+        raw_length = await self.count(text)
+        if not raw_length:
+            return False
+        return chat_length > raw_length + 1  # the routes may differ by a BOS
 
 
 class _ChatDelta(Struct, gc=False):
@@ -80,41 +96,51 @@ _decode = msgspec.json.Decoder(_ChatFrame).decode
 
 
 class ChatDecoder:
-    """The decoder of one stream's frames. Where they have token ids and no usage, it counts those.
+    """The decoder of one stream from a chat route. Where frames have token ids and no usage, it counts the ids.
 
-    With `only_ids`, it gives the ids and ignores the text, since the engine's parsers have been at that.
+    With `only_ids`, it gives the ids and ignores the text, which the engine's parsers may have changed.
     """
 
     def __init__(self, *, logprobs: bool = False, prompt_tokens: int = 0, only_ids: bool = False) -> None:
         self._only_ids = only_ids
-        self._logprobs = LogprobReader() if logprobs else None
-        self._prompt_tokens, self._generated = prompt_tokens, 0
+        self._prompt_tokens = prompt_tokens
+        self._generated = 0
+        self._logprobs: LogprobReader | None = None
+        if logprobs:
+            self._logprobs = LogprobReader()
 
     def decode(self, data: bytes) -> Delta:
         frame = _decode(data)
         if frame.error:
             raise failures.from_reply(200, data)
-        counts = frame.usage.counts() if frame.usage else None
+        delta = Delta()
+        if frame.usage:
+            delta.counts = frame.usage.counts()
         if not frame.choices:
-            return Delta(counts=counts)
+            return delta
+
         choice = frame.choices[0]
+        reason = choice.finish_reason
+        text = ""
         if self._only_ids:
-            return self._ids_of(choice, counts)
-        if choice.delta.reasoning_content or choice.delta.reasoning or choice.delta.tool_calls:
+            delta.ids = choice.token_ids or []
+        elif choice.delta.reasoning_content or choice.delta.reasoning or choice.delta.tool_calls:
             raise failures.broken("it parsed the reply itself; start it with no reasoning parser and no tool parser")
+        else:
+            text = choice.delta.content or ""
+        if self._logprobs:
+            delta.logprobs = self._logprobs.read(choice.logprobs, text, final=bool(reason))
+        if reason:
+            delta.finish = finish_of(reason)
+        if self._only_ids:
+            return delta
+
         if choice.output_ids:
             self._generated += len(choice.output_ids)
-        if self._generated and not counts:
-            counts = TokenCounts(self._prompt_tokens, 0, self._generated)
-        text, reason = choice.delta.content, choice.finish_reason
-        logprobs = self._logprobs.read(choice.logprobs, text or "", final=bool(reason)) if self._logprobs else None
-        is_token = text or (not reason and (choice.output_ids or logprobs))  # the first frame has only the role
-        return Delta(text or "" if is_token else None, finish_of(reason) if reason else None, counts, logprobs)
-
-    def _ids_of(self, choice: _ChatChoice, counts: TokenCounts | None) -> Delta:
-        delta = Delta(counts=counts, ids=choice.token_ids or [])
-        if choice.finish_reason:
-            delta.finish = finish_of(choice.finish_reason)
-        if self._logprobs:
-            delta.logprobs = self._logprobs.read(choice.logprobs, "", final=bool(choice.finish_reason))
+        if self._generated and not delta.counts:
+            delta.counts = TokenCounts(self._prompt_tokens, 0, self._generated)
+        # A token may have no text yet. The first frame has none either, but it holds only the role.
+        is_token_without_text = not reason and (choice.output_ids or delta.logprobs)
+        if text or is_token_without_text:
+            delta.text = text
         return delta

@@ -1,10 +1,17 @@
-"""HTTP to one engine. Of a client's headers, only the two in core/context.py ever reach it."""
+"""HTTP to one engine: streams of deltas, small JSON calls and relayed requests.
+
+All three are an `httpx.Request` that `EngineClient._send` gives to the transport. There is no `httpx.AsyncClient` in
+between, since its cookies, redirects and authentication are not wanted, and they cost CPU on every request.
+
+Whatever goes wrong leaves this module as an `ApiError`. Of a client's headers, an engine gets only those that
+`engine_headers` gives, and a relayed body's content type.
+"""
 
 import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
-from functools import lru_cache, partial
+from contextlib import asynccontextmanager
+from functools import lru_cache
 from typing import Any
 
 import httpx
@@ -12,31 +19,223 @@ import msgspec
 from msgspec import Struct
 
 from ..config.schema import ModelConfig
-from ..core.completion import Delta, EngineRequest, SentRequest
+from ..core.completion import Delta
 from ..core.context import engine_headers
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from . import failures
-from .transport import ResponseBody, Transport, header_lines, request_line
+from .transport import ResponseBody, Transport
 
-# Reads an engine's server-sent events. Lines are split as bytes, since text splitters also break at U+2028.
+# Seconds
+_USAGE_WAIT = 5.0  # for a finished stream to add its usage and end
+_CLOSE_WAIT = 2.0  # for an engine to let go of a stream that was closed early
+_SMALL_CALL_WAIT = 60.0  # for the answer of a route that generates little or nothing
+
+_JSON = b"application/json"
+_METHODS_WITH_BODY = ("POST", "PUT", "PATCH")
+_NO_SUCH_ROUTE = (404, 405, 501)
+_KEY_REFUSED = (401, 403)
+
+_DATA = b"data:"
+_DATA_LENGTH = len(_DATA)
+_IGNORED_LINES = (b":", b"event:", b"id:", b"retry:")
 
 # Turns one frame's JSON into a delta. It raises ApiError for an error frame, and ValueError for anything unreadable.
 FrameDecoder = Callable[[bytes], Delta]
 
+# An engine has only a few routes, and parsing a URL costs more than all else in making a request.
+_parsed_url = lru_cache(maxsize=1024)(httpx.URL)
+
+
+class StreamRequest(Struct, frozen=True):
+    """A request for an event stream, and how to read that stream."""
+
+    path: str
+    body: Json
+    decode: FrameDecoder
+    awaits_close: bool = False  # if it is closed early, wait until the engine has let go of it too
+    gives_ids: bool = False  # its deltas have token ids, and no text
+
+
+class WholeResponse(Struct, frozen=True):
+    """A response that has been read to its end."""
+
+    status: int
+    headers: httpx.Headers
+    data: bytes
+
+
+class EngineClient:
+    """The connections to one engine, with its key and its time-outs."""
+
+    def __init__(self, config: ModelConfig, max_frame: int) -> None:
+        self._base_url = config.upstream
+        self._timeouts = config.timeouts
+        self._max_frame = max_frame
+
+        origin = httpx.URL(config.upstream)
+        tls = None
+        if origin.scheme == "https":
+            tls = _tls_context(config)
+        self._transport = Transport(origin, tls, config.timeouts.connect)
+
+        self._headers = [(b"host", origin.netloc), (b"accept-encoding", b"identity"), (b"user-agent", b"thinkgate")]
+        if config.upstream_key:
+            key = config.upstream_key.get_secret_value()
+            self._headers.append((b"authorization", f"Bearer {key}".encode()))
+
+    def can_reuse(self, opened_before: float) -> bool:
+        """Whether the next request would go over a connection that was already open at that monotonic time."""
+        return self._transport.can_reuse(opened_before)
+
+    def retire_connections(self) -> None:
+        self._transport.retire()
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+    async def stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
+        """Yields the deltas of each read from an event stream. It ends normally only after a finish reason."""
+        reader = FrameReader(request.decode, self._max_frame)
+        wait = self._timeouts.first_token
+        try:
+            response = await self._send_json(request.path, request.body, wait)
+            body: ResponseBody = response.extensions["body"]
+            try:
+                if response.status_code != 200:
+                    raise failures.from_reply(response.status_code, await self._read_whole(response))
+                waiting_since = time.monotonic()
+                while data := await body.read(wait):
+                    deltas = reader.feed(data)
+                    if deltas:
+                        wait = self._timeouts.idle
+                        if reader.finished:
+                            wait = _USAGE_WAIT
+                        yield deltas
+                        waiting_since = time.monotonic()
+                    elif time.monotonic() - waiting_since > wait:
+                        raise httpx.ReadTimeout("only keep-alive comments came")
+                    if reader.error or (reader.done and not reader.finished):
+                        break
+            except GeneratorExit:
+                if request.awaits_close:
+                    await body.half_close(_CLOSE_WAIT)
+                raise
+            finally:
+                await body.aclose()
+        except httpx.HTTPError as error:
+            if not reader.finished:
+                raise failures.from_transport(error) from None
+        if not reader.finished:
+            reader.feed(b"\n")  # an unfinished last line may name the cause
+            raise reader.error or failures.broken("its stream ended with no finish reason")
+
+    async def request_json(
+        self, path: str, body: Json | None = None, *, optional: bool = True, may_load: bool = False
+    ) -> Json:
+        """Calls a small JSON route. It gives {} if the engine lacks the route, or refuses a call that is optional."""
+        response = await self.request(path, body, may_load=may_load)
+        if response.status in _NO_SUCH_ROUTE:
+            return {}
+        if optional and 400 <= response.status < 500:
+            return {}
+        if response.status != 200:
+            raise failures.from_reply(response.status, response.data)
+        try:
+            return msgspec.json.decode(response.data, type=dict[str, Any])
+        except (ValueError, RecursionError):
+            raise failures.broken(f"its answer to {path} is not a JSON object") from None
+
+    async def request(self, path: str, body: Json | None = None, *, may_load: bool = False) -> WholeResponse:
+        """Calls a small route, and gives its response whatever the status.
+
+        `may_load` says that the engine may have to load a model before it answers.
+        """
+        wait = self._timeouts.first_token
+        if not may_load:
+            wait = min(wait, _SMALL_CALL_WAIT)
+        try:
+            response = await self._send_json(path, body, wait)
+            return WholeResponse(response.status_code, response.headers, await self._read_whole(response))
+        except httpx.HTTPError as error:
+            raise failures.from_transport(error) from None
+
+    @asynccontextmanager
+    async def relay(self, method: str, target: str, content: bytes, content_type: str) -> AsyncIterator[httpx.Response]:
+        """Sends a client's request as it is, and gives the response while its body is still to come."""
+        url = httpx.URL(self._base_url + target)  # not cached, since its query is the client's
+        try:
+            response = await self._send(
+                method, url, content, content_type.encode("latin-1"), self._timeouts.first_token
+            )
+            try:
+                if response.status_code in _KEY_REFUSED:
+                    raise failures.from_reply(response.status_code, b"")
+                yield response
+            finally:
+                await response.aclose()
+        except httpx.HTTPError as error:
+            raise failures.from_transport(error) from None
+
+    async def _send_json(self, path: str, body: Json | None, wait: float) -> httpx.Response:
+        """Sends a POST with this body, or a GET if there is none."""
+        url = _parsed_url(self._base_url + path)
+        if body is None:
+            return await self._send("GET", url, b"", _JSON, wait)
+        return await self._send("POST", url, msgspec.json.encode(body), _JSON, wait)
+
+    async def _send(
+        self, method: str, url: httpx.URL, content: bytes, content_type: bytes, wait: float
+    ) -> httpx.Response:
+        headers = [*self._headers, (b"content-type", content_type), *engine_headers()]
+        if content or method in _METHODS_WITH_BODY:
+            headers.append((b"content-length", b"%d" % len(content)))
+        # Given `content=`, httpx would work out the host and the length itself, at several times the cost.
+        stream = httpx.ByteStream(content)
+        request = httpx.Request(method, url, headers=headers, stream=stream, extensions={"timeout": {"read": wait}})
+        return await self._transport.handle_async_request(request)
+
+    async def _read_whole(self, response: httpx.Response) -> bytes:
+        body: ResponseBody = response.extensions["body"]
+        data = bytearray()
+        try:
+            async for chunk in body:
+                data += chunk
+                if len(data) > self._max_frame:
+                    raise failures.broken(f"it sent a reply of more than {self._max_frame} bytes (limits.frame_mb)")
+        finally:
+            await body.aclose()
+        return bytes(data)
+
+
+def _tls_context(config: ModelConfig) -> ssl.SSLContext:
+    try:
+        if config.upstream_ca:
+            return ssl.create_default_context(cafile=config.upstream_ca)
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise SetupError(f"upstream_ca: {config.upstream_ca} cannot be used: {error}") from None
+
 
 class FrameReader:
-    """The reader of one stream. It keeps a failure in `error`, so that the deltas before it still reach the client."""
+    """Reads one stream of server-sent events, and decodes each frame into a delta.
+
+    It keeps a failure in `error` and does not raise it, so that the deltas before it still reach the client. Lines are
+    split as bytes, since the functions that split text also break at U+2028.
+    """
 
     def __init__(self, decode: FrameDecoder, max_frame: int) -> None:
-        self._decode, self._max_frame = decode, max_frame
-        self._partial = bytearray()
+        self._decode = decode
+        self._max_frame = max_frame
+        self._partial = bytearray()  # a line whose end has not come
         self.error: ApiError | None = None
         self.finished = False  # a delta has had a finish reason
         self.done = False  # [DONE] has come
 
     def feed(self, data: bytes) -> list[Delta]:
-        lines, deltas = data.split(b"\n"), []
+        """Takes the bytes of one read, and gives the deltas of the frames that they complete."""
+        deltas = []
+        lines = data.split(b"\n")
         if self._partial or lines[-1]:
             self._join_partial(lines)
         for line in filter(None, lines):
@@ -44,21 +243,20 @@ class FrameReader:
                 break
             if len(line) > self._max_frame:
                 self._refuse_size()
-            elif line.startswith(b"data:"):
+            elif line.startswith(_DATA):
+                payload = line[_DATA_LENGTH:]
                 try:
-                    delta = self._decode(line[5:])
+                    delta = self._decode(payload)
                 except (ValueError, RecursionError):
-                    self._read_other(line[5:].strip())
+                    self._read_undecodable(payload.strip())
                 except ApiError as error:
                     self.error = error
                 else:
                     deltas.append(delta)
                     if delta.finish:
                         self.finished = True
-            elif line.startswith(b"error:"):
-                self.error = failures.from_reply(200, line[6:])
-            elif line.strip() and not line.startswith((b":", b"event:", b"id:", b"retry:")):
-                self.error = failures.broken("it sent a line that is not part of an event stream")
+            elif line.strip():
+                self._read_other_line(line)
         if self._partial and len(self._partial) > self._max_frame and not self.error:
             self._refuse_size()
         return deltas
@@ -71,197 +269,17 @@ class FrameReader:
             self._partial.clear()
         self._partial += rest
 
-    def _read_other(self, payload: bytes) -> None:
+    def _read_undecodable(self, payload: bytes) -> None:
         if payload == b"[DONE]":
             self.done = True
         elif payload:
             self.error = failures.broken("it sent a frame that is not a valid completion")
 
+    def _read_other_line(self, line: bytes) -> None:
+        if line.startswith(b"error:"):
+            self.error = failures.from_reply(200, line.removeprefix(b"error:"))
+        elif not line.startswith(_IGNORED_LINES):
+            self.error = failures.broken("it sent a line that is not part of an event stream")
+
     def _refuse_size(self) -> None:
         self.error = failures.broken(f"it sent a frame of more than {self._max_frame} bytes (limits.frame_mb)")
-
-
-_USAGE_WAIT = 5.0  # how long a finished stream may take to add its usage and end
-_CLOSE_WAIT = 2.0
-_QUESTION_WAIT = 60.0
-
-
-class StreamRequest(Struct, frozen=True):
-    """A request for an event stream, and how to read that stream."""
-
-    path: str
-    body: Json
-    decode: FrameDecoder
-    awaits_close: bool = False  # if it is closed early, wait until the engine has let go of it too
-    gives_ids: bool = False  # its deltas have ids, and no text
-
-
-class WholeResponse(Struct, frozen=True):
-    """A response that has been read to its end."""
-
-    status: int
-    headers: list[tuple[bytes, bytes]]
-    data: bytes
-
-
-class EngineClient:
-    """The connections to one engine, with its key and its time-outs."""
-
-    def __init__(self, config: ModelConfig, max_frame: int) -> None:
-        self._timeouts, self._max_frame = config.timeouts, max_frame
-        origin = httpx.URL(config.upstream)
-        self._transport = Transport(origin, _tls(config) if origin.scheme == "https" else None, config.timeouts.connect)
-        self._base = config.upstream
-        self._headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "thinkgate"}
-        if config.upstream_key:
-            self._headers["authorization"] = f"Bearer {config.upstream_key.get_secret_value()}"
-        self._head = lru_cache(partial(_head, self._base, self._headers))
-
-    def can_reuse(self, opened_before: float) -> bool:
-        """Whether the next request would go over a connection that was already open at that monotonic time."""
-        return self._transport.can_reuse(opened_before)
-
-    def retire_connections(self) -> None:
-        self._transport.retire()
-
-    async def close(self) -> None:
-        await self._transport.aclose()
-
-    async def request_json(
-        self, path: str, body: Json | None = None, *, optional: bool = True, may_load: bool = False
-    ) -> Json:
-        """Calls a small JSON route. It gives {} if the engine lacks it, or refuses one that is optional.
-
-        `may_load` says that the engine may have to load a model before it answers.
-        """
-        data = await self.request_bytes(path, body, optional=optional, may_load=may_load)
-        try:
-            return {} if data is None else msgspec.json.decode(data, type=dict[str, Any])
-        except (ValueError, RecursionError):
-            raise failures.broken(f"its answer to {path} is not a JSON object") from None
-
-    async def request_bytes(
-        self, path: str, body: Json | None = None, *, optional: bool = True, may_load: bool = False
-    ) -> bytes | None:
-        response = await self.request(path, body, may_load=may_load)
-        if response.status in (404, 405, 501) or (optional and 400 <= response.status < 500):
-            return None
-        if response.status != 200:
-            raise failures.from_reply(response.status, response.data)
-        return response.data
-
-    async def request(self, path: str, body: Json | None = None, *, may_load: bool = False) -> WholeResponse:
-        """Calls a small route, and gives its response whatever the status."""
-        wait = self._timeouts.first_token if may_load else min(self._timeouts.first_token, _QUESTION_WAIT)
-        try:
-            response = await self._send(path, body, wait)
-            return WholeResponse(response.status, response.headers, await self._read(response))
-        except httpx.HTTPError as error:
-            raise failures.from_transport(error) from None
-
-    async def stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
-        """Yields the deltas of each read from an event stream. It ends normally only after a finish reason."""
-        wait, reader = self._timeouts.first_token, FrameReader(request.decode, self._max_frame)
-        try:
-            response = await self._send(request.path, request.body, wait)
-            try:
-                if response.status != 200:
-                    raise failures.from_reply(response.status, await self._read(response))
-                waiting_since = time.monotonic()
-                while data := await response.read(wait):
-                    if deltas := reader.feed(data):
-                        wait = _USAGE_WAIT if reader.finished else self._timeouts.idle
-                        yield deltas
-                        waiting_since = time.monotonic()
-                    elif time.monotonic() - waiting_since > wait:
-                        raise httpx.ReadTimeout("only keep-alive comments came")
-                    if reader.error or (reader.done and not reader.finished):
-                        break
-            except GeneratorExit:
-                if request.awaits_close:
-                    await response.hang_up(_CLOSE_WAIT)
-                raise
-            finally:
-                await response.aclose()
-        except httpx.HTTPError as error:
-            if not reader.finished:
-                raise failures.from_transport(error) from None
-        if not reader.finished:
-            reader.feed(b"\n")
-            raise reader.error or failures.broken("its stream ended with no finish reason")
-
-    @asynccontextmanager
-    async def relay(self, method: str, target: str, content: bytes, content_type: str) -> AsyncIterator[httpx.Response]:
-        """Sends a request as it is, and gives the response while its body is still to come."""
-        headers, url = httpx.Headers(self._headers | {"content-type": content_type}), httpx.URL(self._base + target)
-        headers.update(engine_headers())
-        timeout = {"read": self._timeouts.first_token}
-        request = httpx.Request(method, url, headers=headers, content=content, extensions={"timeout": timeout})
-        try:
-            # httpx's own client would add cookies, redirects and authentication, which are not wanted.
-            response = await self._transport.handle_async_request(request)
-            try:
-                if response.status_code in (401, 403):
-                    raise failures.from_reply(response.status_code, b"")
-                yield response
-            finally:
-                await response.aclose()
-        except httpx.HTTPError as error:
-            raise failures.from_transport(error) from None
-
-    async def _send(self, path: str, body: Json | None, wait: float) -> ResponseBody:
-        """httpx's request and response would cost a tenth of a short reply, so this writes the request out itself."""
-        head = self._head("GET" if body is None else "POST", path) + header_lines(engine_headers())
-        if body is None:
-            return await self._transport.send((head, b"\r\n"), wait)
-        content = msgspec.json.encode(body)
-        return await self._transport.send((b"%scontent-length: %d\r\n\r\n" % (head, len(content)), content), wait)
-
-    async def _read(self, response: ResponseBody) -> bytes:
-        data = bytearray()
-        try:
-            async for chunk in response:
-                data += chunk
-                if len(data) > self._max_frame:
-                    raise failures.broken(f"it sent a reply of more than {self._max_frame} bytes (limits.frame_mb)")
-        finally:
-            await response.aclose()
-        return bytes(data)
-
-
-def _head(base: str, headers: dict[str, str], method: str, path: str) -> bytes:
-    url = httpx.URL(base + path)
-    return request_line(method, url) + header_lines([(b"host", url.netloc), *httpx.Headers(headers).raw])
-
-
-def _tls(config: ModelConfig) -> ssl.SSLContext:
-    try:
-        return (
-            ssl.create_default_context(cafile=config.upstream_ca) if config.upstream_ca else httpx.create_ssl_context()
-        )
-    except OSError as error:
-        raise SetupError(f"upstream_ca: {config.upstream_ca} cannot be used: {error}") from None
-
-
-# Notes what an engine is sent and what it answers, for a trace.
-
-_PROMPT_FIELDS = ("prompt", "text", "messages", "chat_template", "chat_template_kwargs", "image_data", "input_ids")
-
-
-async def recorded(
-    stream: AsyncGenerator[list[Delta], None], request: EngineRequest, asked: StreamRequest
-) -> AsyncGenerator[list[Delta], None]:
-    """The same stream, noted in `request.sent`."""
-    assert request.sent is not None
-    fields = {name: value for name, value in asked.body.items() if name not in _PROMPT_FIELDS}
-    request.sent.append(note := SentRequest(asked.path, fields, request.prompt.reply))
-    try:
-        async with aclosing(stream):
-            async for deltas in stream:
-                for delta in deltas:
-                    note.texts.append(delta.text or "")
-                    note.finish = delta.finish or note.finish
-                yield deltas
-    except ApiError as error:
-        note.error = error.message
-        raise
