@@ -1,5 +1,6 @@
 """The engine's other routes pass through, under the gateway's names, keys and limits, and no others do."""
 
+import asyncio
 import json
 import logging
 
@@ -132,6 +133,24 @@ async def test_what_may_not_reach_an_engine_on_any_route(start, engine, fields):
         engine.answers(path, VECTORS)
         assert (await call(client, "POST", path, json=fields)).status_code == 400
     assert not engine.relayed
+
+
+@pytest.mark.parametrize(
+    ("method", "interim", "status"),
+    [("HEAD", "", 200), ("HEAD", "HTTP/1.1 103 X\r\n\r\n", 200), ("DELETE", "", 204), ("GET", "", 304)],
+)
+async def test_the_request_after_a_response_with_no_body_is_answered(start, engine, method, interim, status):
+    head = f"{interim}HTTP/1.1 {status} X\r\nconnection: keep-alive\r\ncontent-length: 7\r\n\r\n"
+    engine.canned["/slots"] = head.encode()
+    engine.answers("/pooling", [1])
+    client = await start(passthrough=["/slots", "/pooling"], timeouts={"first_token": 10})
+    one_connection = httpx.Limits(max_connections=1)
+    async with httpx.AsyncClient(limits=one_connection, trust_env=False) as http, asyncio.timeout(5):
+        first = await http.request(method, str(client.base_url.join("/slots")))
+        second = await http.get(str(client.base_url.join("/pooling")))
+    assert (first.status_code, first.content) == (status, b"")
+    assert second.json() == [1]
+    assert second.extensions["network_stream"] is first.extensions["network_stream"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be"])

@@ -80,6 +80,24 @@ async def test_a_response_is_read_to_its_end_and_no_further(server, answer, is_r
 
 
 @pytest.mark.parametrize(
+    ("method", "answer"),
+    [
+        ("HEAD", [OK.removesuffix(b"ok")]),
+        ("HEAD", [CHUNKED]),
+        ("HEAD", [b"HTTP/1.1 200 OK\r\n\r\n"]),
+        ("HEAD", [b"HTTP/1.1 100 Continue\r\n\r\n", 0.01, OK.removesuffix(b"ok")]),
+        ("HEAD", [OK]),
+        ("GET", [b"HTTP/1.1 204 No Content\r\n\r\n"]),
+        ("GET", [b"HTTP/1.1 204 No Content\r\ntransfer-encoding: chunked\r\n\r\n"]),
+        ("GET", [b"HTTP/1.1 304 Not Modified\r\ncontent-length: 2\r\n\r\n"]),
+    ],
+)
+async def test_a_response_with_no_body_ends_at_its_headers(server, method, answer):
+    assert await server.get(answer, method=method, timeout=2) == b""
+    assert await server.get([OK]) == b"ok"
+
+
+@pytest.mark.parametrize(
     "answer",
     [
         [CLOSE],

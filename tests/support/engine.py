@@ -105,7 +105,8 @@ class StandIn(Habits):
                 elif (canned := self.canned.get(path.partition("?")[0])) is not None:
                     self.relayed.append(data)
                     writer.write(canned)
-                    return
+                    if b"connection: keep-alive" not in canned:
+                        return
                 elif not body.get("stream"):
                     _reply(writer, *self.describe(path, body))
                 elif not await self._complete(path, body, reader, writer):

@@ -32,6 +32,7 @@ _LAST_EXPIRY = 30.0
 _STALE_WITHIN = 1.0
 
 _MOST_UNREAD = 256 * 1024  # bytes; beyond this, the engine is made to wait
+_STATUSES_WITHOUT_BODY = (204, 304)
 _LENGTH_HEADERS = (b"content-length", b"transfer-encoding")
 
 
@@ -199,6 +200,7 @@ class _Connection(asyncio.Protocol):
         self.has_received = False
         self.complete = False
         self._keeps_alive = False
+        self._has_no_body = False
         self._unread = 0
         self._body.clear()
 
@@ -206,6 +208,7 @@ class _Connection(asyncio.Protocol):
 
     def send(self, request: httpx.Request, content: bytes) -> None:
         self._forget_response()
+        self._has_no_body = request.method == "HEAD"
         if self._is_closed:
             return
         lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
@@ -302,6 +305,12 @@ class _Connection(asyncio.Protocol):
         if status < 200:  # an interim response, which the final one follows
             return
         self.status = status
+        if status in _STATUSES_WITHOUT_BODY:
+            self._has_no_body = True
+        if self._has_no_body:
+            # It ends here, whatever length its headers state. The parser does not know the request's method, and
+            # may go on waiting for a body. Then `_keeps_alive` stays false, and the connection is not reused.
+            self.complete = True
 
     def on_message_complete(self) -> None:
         if self.status:
@@ -315,6 +324,8 @@ class _Connection(asyncio.Protocol):
             return
         if self._awaits_head:
             self._awaits_head = False
+            if self._has_no_body:
+                self._body.clear()  # a server may have sent one all the same
             waiter.set_result(b"")
         elif self._body or self.complete:
             waiter.set_result(b"".join(self._body))
