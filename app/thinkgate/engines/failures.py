@@ -1,4 +1,8 @@
-"""Turns whatever went wrong with an engine into an error for the client."""
+"""Turns whatever went wrong with an engine into an error for the client.
+
+An engine's own words are passed on, cut to a bounded length. The exception is its refusal of the gateway's key, whose
+words may repeat the key.
+"""
 
 import re
 from typing import Any
@@ -15,6 +19,8 @@ _OVERFLOW_WORDING = re.compile(
     r"|(exceeds?|larger than|greater than|longer than) (the )?`?max_(num_tokens|seq_len|input_len|model_len)",
     re.IGNORECASE,
 )
+_LONGEST_MESSAGE = 2000  # characters
+_LONGEST_PLAIN_BODY = 200  # bytes of a body that is not JSON, such as a proxy's error page
 
 
 def broken(what: str) -> ApiError:
@@ -30,37 +36,62 @@ def stalled() -> ApiError:
 
 
 def from_transport(error: httpx.HTTPError) -> ApiError:
+    """The error for a connection that failed."""
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
         return ApiError(503, f"The engine cannot be reached ({error}).", code="engine_unavailable")
-    return stalled() if isinstance(error, httpx.TimeoutException) else broken(str(error))
+    if isinstance(error, httpx.TimeoutException):
+        return stalled()
+    return broken(str(error))
 
 
 def from_reply(status: int, body: bytes) -> ApiError:
     """The error that an engine's reply stands for. `status` is 200 for one that came inside a stream."""
-    details = _details(body)
-    unexplained = "it gave an error with no message" if status == 200 else f"HTTP {status}"
-    message = str(details.get("message") or details.get("type") or unexplained)[:2000].rstrip(".")
+    details = _error_object(body)
+    fallback = f"HTTP {status}"
     if status == 200:
-        status = int(code) if (code := str(details.get("code"))).isdecimal() else 500
-    if _OVERFLOW_WORDING.search(f"{message} {details.get('code')} {details.get('type')}") and (
-        status < 500 or "context size" not in message.lower()  # llama.cpp says this too when other requests fill it
-    ):
+        fallback = "it gave an error with no message"
+        status = _status_in(details)
+    message = str(details.get("message") or details.get("type") or fallback)
+    message = message[:_LONGEST_MESSAGE].rstrip(".")
+
+    if _is_overflow(status, message, details):
         return overflow(message)
     if status in (400, 413, 422):
         return ApiError(400, f"The engine refused the request: {message}.", code="engine_refused")
-    if status in (401, 403):  # its words may repeat the key
+    if status in (401, 403):
         return broken("it did not accept the gateway's key; check upstream_key")
     if status == 429:
         return ApiError(429, f"The engine is busy: {message}.", code="engine_busy")
     if status == 503:
         return ApiError(503, f"The engine is unavailable: {message}.", code="engine_unavailable")
-    return stalled() if status == 504 else broken(message)
+    if status == 504:
+        return stalled()
+    return broken(message)
 
 
-def _details(body: bytes) -> dict[str, Any]:
+def _error_object(body: bytes) -> dict[str, Any]:
+    """The object with the error's `message`, `type` and `code`, wherever this engine puts it."""
     try:
-        document = msgspec.json.decode(body)
+        details = msgspec.json.decode(body)
     except (ValueError, RecursionError):
-        return {"message": body[:200].decode(errors="replace").strip()}
-    inner = document.get("error") or document.get("detail") or document if isinstance(document, dict) else document
-    return inner if isinstance(inner, dict) else {"message": inner}
+        return {"message": body[:_LONGEST_PLAIN_BODY].decode(errors="replace").strip()}
+    if isinstance(details, dict):
+        details = details.get("error") or details.get("detail") or details
+    if isinstance(details, dict):
+        return details
+    return {"message": details}
+
+
+def _status_in(details: dict[str, Any]) -> int:
+    """The HTTP status that an error inside a stream gives as its code."""
+    code = str(details.get("code"))
+    if code.isdecimal():
+        return int(code)
+    return 500
+
+
+def _is_overflow(status: int, message: str, details: dict[str, Any]) -> bool:
+    if status >= 500 and "context size" in message.lower():
+        return False  # llama.cpp says this too when other requests have filled its context
+    words = f"{message} {details.get('code')} {details.get('type')}"
+    return bool(_OVERFLOW_WORDING.search(words))

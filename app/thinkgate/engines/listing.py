@@ -1,4 +1,8 @@
-"""Reads an engine's /v1/models."""
+"""Reads an engine's /v1/models, and chooses the entry that a model's name stands for.
+
+Some engines answer any name with their base model. So where an engine has adapters, a name that it does not list is
+refused: a misspelt adapter must never be served by the base model.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,52 +27,73 @@ class ListedModel:
 
 
 async def list_models(client: EngineClient) -> dict[str, ListedModel]:
-    entries = (await client.request_json("/v1/models", optional=False)).get("data")
-    models = [_read(entry) for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+    """The models that the engine serves now, by id."""
+    answer = await client.request_json("/v1/models", optional=False)
+    entries = answer.get("data")
+    if not isinstance(entries, list):
+        return {}
+    models = [_read_entry(entry) for entry in entries if isinstance(entry, dict)]
     if models and models[0].owner == "lmdeploy":  # it lists its adapters after its model, with nothing to mark them
-        models[1:] = [replace(adapter, parent=models[0].id) for adapter in models[1:]]
+        base, *adapters = models
+        models = [base, *(replace(adapter, parent=base.id) for adapter in adapters)]
     return {model.id: model for model in models if model.id}
 
 
 def base_model(models: dict[str, ListedModel]) -> ListedModel | None:
     """The one model that all entries are adapters of, or other names for. None if the server has several."""
     bases = [model for model in models.values() if not model.parent]
-    return bases[0] if len({model.root or model.id for model in bases}) == 1 else None
+    paths = {model.root or model.id for model in bases}
+    if len(paths) != 1:
+        return None
+    return bases[0]
 
 
-def _read(entry: Json) -> ListedModel:
+def choose_model(models: dict[str, ListedModel], name: str, upstream_model: str | None) -> ListedModel:
+    """The entry for a model. An adapter's entry gets its base model's path and context size."""
+    wanted = upstream_model or name
+    if wanted in models:
+        entry = models[wanted]
+        parent = models.get(entry.parent, entry)
+        return replace(entry, root=parent.root or parent.id, context_size=parent.context_size)
+
+    base = base_model(models)
+    has_adapters = any(model.parent for model in models.values())
+    if upstream_model:
+        _, _, adapter = upstream_model.rpartition(":")  # SGLang spells one as "base:adapter"
+        if not has_adapters or adapter in models:
+            first = next(iter(models.values()), ListedModel(""))
+            return replace(base or first, id=upstream_model)
+    if not models:
+        return ListedModel(name)
+    if base and (wanted == DEFAULT_MODEL or not has_adapters):
+        return base
+    raise SetupError(
+        f"the engine has no model '{wanted}', and serves several ({', '.join(models)}). "
+        "Choose one with `upstream_model:` in the config, or with --upstream-model"
+    )
+
+
+def _read_entry(entry: Json) -> ListedModel:
     size = entry.get("max_model_len") or _member(entry.get("meta"), "n_ctx")
+    if not isinstance(size, int):
+        size = None
     return ListedModel(
         id=_text(entry.get("id")),
         owner=_text(entry.get("owned_by")),
         root=_text(entry.get("root")),
         parent=_text(entry.get("parent")),
-        context_size=size if isinstance(size, int) else None,
+        context_size=size,
         status=_text(_member(entry.get("status"), "value")),
     )
 
 
 def _member(value: object, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None
+    if isinstance(value, dict):
+        return value.get(key)
+    return None
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def choose_model(models: dict[str, ListedModel], name: str, upstream_model: str | None) -> ListedModel:
-    """The entry for a model. An adapter's has its base model's path and context size."""
-    wanted, base = upstream_model or name, base_model(models)
-    if entry := models.get(wanted):
-        parent = models.get(entry.parent, entry)
-        return replace(entry, root=parent.root or parent.id, context_size=parent.context_size)
-    # Some engines answer any name with their base model, which must not pass for a misspelt adapter.
-    has_adapters = any(model.parent for model in models.values())
-    if upstream_model and (not has_adapters or upstream_model.rpartition(":")[2] in models):
-        return replace(base or next(iter(models.values()), ListedModel("")), id=upstream_model)
-    if not models or (base and (wanted == DEFAULT_MODEL or not has_adapters)):
-        return base or ListedModel(name)
-    raise SetupError(
-        f"the engine has no model '{wanted}', and serves several ({', '.join(models)}). "
-        "Choose one with `upstream_model:` in the config, or with --upstream-model"
-    )
+    if isinstance(value, str):
+        return value
+    return ""

@@ -1,3 +1,13 @@
+"""llama.cpp's llama-server.
+
+- /props gives its template, its context size and its sampling settings.
+- It hides control tokens from its output, unless a request lists them in `preserved_tokens`.
+- A prefix is cached in one slot, and a continuation gets that slot only once the last stream has let go of it.
+- Some grammars abort or hang the whole server, so a client's grammar is checked first.
+- Images go through its native /completion, which has its own frames.
+- In router mode it serves several models, and loads one on the first request that names it.
+"""
+
 import math
 import re
 from functools import lru_cache, partial
@@ -22,41 +32,28 @@ from .client import StreamRequest
 from .frames import LogprobReader
 from .own_fields import LLAMACPP
 
-# Finds what would take llama-server down in a client's grammar. Build 9222 aborts or hangs on each of these.
+_BUILT_IN_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.0}
+_NATIVE_NAMES = {"max_tokens": "n_predict", "logprobs": "n_probs"}  # on /completion
+_CONTROL_TOKEN_SHAPES = (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜<>]+｜", r"^[^<].*?\[(?=<)")
 
-_DEEPEST = 100  # parentheses; its parser is recursive
-_TOKEN = re.compile(
-    r"""(?:"(?:[^"\\]|\\.)*+"?|\[(?:[^\]\\]|\\.)*+\]?)
-      | \#.* | (?P<id><\[) | <[^>]*+>? | \{\s*+(?P<least>\d{1,9})\s*+,\s*+(?P<most>\d{1,9}) | [()]""",
+_DEEPEST_NESTING = 100  # of a grammar's parentheses; its parser is recursive
+_GRAMMAR_PIECE = re.compile(
+    r"""
+      "(?:[^"\\]|\\.)*+"?                                        # a string
+    | \[(?:[^\]\\]|\\.)*+\]?                                     # a class of characters
+    | \#.*                                                       # a comment
+    | (?P<id><\[)                                                # a token, by its id
+    | <[^>]*+>?                                                  # a token, by its text
+    | \{\s*+(?P<least>\d{1,9})\s*+,\s*+(?P<most>\d{1,9})         # a repetition
+    | [()]
+    """,
     re.VERBOSE,
 )
 _NUL = re.compile(r"\0|\\(?:x00|u0000|U00000000)")
 
 
-def grammar_fault(text: str) -> str:
-    if text.lstrip().startswith("%llguidance"):
-        return "a %llguidance grammar aborts a llama-server that was built without it; use GBNF"
-    depth = 0
-    for token in _TOKEN.finditer(text):
-        check_time()
-        depth += {"(": 1, ")": -1}.get(token[0], 0)
-        if not 0 <= depth <= _DEEPEST:
-            return f"its parentheses must be paired, and at most {_DEEPEST} deep"
-        if token["id"]:
-            return "an unknown token id aborts llama-server; give the token's text instead"
-        if token["most"] and int(token["least"]) > int(token["most"]):
-            return "a repetition's least count is above its greatest"
-        if token[0].startswith('"') and _NUL.search(token[0]):
-            return "a NUL character aborts llama-server"
-    return ""
-
-
-_TOKEN_SHAPES = (r"<[^<>]+>", r"\[[^\[\]]+\]", r"｜[^｜<>]+｜", r"^[^<].*?\[(?=<)")
-_BUILT_IN_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.0}
-
-
 class LlamaCpp(Engine):
-    """llama.cpp's llama-server."""
+    """A model on llama-server."""
 
     kind = "llamacpp"
     capabilities = EngineCapabilities(
@@ -66,38 +63,60 @@ class LlamaCpp(Engine):
         constraints=(JsonSchema, Grammar),
         merges_all_of=True,
         logprobs=True,
-        awaits_close=True,  # or the continuation is given another slot
+        awaits_close=True,
         reduces_limit=True,
         wraps_images=True,
         unreadable_images=("image/webp",),
     )
+
     _own_sampling: tuple[str, ...] = ()  # the settings that its flags or its model's file have changed
 
     async def discover(self) -> None:
         props = await self._props()
-        self.context_size = (props.get("default_generation_settings") or {}).get("n_ctx") or self.context_size
-        tokens = {key: props[key] for key in ("bos_token", "eos_token") if isinstance(props.get(key), str)}
-        text, tool_text = (props.get(key) or "" for key in ("chat_template", "chat_template_tool_use"))
-        self.source = TemplateSource("the engine", text, tool_text, tokens)
+        self.context_size = _generation_settings(props).get("n_ctx") or self.context_size
         self._own_sampling = self._changed_sampling(props)
+        self.source = TemplateSource(
+            origin="the engine",
+            text=props.get("chat_template") or "",
+            tool_text=props.get("chat_template_tool_use") or "",
+            tokens={key: props[key] for key in ("bos_token", "eos_token") if isinstance(props.get(key), str)},
+        )
 
     async def fingerprint(self) -> object:
         """The model's file and settings. An alias in the listing may stay the same for any model."""
         props = await self._props()
-        size = (props.get("default_generation_settings") or {}).get("n_ctx")
+        size = _generation_settings(props).get("n_ctx")
         model = [props.get(key) for key in ("model_alias", "model_path", "chat_template", "bos_token")]
         return size, model, self._changed_sampling(props)
 
     def sampling_defaults(self, from_model: Sampling) -> Sampling:
-        return structs.replace(from_model, **dict.fromkeys(self._own_sampling))
+        """The model's defaults, without the settings for which the server has values of its own."""
+        unset = dict.fromkeys(self._own_sampling)
+        return structs.replace(from_model, **unset)
+
+    async def image_fault(self, sample: Prompt) -> str:
+        props = await self._props()
+        modalities = props.get("modalities") or {}
+        if modalities.get("vision"):
+            return ""
+        return "llama-server has no projector loaded. If the model has one, give it with --mmproj"
 
     def check_grammar(self, text: str, param: str) -> None:
-        if fault := grammar_fault(text):
+        fault = _grammar_fault(text)
+        if fault:
             raise unsupported(param, fault)
+
+    async def adds_bos(self, bos: str) -> bool:
+        return bool(await self._ids(""))
+
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        text = await self.with_one_bos(prompt)
+        return len(await self._ids(text))
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request)
-        body |= {"prompt": await self.with_one_bos(request.prompt), "preserved_tokens": _tokens(request.markers)}
+        body["prompt"] = await self.with_one_bos(request.prompt)
+        body["preserved_tokens"] = _tokens_to_preserve(request.markers)
         if request.running_counts:
             body["timings_per_token"] = True
         match request.constraint:
@@ -110,29 +129,23 @@ class LlamaCpp(Engine):
                 body["json_schema"] = schema
         return body
 
-    async def adds_bos(self, bos: str) -> bool:
-        return bool(await self._ids(""))
-
-    async def tokenized_length(self, prompt: Prompt) -> int | None:
-        return len(await self._ids(await self.with_one_bos(prompt)))
-
-    async def image_fault(self, sample: Prompt) -> str:
-        sees = ((await self._props()).get("modalities") or {}).get("vision")
-        return "" if sees else "llama-server has no projector loaded. If the model has one, give it with --mmproj"
-
     async def image_request(self, request: EngineRequest) -> StreamRequest:
         body = await self.body(request)
-        marker = (await self._props()).get("media_marker") or "<__media__>"  # it is new after every restart
-        images = [image.base64 for image in request.prompt.images]
-        body["prompt"] = {"prompt_string": body["prompt"].replace(IMAGE_MARK, marker), "multimodal_data": images}
+        props = await self._props()
+        marker = props.get("media_marker") or "<__media__>"  # it is new after every restart
+        body["prompt"] = {
+            "prompt_string": body["prompt"].replace(IMAGE_MARK, marker),
+            "multimodal_data": [image.base64 for image in request.prompt.images],
+        }
         body["response_fields"] = _NativeFrame.__struct_fields__  # or the last frame repeats the whole prompt
         del body["stream_options"]
-        for name, native in ("max_tokens", "n_predict"), ("logprobs", "n_probs"):
-            body |= {native: body.pop(name)} if name in body else {}
-        return StreamRequest("/completion", body, _native_delta, request.may_continue)
+        for name, native_name in _NATIVE_NAMES.items():
+            if name in body:
+                body[native_name] = body.pop(name)
+        return StreamRequest("/completion", body, _native_delta, awaits_close=request.may_continue)
 
     def _changed_sampling(self, props: Json) -> tuple[str, ...]:
-        params = (props.get("default_generation_settings") or {}).get("params") or {}
+        params = _generation_settings(props).get("params") or {}
         changed = []
         for name, built_in in _BUILT_IN_SAMPLING.items():
             value = params.get(self.capabilities.renamed.get(name, name))
@@ -141,13 +154,53 @@ class LlamaCpp(Engine):
         return tuple(changed)
 
     async def _ids(self, text: str) -> list[int]:
-        question = {"model": self.model, "content": text, "add_special": True}
-        return (await self.client.request_json("/tokenize", question, may_load=True)).get("tokens") or []
+        body = {"model": self.model, "content": text, "add_special": True}
+        answer = await self.client.request_json("/tokenize", body, may_load=True)
+        return answer.get("tokens") or []
 
     async def _props(self) -> Json:
-        """The model's properties. In router mode, which gives each model a status, the question has to name it."""
-        query = f"?{urlencode({'model': self.model})}" if self.listed.status else ""
-        return await self.client.request_json(f"/props{query}", may_load=True)
+        """The model's properties. In router mode, which gives each model a status, the request has to name it."""
+        path = "/props"
+        if self.listed.status:
+            path += "?" + urlencode({"model": self.model})
+        return await self.client.request_json(path, may_load=True)
+
+
+def _generation_settings(props: Json) -> Json:
+    return props.get("default_generation_settings") or {}
+
+
+@lru_cache(maxsize=256)
+def _tokens_to_preserve(markers: tuple[str, ...]) -> list[str]:
+    """Each marker, and each part of one that may be a control token. llama.cpp skips any that is not one token."""
+    tokens = set(markers)
+    for marker in markers:
+        for shape in _CONTROL_TOKEN_SHAPES:
+            tokens.update(re.findall(shape, marker))
+    return sorted(tokens)
+
+
+def _grammar_fault(text: str) -> str:
+    """What in a client's grammar would take llama-server down, or "". Build 9222 aborts or hangs on each of these."""
+    if text.lstrip().startswith("%llguidance"):
+        return "a %llguidance grammar aborts a llama-server that was built without it; use GBNF"
+    depth = 0
+    for found in _GRAMMAR_PIECE.finditer(text):
+        check_time()
+        piece = found[0]
+        if piece == "(":
+            depth += 1
+        elif piece == ")":
+            depth -= 1
+        if not 0 <= depth <= _DEEPEST_NESTING:
+            return f"its parentheses must be paired, and at most {_DEEPEST_NESTING} deep"
+        if found["id"]:
+            return "an unknown token id aborts llama-server; give the token's text instead"
+        if found["most"] and int(found["least"]) > int(found["most"]):
+            return "a repetition's least count is above its greatest"
+        if piece.startswith('"') and _NUL.search(piece):
+            return "a NUL character aborts llama-server"
+    return ""
 
 
 class _NativeFrame(Struct, gc=False):
@@ -170,20 +223,13 @@ def _native_delta(data: bytes) -> Delta:
     frame = _decode_native(data)
     if frame.error:
         raise failures.from_reply(200, data)
-    counts = TokenCounts(frame.tokens_evaluated, (frame.timings or {}).get("cache_n", 0), frame.tokens_predicted)
+    timings = frame.timings or {}
+    counts = TokenCounts(frame.tokens_evaluated, timings.get("cache_n", 0), frame.tokens_predicted)
+    if frame.stop and frame.stop_type == "limit":
+        return Delta(frame.content or None, "length", counts)
     if frame.stop:
-        return Delta(frame.content or None, "length" if frame.stop_type == "limit" else "stop", counts)
-    scored = frame.completion_probabilities
-    return Delta(
-        frame.content, None, counts, LogprobReader().read({"content": scored}, "", final=False) if scored else None
-    )
-
-
-@lru_cache(maxsize=256)
-def _tokens(markers: tuple[str, ...]) -> list[str]:
-    """Each marker, and each part of one that may be a control token.
-
-    llama.cpp hides control tokens unless they are listed, and skips any entry that is not one token.
-    """
-    parts = (part for marker in markers for shape in _TOKEN_SHAPES for part in re.findall(shape, marker))
-    return sorted({*markers, *parts})
+        return Delta(frame.content or None, "stop", counts)
+    logprobs = None
+    if frame.completion_probabilities:
+        logprobs = LogprobReader().read({"content": frame.completion_probabilities}, "", final=False)
+    return Delta(frame.content, None, counts, logprobs)

@@ -1,8 +1,12 @@
-"""LMDeploy's /v1/completions can neither constrain nor count as it goes, so a request takes the best of three routes.
+"""LMDeploy's api_server.
 
-/v1/chat/completions, given ids   does everything, but only on a server with no reasoning parser
-/generate                         counts, but takes no seed, adapter or constraint
-/v1/completions                   is what is left
+Its /v1/completions can neither constrain nor count as it goes, so a request takes the best of three routes:
+
+    /v1/chat/completions, given ids   does everything, but only on a server with no reasoning parser
+    /generate                         counts, but takes no seed, adapter or constraint
+    /v1/completions                   is what is left
+
+Nothing says whether a server runs a parser, so discovery tries the first two routes, with one token each.
 """
 
 from contextlib import suppress
@@ -23,7 +27,9 @@ from .own_fields import LMDEPLOY
 
 _RAW_CHAT: Json = {"messages": [], "tool_choice": "none", "return_token_ids": True}  # "none" turns a tool parser off
 _NO_LIMIT = 2**24  # /generate needs a number, and lowers it to the room that is left
-# Given ids, it only repeats the token that stands for a patch of the image. Some templates leave more to the processor.
+
+# Given ids, it only repeats the token that stands for a patch of the image. Some templates print less than the model
+# needs and leave the rest to the image processor, so the gateway writes it.
 _IMAGE_PLACEHOLDERS = {
     "<start_of_image>": "\n\n<start_of_image><image_soft_token><end_of_image>\n\n",
     "<IMG_CONTEXT>": "<img><IMG_CONTEXT></img>",
@@ -32,11 +38,11 @@ _IMAGE_PLACEHOLDERS = {
 
 
 class Lmdeploy(Engine):
-    """LMDeploy's api_server."""
+    """A model on LMDeploy."""
 
     kind = "lmdeploy"
-    # It accepts the other penalties, but they have no effect.
     capabilities = EngineCapabilities(
+        # It accepts the other penalties, but they have no effect.
         ("temperature", "top_p", "seed", "top_k", "min_p", "repetition_penalty"),
         own_fields=LMDEPLOY,
         reduces_limit=True,
@@ -46,21 +52,22 @@ class Lmdeploy(Engine):
         "If the model does see: LMDeploy places some models' images in a raw prompt only with --backend pytorch, "
         "and others not at all, such as Llama 4's. vLLM and SGLang do"
     )
-    _route = ""  # the best one that this server has
+
+    _best_route = ""  # CHAT or GENERATE, or empty if it has neither
     _reads_sampling = False  # from the model's file, or from its operator's --generation-config
 
     async def discover(self) -> None:
-        """Tries the two better routes with one token each, since nothing else says whether it runs a parser."""
-        self._reads_sampling = await self._leaves_temperature_open()
-        if not (ids := await self._ids(Prompt((Rendered("Hello"),)))):
+        self._reads_sampling = await self._has_no_fixed_temperature()
+        ids = await self._ids(Prompt((Rendered("Hello"),)))
+        if not ids:
             return
-        reply = await self._try(CHAT, _RAW_CHAT | {"model": self.model, "input_ids": ids})
-        usage = reply.get("usage") or {}
-        # An early release ignores the ids. Only a parser counts reasoning tokens.
-        if usage.get("prompt_tokens") == len(ids) and not usage.get("completion_tokens_details"):
-            self._route, self.capabilities = CHAT, replace(self.capabilities, constraints=(JsonSchema, Regex))
-        elif not self.listed.parent and "meta_info" in await self._try(GENERATE, {"input_ids": ids}):
-            self._route = GENERATE
+        if await self._has_raw_chat_route(ids):
+            self._best_route = CHAT
+            self.capabilities = replace(self.capabilities, constraints=(JsonSchema, Regex))
+        elif not self.listed.parent:
+            reply = await self._try_one_token(GENERATE, {"input_ids": ids})
+            if "meta_info" in reply:
+                self._best_route = GENERATE
 
     def sampling_defaults(self, from_model: Sampling) -> Sampling:
         if self._reads_sampling:
@@ -69,27 +76,37 @@ class Lmdeploy(Engine):
 
     def check(self, request: Request) -> None:
         super().check(request)
-        if request.other_fields.get("min_new_tokens") and self._route != CHAT:
+        if self._best_route == CHAT:
+            return
+        if request.other_fields.get("min_new_tokens"):
             raise unsupported("min_new_tokens", "LMDeploy has it only on a route that a reasoning parser takes over")
-        if request.sampling.seed is not None and self._route != CHAT and request.has_images:
+        if request.sampling.seed is not None and request.has_images:
             raise unsupported("seed", "LMDeploy takes it beside an image only if it runs no reasoning parser")
 
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        return len(await self._ids(prompt))
+
     async def stream_request(self, request: EngineRequest) -> StreamRequest:
-        if self._route == CHAT:
-            return await self._to_chat(request)
-        if self._route == GENERATE and request.sampling.seed is None and request.running_counts:
-            return await self._to_generate(request)
+        if self._best_route == CHAT:
+            return await self._chat_request(request)
+        if self._best_route == GENERATE and request.sampling.seed is None and request.running_counts:
+            return await self._generate_request(request)
         return await super().stream_request(request)
 
     async def image_request(self, request: EngineRequest) -> StreamRequest:
-        if not self._route:
+        if self._best_route == CHAT:
+            for_text = await self._chat_request(request)
+        elif self._best_route == GENERATE:
+            for_text = await self._generate_request(request)
+        else:
             raise unsupported("image", "this LMDeploy is too old for one, or has a reasoning parser and an adapter")
-        sent = await (self._to_chat(request) if self._route == CHAT else self._to_generate(request))
-        return structs.replace(sent, body=sent.body | {"image_data": [image.url for image in request.prompt.images]})
+        images = [image.url for image in request.prompt.images]
+        return structs.replace(for_text, body=for_text.body | {"image_data": images})
 
     async def body(self, request: EngineRequest) -> Json:
-        # It removes a doubled BOS itself. A null limit means none, where leaving it out once meant 16.
-        body = self.common_fields(request) | KEEP_SPECIAL_TOKENS | {"max_tokens": request.max_tokens}
+        """The prompt is sent as it is, since LMDeploy removes a doubled BOS itself."""
+        body = self.common_fields(request) | KEEP_SPECIAL_TOKENS
+        body["max_tokens"] = request.max_tokens  # null means no limit, where some releases take no field to mean 16
         match request.constraint:
             case Regex(pattern):
                 body["response_format"] = {"type": "regex_schema", "regex_schema": pattern}
@@ -97,17 +114,19 @@ class Lmdeploy(Engine):
                 body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         return body
 
-    async def tokenized_length(self, prompt: Prompt) -> int | None:
-        return len(await self._ids(prompt))
-
-    async def _to_chat(self, request: EngineRequest) -> StreamRequest:
-        body, ids = await self.body(request), await self._ids(request.prompt)
+    async def _chat_request(self, request: EngineRequest) -> StreamRequest:
+        body = await self.body(request) | _RAW_CHAT
+        ids = await self._ids(request.prompt)
         del body["prompt"]
-        decoder = ChatDecoder(prompt_tokens=0 if request.prompt.images else len(ids))
-        return StreamRequest(CHAT, body | _RAW_CHAT | {"input_ids": ids}, decoder.decode)
+        body["input_ids"] = ids
+        prompt_tokens = len(ids)
+        if request.prompt.images:  # only the engine can count those
+            prompt_tokens = 0
+        return StreamRequest(CHAT, body, ChatDecoder(prompt_tokens=prompt_tokens).decode)
 
-    async def _to_generate(self, request: EngineRequest) -> StreamRequest:
-        body = await self.body(request) | {"max_tokens": request.max_tokens or _NO_LIMIT}
+    async def _generate_request(self, request: EngineRequest) -> StreamRequest:
+        body = await self.body(request)
+        body["max_tokens"] = request.max_tokens or _NO_LIMIT
         del body["model"], body["stream_options"]
         if request.prompt.images:  # given text, it adds placeholders of its own, wherever it likes
             del body["prompt"]
@@ -118,14 +137,23 @@ class Lmdeploy(Engine):
         answer = await self.client.request_json("/v1/encode", {"input": prompt.text, "add_bos": True})
         return answer.get("input_ids") or []
 
-    async def _leaves_temperature_open(self) -> bool:
+    async def _has_no_fixed_temperature(self) -> bool:
         """Releases that read no file of defaults have a fixed temperature in their schema of a request."""
         with suppress(ApiError, KeyError, TypeError, AttributeError):
-            schemas = (await self.client.request_json("/openapi.json"))["components"]["schemas"]
-            return schemas["CompletionRequest"]["properties"]["temperature"].get("default") is None
+            openapi = await self.client.request_json("/openapi.json")
+            fields = openapi["components"]["schemas"]["CompletionRequest"]["properties"]
+            return fields["temperature"].get("default") is None
         return False
 
-    async def _try(self, path: str, body: Json) -> Json:
+    async def _has_raw_chat_route(self, ids: list[int]) -> bool:
+        reply = await self._try_one_token(CHAT, _RAW_CHAT | {"model": self.model, "input_ids": ids})
+        usage = reply.get("usage") or {}
+        reads_ids = usage.get("prompt_tokens") == len(ids)  # an early release ignores them
+        has_parser = bool(usage.get("completion_tokens_details"))  # only a parser counts reasoning tokens
+        return reads_ids and not has_parser
+
+    async def _try_one_token(self, path: str, body: Json) -> Json:
+        """The route's reply, or {} if the route is missing or fails."""
         try:
             return await self.client.request_json(path, body | {"max_tokens": 1})
         except ApiError as error:

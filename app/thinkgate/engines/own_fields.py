@@ -15,7 +15,10 @@ from ..core.errors import unsupported
 from ..core.json import Json
 
 _LEAST_LENGTHS = ("min_tokens", "min_new_tokens")
-_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {  # as well as false, 0 and what is empty
+_LENGTHENING = ("ignore_eos", *_LEAST_LENGTHS)
+
+# A refused field is let by if its value changes nothing. For most fields that is false, 0 or anything empty.
+_OTHER_VALUES_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "n_cmpl": (1,),
     "reasoning_format": ("auto", "deepseek"),
@@ -23,6 +26,7 @@ _WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {  # as well as false, 0 and wh
 }
 _ON_BY_DEFAULT = ("separate_reasoning", "parse_tool_calls", "detokenize", "do_preprocess")
 
+# The reasons to refuse a field, as the client reads them
 _OUTPUT = "the gateway's reply has no place for what it adds; /v1/completions is relayed, and has"
 _PROMPT = "the gateway renders the prompt itself"
 _PARSING = "the gateway reads the reply itself"
@@ -44,11 +48,17 @@ class OwnFields:
 
     def partition(self, fields: Json) -> tuple[Json, list[str]]:
         """The fields to pass on, and the names of those that are ignored. It raises for one that is refused."""
-        for name in fields.keys() & self.refused.keys():
-            if _has_effect(name, fields[name]):
-                raise unsupported(name, self.refused[name])
-        ignored = [name for name in fields if name not in self.passed and name not in self.refused]
-        return {name: value for name, value in fields.items() if name in self.passed}, ignored
+        passed = {}
+        ignored = []
+        for name, value in fields.items():
+            if name in self.refused:
+                if _has_effect(name, value):
+                    raise unsupported(name, self.refused[name])
+            elif name in self.passed:
+                passed[name] = value
+            else:
+                ignored.append(name)
+        return passed, ignored
 
     def harmful(self) -> dict[str, str]:
         """The refused fields that no route may pass on, each with the reason."""
@@ -69,22 +79,27 @@ def refuse_harmful(fields: Json, own: OwnFields) -> None:
 
 
 def for_phase(request: EngineRequest) -> Json:
-    """The client's fields for one engine request of a reply. A constraint decides by itself where the text ends."""
+    """The client's fields for one engine request of a reply."""
+    if request.constraint:  # it decides by itself where the text ends
+        return {name: value for name, value in request.own_fields.items() if name not in _LENGTHENING}
     fields = dict(request.own_fields)
-    if request.constraint:
-        return {name: value for name, value in fields.items() if name not in ("ignore_eos", *_LEAST_LENGTHS)}
-    for name in _LEAST_LENGTHS:
+    for name in _LEAST_LENGTHS:  # these hold for the whole reply, so what earlier requests wrote counts
         if isinstance(fields.get(name), int):
             fields[name] = max(fields[name] - request.generated, 0)
     return fields
 
 
 def _has_effect(name: str, value: object) -> bool:
-    return not value if name in _ON_BY_DEFAULT else bool(value) and value not in _WITHOUT_EFFECT.get(name, ())
+    if name in _ON_BY_DEFAULT:
+        return not value
+    return bool(value) and value not in _OTHER_VALUES_WITHOUT_EFFECT.get(name, ())
 
 
 def _table(passed: str, refused: dict[str, str]) -> OwnFields:
-    reasons = {name: reason for reason, names in refused.items() for name in names.split()}
+    """One engine's fields, from strings of names with whitespace between them. `refused` has one for each reason."""
+    reasons: dict[str, str] = {}
+    for reason, names in refused.items():
+        reasons |= dict.fromkeys(names.split(), reason)
     return OwnFields(frozenset(passed.split()), reasons)
 
 
@@ -151,11 +166,16 @@ LLAMACPP = _table(
 )
 TRANSFORMERS = _table("", {_UNCHECKED: "generation_config"})
 
+
+def _harmful_on_any(*engines: OwnFields) -> dict[str, str]:
+    """The fields that do harm on one of these engines, and are of use on none."""
+    harmful: dict[str, str] = {}
+    useful: set[str] = set()
+    for own in engines:
+        harmful |= own.harmful()
+        useful |= own.passed
+    return {name: reason for name, reason in harmful.items() if name not in useful}
+
+
 # A server of no known kind may be any of these behind a proxy.
-_KNOWN = (VLLM, SGLANG, LMDEPLOY, TRTLLM, LLAMACPP, TRANSFORMERS)
-_HARMFUL_SOMEWHERE = {
-    name: reason
-    for own in _KNOWN
-    for name, reason in own.harmful().items()
-    if not any(name in other.passed for other in _KNOWN)
-}
+_HARMFUL_SOMEWHERE = _harmful_on_any(VLLM, SGLANG, LMDEPLOY, TRTLLM, LLAMACPP, TRANSFORMERS)

@@ -1,3 +1,12 @@
+"""SGLang's server.
+
+- It is sent token ids from its own /tokenize, which is the only way to avoid a second BOS.
+- It refuses a token limit that does not fit beside the prompt, so the gateway works out the room that is left.
+- Its raw route reads neither the model's sampling defaults nor its operator's, so both have to be sent.
+- An adapter's name has to be spelt "base:adapter". It ignores any other spelling, and the base model answers.
+- Images go through /generate, which has its own names for the fields.
+"""
+
 import json
 import re
 from contextlib import suppress
@@ -10,22 +19,25 @@ from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Grammar, JsonSchema, Regex, Request, Sampling
 from . import failures
-from .base import ALL_SAMPLING, Engine, EngineCapabilities, running_usage
+from .base import ALL_SAMPLING, DEFAULT_LIMIT, Engine, EngineCapabilities, running_usage
 from .client import StreamRequest
 from .frames import GENERATE, GenerateDecoder
 from .own_fields import SGLANG
 
 _KEPT_FROM_THE_PROMPT = 5  # its longest prompt is this much shorter than its longest prompt and reply together
-_IN_SAMPLING = {"seed": "sampling_seed", "max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
-_BESIDE_SAMPLING = (
+_SINCE_VERSION_1 = re.compile(r"[1-9]")
+
+# On /generate, these fields stand at the top of the body. All others go in `sampling_params`, some under other names.
+_TOP_LEVEL_FIELDS = (
     *("stream", "lora_path", "priority", "cache_salt", "extra_key", "session_id", "custom_logit_processor"),
     *("images_config", "mm_processor_kwargs", "max_dynamic_patch", "min_dynamic_patch"),
     *("bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "disagg_prefill_dp_rank"),
 )
+_NAMES_IN_SAMPLING_PARAMS = {"seed": "sampling_seed", "max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 
 
 class Sglang(Engine):
-    """SGLang's server."""
+    """A model on SGLang."""
 
     kind = "sglang"
     capabilities = EngineCapabilities(
@@ -38,105 +50,130 @@ class Sglang(Engine):
         max_breaks=4,
         cache_salts=("cache_salt", "extra_key"),  # earlier releases have only the second on /generate
     )
-    _keeps_reserve = _sends_deltas = False
+
+    _keeps_reserve = False  # it has refused a limit that reached into the hidden reserve
+    _sends_deltas = False  # a frame of /generate has only the new text
     _ignores_models_sampling = False
     _preferred_sampling = Sampling()
 
     async def discover(self) -> None:
-        if self.listed.parent:  # it ignores a name that is not spelt so, and the base model answers
+        if self.listed.parent:
             self.model = f"{self.listed.parent}:{self.listed.id}"
         info = await self._model_info()
         self.model_path = info.get("tokenizer_path") or info.get("model_path") or self.model_path
+
         server = await self.client.request_json("/server_info")
         self._sends_deltas = bool(server.get("incremental_streaming_output"))
         self._read_operators_settings(server)
         # 0.5.10 takes a salt, and loses it on the way to its scheduler.
-        self.divides_cache = bool(re.match(r"[1-9]", str(server.get("version"))))
+        self.divides_cache = bool(_SINCE_VERSION_1.match(str(server.get("version"))))
         # Its cache may hold less than the model's context, and it never fills the context's last token.
-        if longest_prompt := server.get("max_req_input_len"):
+        longest_prompt = server.get("max_req_input_len")
+        if longest_prompt:
             self.context_size = longest_prompt + _KEPT_FROM_THE_PROMPT
         elif self.context_size:
             self.context_size -= 1
 
     async def fingerprint(self) -> object:
         """The listing and the model's path, which the listing lacks."""
-        return await super().fingerprint(), await self._model_info()
+        listing = await super().fingerprint()
+        return listing, await self._model_info()
 
     def sampling_defaults(self, from_model: Sampling) -> Sampling:
-        """Its raw route reads neither the model's file nor its operator's settings, so both have to be sent."""
         if self._ignores_models_sampling:
             return self._preferred_sampling
         return self._preferred_sampling.over(from_model)
 
+    async def image_fault(self, sample: Prompt) -> str:
+        """It has to be asked, since a model that cannot see would answer as if there were no image."""
+        info = await self._model_info()
+        if info.get("has_image_understanding"):
+            return ""
+        return "SGLang says that it does not understand them. Some models see only with --enable-multimodal"
+
     def check(self, request: Request) -> None:
         super().check(request)
         if request.logprobs is not None and request.has_images:
-            raise unsupported(
-                "logprobs", "SGLang's route for images gives them in a form that the gateway does not read"
-            )
+            why = "SGLang's route for images gives them in a form that the gateway does not read"
+            raise unsupported("logprobs", why)
+
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        return len(await self._ids(prompt))
 
     def note_lowered_limit(self) -> None:
         self._keeps_reserve = True
 
     async def body(self, request: EngineRequest) -> Json:
-        # Only ids avoid a second BOS. They also give the length, and the limit has to fit in what is left.
         ids = await self._ids(request.prompt)
-        limit = request.max_tokens or self.context_size or 4096
-        if self.context_size and ids:
-            if len(ids) >= self.context_size:
-                raise failures.overflow(f"the prompt has {len(ids)} tokens, and the context {self.context_size}")
-            room = self.context_size - len(ids) - self._keeps_reserve * self.capabilities.hidden_reserve
-            limit = max(min(limit, room), 1)
-        body = self.common_fields(request) | running_usage(request) | {"skip_special_tokens": False}
-        body |= {"prompt": ids or await self.with_one_bos(request.prompt), "max_tokens": limit}
+        limit = self._limit(request, len(ids))
+        body = self.common_fields(request) | running_usage(request)
+        body["skip_special_tokens"] = False
+        body["prompt"] = ids or await self.with_one_bos(request.prompt)  # a router may lack /tokenize
+        body["max_tokens"] = limit
         return body | _constraint_fields(request)
-
-    async def image_fault(self, sample: Prompt) -> str:
-        """It has to be asked, since a model that cannot see would answer as if there were no image."""
-        sees = (await self._model_info()).get("has_image_understanding")
-        if sees:
-            return ""
-        return "SGLang says that it does not understand them. Some models see only with --enable-multimodal"
 
     async def image_request(self, request: EngineRequest) -> StreamRequest:
         fields = self.extra_body | self.common_fields(request) | _constraint_fields(request)
-        fields |= {"skip_special_tokens": False, "max_tokens": await self._limit_with_images(request)}
+        fields["skip_special_tokens"] = False
+        fields["max_tokens"] = await self._limit_with_images(request)
         del fields["model"], fields["prompt"], fields["stream_options"]
-        body = {name: fields.pop(name) for name in _BESIDE_SAMPLING if name in fields}
-        body["sampling_params"] = {_IN_SAMPLING.get(name, name): value for name, value in fields.items()}
-        body |= {"text": request.prompt.text, "image_data": [image.url for image in request.prompt.images]}
+
+        body = {name: fields.pop(name) for name in _TOP_LEVEL_FIELDS if name in fields}
+        body["sampling_params"] = {_NAMES_IN_SAMPLING_PARAMS.get(name, name): value for name, value in fields.items()}
+        body["text"] = request.prompt.text
+        body["image_data"] = [image.url for image in request.prompt.images]
         if self.listed.parent:
             body["lora_path"] = self.listed.id
-        if "cache_salt" in body:  # earlier releases have only this on /generate
+        if "cache_salt" in body:  # earlier releases have only `extra_key` on /generate
             body["extra_key"] = f"{body['cache_salt']}{body.get('extra_key', '')}"
         return StreamRequest(GENERATE, body, GenerateDecoder(cumulative=not self._sends_deltas).decode)
 
-    async def tokenized_length(self, prompt: Prompt) -> int | None:
-        return len(await self._ids(prompt))
-
     def _read_operators_settings(self, server: Json) -> None:
-        named = server.get("chat_template") or server.get("hf_chat_template_name")
-        if named and named != "default":
-            self.template_setting = str(named)
+        template = server.get("chat_template") or server.get("hf_chat_template_name")
+        if template and template != "default":
+            self.template_setting = str(template)
         self.template_kwargs = server.get("default_chat_template_kwargs") or {}
         self._ignores_models_sampling = server.get("sampling_defaults") == "openai"
         with suppress(msgspec.ValidationError):  # there are none
             self._preferred_sampling = msgspec.convert(server.get("preferred_sampling_params"), Sampling)
 
-    async def _limit_with_images(self, request: EngineRequest) -> int | None:
-        """None stands for the rest of the context here. A number has to fit, and only the engine can count an image."""
-        limit, size = request.max_tokens, self.context_size
-        if not (limit and size) or limit == 1 or limit + request.prompt.most_tokens < size:
+    def _limit(self, request: EngineRequest, length: int) -> int:
+        """A token limit that fits beside a prompt of this length, which is 0 if it is not known."""
+        size = self.context_size
+        limit = request.max_tokens or size or DEFAULT_LIMIT
+        if not size or not length:
             return limit
-        room = size - self.capabilities.hidden_reserve - (await self.count(request.prompt) or 0)
-        return limit if limit < room else None
+        if length >= size:
+            raise failures.overflow(f"the prompt has {length} tokens, and the context {size}")
+        room = size - length
+        if self._keeps_reserve:
+            room -= self.capabilities.hidden_reserve
+        return max(min(limit, room), 1)
+
+    async def _limit_with_images(self, request: EngineRequest) -> int | None:
+        """The token limit for /generate, where None stands for the rest of the context.
+
+        A number has to fit, and only the engine can count an image.
+        """
+        limit = request.max_tokens
+        size = self.context_size
+        if not limit or not size or limit == 1:
+            return limit
+        if limit + request.prompt.most_tokens < size:  # it is certain to fit
+            return limit
+        length = await self.count(request.prompt) or 0
+        if limit < size - self.capabilities.hidden_reserve - length:
+            return limit
+        return None
 
     async def _ids(self, prompt: Prompt) -> list[int]:
-        question = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
-        return (await self.client.request_json("/tokenize", question)).get("tokens") or []
+        body = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
+        answer = await self.client.request_json("/tokenize", body)
+        return answer.get("tokens") or []
 
     async def _model_info(self) -> Json:
-        return await self.client.request_json("/model_info") or await self.client.request_json("/get_model_info")
+        info = await self.client.request_json("/model_info")
+        return info or await self.client.request_json("/get_model_info")
 
 
 def _constraint_fields(request: EngineRequest) -> Json:

@@ -1,3 +1,11 @@
+"""`transformers serve`, which `--local` starts for a model that is no GGUF file.
+
+- It always drops special tokens from its output, so it suits only models whose markers are ordinary text.
+- It takes no constraint, and gives no log probabilities.
+- Some sampling settings go in `generation_config`, which is JSON inside a string.
+- Images go through its chat route. A model that it has loaded as a text model ignores them, with no error.
+"""
+
 import json
 
 from msgspec import structs
@@ -11,15 +19,18 @@ from .listing import ListedModel
 from .own_fields import TRANSFORMERS
 
 _IN_GENERATION_CONFIG = ("top_k", "min_p", "repetition_penalty")
+_LARGE_LIMIT = 32768  # tokens, where the context's size is not known; its own default is only 1,024
 
 
 class Transformers(ImagesThroughChat):
-    """`transformers serve`."""
+    """A model on `transformers serve`."""
 
     kind = "transformers"
-    # It reads frequency_penalty as a repetition penalty, which is another thing.
     capabilities = EngineCapabilities(
-        ("temperature", "top_p", "seed", *_IN_GENERATION_CONFIG), own_fields=TRANSFORMERS, shows_special_tokens=False
+        # It reads frequency_penalty as a repetition penalty, which is another thing.
+        ("temperature", "top_p", "seed", *_IN_GENERATION_CONFIG),
+        own_fields=TRANSFORMERS,
+        shows_special_tokens=False,
     )
     template_fields = {"chat_template_kwargs": {"chat_template": PRINT_FIRST_MESSAGE}}
 
@@ -29,15 +40,22 @@ class Transformers(ImagesThroughChat):
 
     async def image_fault(self, sample: Prompt) -> str:
         """A model that cannot see would answer as if there were no image, so the image has to add tokens."""
-        if fault := await super().image_fault(sample):
+        fault = await super().image_fault(sample)
+        if fault:
             return fault
-        with_image, without = await self.count(sample), await self.count(structs.replace(sample, images=()))
-        return "transformers has loaded it as a text model" if with_image == without else ""
+        with_image = await self.count(sample)
+        without_image = await self.count(structs.replace(sample, images=()))
+        if with_image == without_image:
+            return "transformers has loaded it as a text model"
+        return ""
 
     async def body(self, request: EngineRequest) -> Json:
-        body = self.common_fields(request) | {"prompt": await self.with_one_bos(request.prompt)}
-        body.setdefault("max_tokens", self.context_size or 32768)  # the default is 1,024
+        body = self.common_fields(request)
+        body["prompt"] = await self.with_one_bos(request.prompt)
+        body.setdefault("max_tokens", self.context_size or _LARGE_LIMIT)
         settings = {name: body.pop(name) for name in _IN_GENERATION_CONFIG if name in body}
         if body.get("temperature"):
             settings["do_sample"] = True
-        return body | {"generation_config": json.dumps(settings)} if settings else body
+        if settings:
+            body["generation_config"] = json.dumps(settings)
+        return body

@@ -1,3 +1,11 @@
+"""TensorRT-LLM's server.
+
+- It refuses any field that it does not know, and null in most that it does. So a body holds only what is needed.
+- It does not publish its context size, but it lowers a token limit that does not fit.
+- Every kind of constraint goes in `response_format`.
+- Images go through its chat route.
+"""
+
 from ..core.completion import EngineRequest
 from ..core.json import Json
 from ..core.prompt import Prompt
@@ -9,11 +17,15 @@ from .own_fields import TRTLLM
 
 
 class Trtllm(ImagesThroughChat):
-    """TensorRT-LLM's server. It refuses any field that it does not know, and null in most that it does."""
+    """A model on TensorRT-LLM."""
 
     kind = "trtllm"
     capabilities = EngineCapabilities(
-        ALL_SAMPLING, own_fields=TRTLLM, constraints=(JsonSchema, Grammar, Regex), logprobs=True, reduces_limit=True
+        ALL_SAMPLING,
+        own_fields=TRTLLM,
+        constraints=(JsonSchema, Grammar, Regex),
+        logprobs=True,
+        reduces_limit=True,
     )
     image_advice = "For images, TRT-LLM needs --allow_request_chat_template, and no reasoning parser"
 
@@ -34,5 +46,6 @@ class Trtllm(ImagesThroughChat):
         return body
 
     async def tokenized_length(self, prompt: Prompt) -> int | None:
-        answer = await self.client.request_json("/_internal/tokenize", {"prompt": prompt.text.removeprefix(prompt.bos)})
+        text = prompt.text.removeprefix(prompt.bos)
+        answer = await self.client.request_json("/_internal/tokenize", {"prompt": text})
         return answer.get("count")

@@ -1,3 +1,13 @@
+"""vLLM's OpenAI-compatible server.
+
+- It applies the model's sampling defaults and its operator's by itself, so it is sent only what a request sets.
+- Its default token limit is 16, so one is always sent. Earlier releases refuse a limit that does not fit beside the
+  prompt. After one such refusal, the gateway counts each long prompt first.
+- It hands out its template only if it was started with a flag for that.
+- Images go through its chat route, where its parsers cannot be turned off. They take calls out of the text, but leave
+  the token ids whole. So if it has a parser, the gateway reads the ids, and has /detokenize turn them into text.
+"""
+
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -10,64 +20,23 @@ from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
 from ..core.request import Grammar, JsonSchema, Regex, Sampling
 from . import failures
-from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
+from .base import ALL_SAMPLING, DEFAULT_LIMIT, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
 from .chat_route import CHAT, ChatDecoder, ImagesThroughChat
 from .client import StreamRequest
 from .own_fields import VLLM
 
-# Turns a stream of token ids into text, by asking the engine's own tokenizer.
-#
-# vLLM's parsers cannot be turned off on its chat route, and they take calls out of the text. The ids are left whole.
-
-LEAD = "a"  # it stands before the ids, since some tokenizers drop a space at the start of a text
-Detokenizer = Callable[[list[int]], Awaitable[str]]
-
-
-class Speller:
-    """Spells one stream's ids. It asks once for each read, so a slow answer only makes the next read longer."""
-
-    def __init__(self, detokenize: Detokenizer, lead_ids: list[int]) -> None:
-        self._detokenize = detokenize
-        self._lead_ids = lead_ids
-        self._waiting: list[int] = []
-
-    async def spelt(self, stream: AsyncGenerator[list[Delta], None]) -> AsyncGenerator[list[Delta], None]:
-        async with aclosing(stream):
-            async for deltas in stream:
-                yield [await self._joined(deltas)]
-
-    async def _joined(self, deltas: list[Delta]) -> Delta:
-        joined = Delta()
-        for delta in deltas:
-            self._waiting += delta.ids or []
-            joined.finish = delta.finish or joined.finish
-            joined.counts = delta.counts or joined.counts
-            if delta.logprobs:
-                joined.logprobs = (joined.logprobs or []) + delta.logprobs
-        if joined.finish == "stop":
-            del self._waiting[-1:]  # the token that ended the turn is no part of its text
-        if self._waiting:
-            joined.text = await self._text(is_last=bool(joined.finish))
-        return joined
-
-    async def _text(self, *, is_last: bool) -> str:
-        text = await self._detokenize(self._lead_ids + self._waiting)
-        if not text.startswith(LEAD):
-            raise failures.broken("it did not give the text of the tokens that it wrote")
-        if text.endswith("\ufffd") and not is_last:  # the rest of a character is still to come
-            return ""
-        self._waiting = []
-        return text.removeprefix(LEAD)
-
-
 _PARSERS_KNOWN_FOR = 30.0  # seconds; a restart with other flags changes nothing else that can be seen
 _OFFER_OF_A_TOOL: Json = {"tools": [{"type": "function", "function": {"name": "look"}}], "tool_choice": "auto"}
-_SPACED_TEXT = " . It 's  so\n"  # some tokenizers tidy such spaces away
-_NO_PARSERS = "start it without --tool-call-parser and --reasoning-parser"
+_PREFIX = "a"  # its ids go before those to detokenize, since some tokenizers drop a space at the start of a text
+_SPACED_TEXT = " . It 's  so\n"  # some tokenizers remove such spaces
+_NO_EXACT_TEXT = (
+    "vLLM's parsers would change the reply, and its /detokenize does not give exact text; "
+    "start it without --tool-call-parser and --reasoning-parser"
+)
 
 
 class Vllm(ImagesThroughChat):
-    """vLLM's OpenAI-compatible server."""
+    """A model on vLLM."""
 
     kind = "vllm"
     capabilities = EngineCapabilities(
@@ -82,19 +51,23 @@ class Vllm(ImagesThroughChat):
     template_advice = "vLLM hands out its template when it is started with --enable-tokenizer-info-endpoint"
     tokenizer_advice = "Start vLLM with --tokenizer-mode hf, on a model that has a tokenizer.json"
     image_advice = "For images, vLLM needs --trust-request-chat-template, and for Mistral --tokenizer-mode hf"
-    _lead_ids: list[int] = []  # empty unless it has a parser, and its replies have to be spelt from their ids
+
+    _limit_must_fit = False  # it has refused a limit that did not fit
+    _prefix_ids: list[int] = []  # empty unless it has a parser, so that replies to images are read as ids
     _parsers_known_until = 0.0
-    _limit_must_fit = False  # later releases lower a limit to the room that is left, and earlier ones refuse it
 
     async def discover(self) -> None:
         self.tokenizer_config = await self.client.request_json("/tokenizer_info")
         if self.context_size is None:  # a router's /v1/models may not say
-            self.context_size = (await self._tokenized(Prompt(()))).get("max_model_len")
+            answer = await self._tokenize(Prompt(()))
+            self.context_size = answer.get("max_model_len")
 
     async def fingerprint(self) -> object:
         """The listing, and the template if it hands one out: a container may serve any model from one path."""
         listing = await super().fingerprint()
-        info = await self.client.request_json("/tokenizer_info") if self.tokenizer_config else {}
+        info: Json = {}
+        if self.tokenizer_config:
+            info = await self.client.request_json("/tokenizer_info")
         return listing, info.get("chat_template")
 
     def sampling_defaults(self, from_model: Sampling) -> Sampling:
@@ -102,16 +75,21 @@ class Vllm(ImagesThroughChat):
         return Sampling()
 
     async def own_prompt(self, messages: list[Json], kwargs: Json) -> str:
-        question = {"model": self.model, "messages": messages, "chat_template_kwargs": kwargs}
-        answer = await self.client.request_json("/tokenize", question)
-        return await self._detokenized(answer.get("tokens") or [])
+        body = {"model": self.model, "messages": messages, "chat_template_kwargs": kwargs}
+        answer = await self.client.request_json("/tokenize", body)
+        return await self._detokenize(answer.get("tokens") or [])
+
+    async def tokenized_length(self, prompt: Prompt) -> int | None:
+        answer = await self._tokenize(prompt)
+        return answer.get("count")
 
     def note_lowered_limit(self) -> None:
         self._limit_must_fit = True
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request) | KEEP_SPECIAL_TOKENS | running_usage(request)
-        body |= {"add_special_tokens": request.prompt.lacks_bos, "max_tokens": await self._limit(request)}
+        body["add_special_tokens"] = request.prompt.lacks_bos
+        body["max_tokens"] = await self._limit(request)
         match request.constraint:
             case Grammar(gbnf):
                 body["structured_outputs"] = {"grammar": gbnf}
@@ -122,64 +100,113 @@ class Vllm(ImagesThroughChat):
         return body
 
     async def image_request(self, request: EngineRequest) -> StreamRequest:
-        sent = await super().image_request(request)
+        for_text = await super().image_request(request)
         if time.monotonic() > self._parsers_known_until:
-            self._lead_ids = await self._lead_ids_if_it_parses()
+            self._prefix_ids = await self._prefix_ids_if_it_parses()
             self._parsers_known_until = time.monotonic() + _PARSERS_KNOWN_FOR
-        if not self._lead_ids:
-            return sent
+        if not self._prefix_ids:
+            return for_text
+        body = for_text.body | {"return_token_ids": True}
         decoder = ChatDecoder(logprobs=request.logprobs is not None, only_ids=True)
-        return structs.replace(sent, body=sent.body | {"return_token_ids": True}, decode=decoder.decode, gives_ids=True)
+        return structs.replace(for_text, body=body, decode=decoder.decode, gives_ids=True)
 
     def open_stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
         stream = super().open_stream(request)
         if request.gives_ids:
-            return Speller(self._detokenized, self._lead_ids).spelt(stream)
+            return _StreamDetokenizer(self._detokenize, self._prefix_ids).with_text(stream)
         return stream
 
-    async def tokenized_length(self, prompt: Prompt) -> int | None:
-        return (await self._tokenized(prompt)).get("count")
+    async def _limit(self, request: EngineRequest) -> int:
+        """The token limit to send. No release takes one that is beyond the context."""
+        size = self.context_size
+        if not size:
+            return request.max_tokens or DEFAULT_LIMIT
+        limit = min(request.max_tokens or size, size)
+        if not self._limit_must_fit or limit == 1:
+            return limit
+        if limit + request.prompt.most_tokens < size:  # it is certain to fit
+            return limit
+        length = await self.count(request.prompt) or 0
+        return max(min(limit, size - length), 1)
 
-    async def _tokenized(self, prompt: Prompt) -> Json:
-        question = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
-        return await self.client.request_json("/tokenize", question)
-
-    async def _lead_ids_if_it_parses(self) -> list[int]:
+    async def _prefix_ids_if_it_parses(self) -> list[int]:
         """It raises if the chat route has a parser, and there is no way to get the exact text past that."""
         if not await self._has_parser():
             return []
-        lead_ids = (await self._tokenized(Prompt((Rendered(LEAD),)))).get("tokens") or []
-        spaced_ids = (await self._tokenized(Prompt((Rendered(LEAD + _SPACED_TEXT),)))).get("tokens") or []
-        if await self._detokenized(spaced_ids) != LEAD + _SPACED_TEXT:
-            why = "vLLM's parsers would change the reply, and its /detokenize does not give exact text"
-            raise unsupported("image", f"{why}; {_NO_PARSERS}")
-        return lead_ids
+        prefix_ids = await self._ids(_PREFIX)
+        sample = _PREFIX + _SPACED_TEXT
+        if await self._detokenize(await self._ids(sample)) != sample:
+            raise unsupported("image", _NO_EXACT_TEXT)
+        return prefix_ids
 
     async def _has_parser(self) -> bool:
-        """Only with a tool parser does it take an offer of tools, and only with the other does it find reasoning.
+        """Whether its chat route has a tool parser or a reasoning parser.
 
-        Releases that give no ids count as having none: their tool parsers leave a request without tools alone.
+        Only with the first does it take an offer of tools, and only with the second does it find reasoning. Releases
+        that give no ids count as having none, since their tool parsers leave a request without tools alone.
         """
-        question = {"model": self.model, "messages": [{"role": "user", "content": LEAD}], "max_tokens": 1}
-        question |= self.template_fields | {"return_token_ids": True}
-        if (await self.client.request_json(CHAT, question | _OFFER_OF_A_TOOL)).get("prompt_token_ids"):
+        body = {"model": self.model, "messages": [{"role": "user", "content": _PREFIX}], "max_tokens": 1}
+        body |= self.template_fields
+        body["return_token_ids"] = True
+        with_tools = await self.client.request_json(CHAT, body | _OFFER_OF_A_TOOL)
+        if with_tools.get("prompt_token_ids"):
             return True
-        match await self.client.request_json(CHAT, question):
+        match await self.client.request_json(CHAT, body):
             case {"prompt_token_ids": [_, *_], "usage": {"completion_tokens_details": {"reasoning_tokens": int()}}}:
                 return True
             case {"prompt_token_ids": [_, *_], "choices": [{"message": {"reasoning": str()}}]}:
                 return True
         return False
 
-    async def _detokenized(self, ids: list[int]) -> str:
+    async def _tokenize(self, prompt: Prompt) -> Json:
+        body = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
+        return await self.client.request_json("/tokenize", body)
+
+    async def _ids(self, text: str) -> list[int]:
+        answer = await self._tokenize(Prompt((Rendered(text),)))
+        return answer.get("tokens") or []
+
+    async def _detokenize(self, ids: list[int]) -> str:
         answer = await self.client.request_json("/detokenize", {"model": self.model, "tokens": ids})
         return str(answer.get("prompt") or "")
 
-    async def _limit(self, request: EngineRequest) -> int:
-        """The limit to send. There must be one, since the default is 16 tokens, and none may be beyond the context."""
-        limit = min(filter(None, (request.max_tokens, self.context_size)), default=4096)
-        if not self._limit_must_fit or not self.context_size or limit == 1:
-            return limit
-        if limit + request.prompt.most_tokens < self.context_size:
-            return limit
-        return max(min(limit, self.context_size - (await self.count(request.prompt) or 0)), 1)
+
+class _StreamDetokenizer:
+    """Turns one stream's token ids into text, by asking the engine's own tokenizer.
+
+    It asks once for each read, so a slow answer only makes the next read longer.
+    """
+
+    def __init__(self, detokenize: Callable[[list[int]], Awaitable[str]], prefix_ids: list[int]) -> None:
+        self._detokenize = detokenize
+        self._prefix_ids = prefix_ids
+        self._waiting: list[int] = []  # ids whose text has not been given out
+
+    async def with_text(self, stream: AsyncGenerator[list[Delta], None]) -> AsyncGenerator[list[Delta], None]:
+        async with aclosing(stream):
+            async for deltas in stream:
+                yield [await self._joined(deltas)]
+
+    async def _joined(self, deltas: list[Delta]) -> Delta:
+        """One delta, with text, for all those of a read."""
+        joined = Delta()
+        for delta in deltas:
+            self._waiting += delta.ids or []
+            joined.finish = delta.finish or joined.finish
+            joined.counts = delta.counts or joined.counts
+            if delta.logprobs:
+                joined.logprobs = (joined.logprobs or []) + delta.logprobs
+        if joined.finish == "stop":
+            del self._waiting[-1:]  # the token that ended the turn is no part of its text
+        if self._waiting:
+            joined.text = await self._take_text(is_last=bool(joined.finish))
+        return joined
+
+    async def _take_text(self, *, is_last: bool) -> str:
+        text = await self._detokenize(self._prefix_ids + self._waiting)
+        if not text.startswith(_PREFIX):
+            raise failures.broken("it did not give the text of the tokens that it wrote")
+        if text.endswith("\ufffd") and not is_last:  # the rest of a character is still to come
+            return ""
+        self._waiting = []
+        return text.removeprefix(_PREFIX)
