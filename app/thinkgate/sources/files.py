@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct
@@ -147,7 +148,7 @@ def _from_file(path: Path) -> TemplateSource:
     origin, suffix, document = str(path), path.suffix.lower(), {}
     if suffix == ".gguf":
         with path.open("rb") as file:
-            return gguf_source(file, origin)
+            return _from_gguf(file, origin)
     if suffix == ".json":
         document = read_json(path)
         if not (templates := named_templates(document, origin)):
@@ -177,6 +178,13 @@ def _from_folder(folder: Path) -> TemplateSource:
             raise SetupError(f"{folder} has several GGUF files; name one of them: {', '.join(names)}")
 
 
+def _from_gguf(file: BinaryIO, origin: str) -> TemplateSource:
+    source = gguf_source(file, origin)
+    if "{" not in source.text:  # it may be only the name of a template that is built into llama.cpp
+        raise no_template(origin)
+    return source
+
+
 def _files_in(folder: Path, origin: str) -> ModelFiles:
     return ModelFiles(lambda name: folder / name if (folder / name).is_file() else None, origin)
 
@@ -200,4 +208,4 @@ def _from_hub(reference: str) -> TemplateSource:
             raise SetupError(f"{repository.outage}. Its cached part will not do: {error}") from None
         raise
     with repository.head(chosen, MAX_METADATA) as file:
-        return gguf_source(file, f"Hugging Face ({reference}, {chosen})")
+        return _from_gguf(file, f"Hugging Face ({reference}, {chosen})")

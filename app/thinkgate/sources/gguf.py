@@ -11,7 +11,6 @@ from msgspec import Struct, field
 from ..core.errors import SetupError
 from ..core.prompt import TemplateSource
 from ..core.request import Sampling
-from .public import no_template
 
 # Reads the metadata at the start of a GGUF file, and stops before its tensors.
 #
@@ -135,8 +134,6 @@ def gguf_source(file: BinaryIO, origin: str) -> TemplateSource:
         fields = msgspec.convert(metadata, _GgufFields)
     except msgspec.ValidationError as error:
         raise SetupError(f"{origin} has GGUF metadata of the wrong type: {error}") from None
-    if "{" not in fields.text:  # it may be only the name of a template that is built into llama.cpp
-        raise no_template(origin)
     ids = {key: metadata.get(f"tokenizer.ggml.{name}_token_id") for key, name in _TOKEN_IDS.items()}
     context_size = metadata.get(f"{fields.architecture}.context_length")
     return TemplateSource(
