@@ -11,9 +11,8 @@ from tests.support.prompts import prompt_of
 from tests.support.samples import CHATML, ROOT
 from thinkgate.config.schema import ModelConfig
 from thinkgate.core.errors import SetupError
-from thinkgate.sources.files import SUPPLY_ONE, load_source, source_from_tokenizer_config
+from thinkgate.sources.files import COLLECTION, PUBLIC_TEMPLATES, SUPPLY_ONE, load_source, source_from_tokenizer_config
 from thinkgate.sources.gguf import read_metadata
-from thinkgate.sources.public import COLLECTION, PUBLIC_TEMPLATES
 from thinkgate.templates.profile import build_profile
 from thinkgate.templates.template import Template
 
