@@ -11,8 +11,9 @@ from tests.support.prompts import prompt_of
 from tests.support.samples import CHATML, ROOT
 from thinkgate.config.schema import ModelConfig
 from thinkgate.core.errors import SetupError
-from thinkgate.sources.files import COLLECTION, PUBLIC_TEMPLATES, SUPPLY_ONE, load_source, source_from_tokenizer_config
+from thinkgate.sources.files import COLLECTION, PUBLIC_TEMPLATES, SUPPLY_ONE, load_source
 from thinkgate.sources.gguf import read_metadata
+from thinkgate.sources.tokenizer import source_from_tokenizer_config
 from thinkgate.templates.profile import build_profile
 from thinkgate.templates.template import Template
 

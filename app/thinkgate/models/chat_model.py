@@ -1,11 +1,20 @@
-"""Joins a chat template to an engine."""
+"""Joins a chat template to an engine, and checks that the two agree.
+
+A model answers a wrong prompt as readily as a right one, so a mismatch would never show as an error. The gateway
+therefore takes the template that the engine itself uses, wherever the engine says which that is. It refuses to chat if
+it finds that the engine would read its prompts differently.
+
+    load_chat_model    finds the template, and probes it
+    check_agreement    asks the engine about its tokenizer and its own prompts
+    Vision             asks whether the model can see, once a request has an image
+"""
 
 import calendar
 import logging
+import math
 import os
 import re
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,51 +26,32 @@ from ..core.json import Json
 from ..core.prompt import Prompt, Rendered, TemplateSource
 from ..core.request import IMAGE_MARK, Image, Request, Sampling, TextPart, Turn
 from ..engines.base import Engine
-from ..sources.files import SUPPLY_ONE, load_source, source_from_tokenizer_config
+from ..sources.files import SUPPLY_ONE, load_source
+from ..sources.tokenizer import source_from_tokenizer_config
 from ..templates.images import ImageStyle
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
 from ..templates.template import TemplateRefusal
 from .upstream import SingleFlight
 
-# Finds out whether a model can be shown images, the first time that a request has one.
-
 log = logging.getLogger("thinkgate")
-_ASK_AGAIN_AFTER = 30.0  # seconds; the engine may have been restarted with the flag that it lacked
+
+_IN_HUB_CACHE = re.compile(r"/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/(?P<commit>\w+)/?$")
+
+_QUESTION = "zqquestion"
+_USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>")  # for a bare template, which spells none
+_BOS_AND_ONE_TOKEN = 2
+_MOST_MARKERS = 8  # to ask the engine about
+_WORD = re.compile(r"[^\W\d]+")
+_DATE_WORDS = {*calendar.month_name, *calendar.month_abbr, *calendar.day_name, *calendar.day_abbr}
+
+_ASK_AGAIN_AFTER = 30.0  # seconds; the engine may have been restarted with the flag for images that it lacked
 _NO_PLACEHOLDER = "its chat template prints no placeholder for one. If it does see, set `image_placeholder:`"
 # A white strip of 256 by 32 pixels. Some processors refuse a thinner one, and some cut a square into many tiles.
 SAMPLE_IMAGE = Image(
     "image/png",
     "iVBORw0KGgoAAAANSUhEUgAAAQAAAAAgAQAAAADV0ptJAAAAFklEQVR42mP4TwAwjCoYVTCqYKQqAAA/aPwuqUTQyAAAAABJRU5ErkJggg==",
 )
-
-
-class Vision:
-    """One model's ability to see, on one engine."""
-
-    def __init__(self, engine: Engine, profile: TemplateProfile) -> None:
-        self._engine, self._profile = engine, profile
-        self._fault, self._expires = "", 0.0
-        self._asking = SingleFlight[str]()
-
-    async def fault(self) -> str:
-        """Why the model cannot be shown an image, or nothing if it can."""
-        if not self._profile.images.placeholder:
-            return _NO_PLACEHOLDER
-        if time.monotonic() > self._expires:
-            self._fault = await self._asking.run(self._ask)
-            self._expires = time.monotonic() + _ASK_AGAIN_AFTER if self._fault else float("inf")
-        return self._fault
-
-    async def _ask(self) -> str:
-        question = Request("", [Turn("user", (SAMPLE_IMAGE, TextPart("What is this?")))])
-        fault = await self._engine.image_fault(render(self._profile, question))
-        if fault and fault != self._fault:  # an image in a tool's result becomes a note, and no client hears the cure
-            log.warning("warning: %s cannot be shown images: %s.", self._engine.model, fault)
-        return fault
-
-
-_IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/(\w+)/?$")
 
 
 class NoTemplateError(SetupError):
@@ -77,12 +67,17 @@ class ChatModel:
     profile: TemplateProfile
     markers: tuple[str, ...]  # of its format
     sampling: Sampling  # its defaults
-    vision: Vision
+    vision: "Vision"
 
     def hidden_markers(self) -> list[str]:
-        """The format's markers that this engine would drop from its output."""
-        special = () if self.engine.capabilities.shows_special_tokens else self.profile.source.special_tokens
-        return [token for token in special if any(token in marker for marker in self.markers)]
+        """The special tokens in the format's markers that this engine would drop from its output."""
+        hidden: list[str] = []
+        if self.engine.capabilities.shows_special_tokens:
+            return hidden
+        for token in self.profile.source.special_tokens:
+            if any(token in marker for marker in self.markers):
+                hidden.append(token)
+        return hidden
 
     def check_readable(self, prompt: Prompt) -> None:
         """Refuses a prompt if the engine would drop what divides the reply's reasoning from its answer."""
@@ -103,24 +98,36 @@ class ChatModel:
                 raise unsupported("model", f"{why}. Use another engine, or turn thinking off if the model can")
 
     def problems(self) -> list[str]:
-        hidden, kind = ", ".join(self.hidden_markers()), self.engine.kind
-        dropped = f"the engine ({kind}) drops {hidden}, so this model's replies cannot be parsed; use another"
-        return self.profile.problems() + ([dropped] if hidden else [])
+        """What the operator should be warned of."""
+        problems = self.profile.problems()
+        hidden = ", ".join(self.hidden_markers())
+        if hidden:
+            kind = self.engine.kind
+            problems.append(
+                f"the engine ({kind}) drops {hidden}, so this model's replies cannot be parsed; use another"
+            )
+        return problems
+
+
+# Finding the template
 
 
 def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSource | None) -> ChatModel:
     """Finds and probes the template. It may read files or download, so it belongs in a thread."""
-    source = configured or _engines_source(engine)
-    config = config.model_copy(update={"template_kwargs": engine.template_kwargs | config.template_kwargs})
+    source = configured or _source_for(engine)
     if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt
         source = replace(source, tokens={**engine.source.tokens, **source.tokens})
+    config = config.model_copy(update={"template_kwargs": engine.template_kwargs | config.template_kwargs})
     profile = _profile_for(engine, source, config)
-    engine.context_size = engine.context_size or source.context_size
-    own = config.sampling.as_sampling()
-    if refused := engine.refused_settings(own):
+    if not engine.context_size:
+        engine.context_size = source.context_size
+
+    configured_sampling = config.sampling.as_sampling()
+    refused = engine.refused_settings(configured_sampling)
+    if refused:
         raise SetupError(f"sampling.{refused[0]}: the engine ({engine.kind}) cannot honour it")
+    sampling = configured_sampling.over(engine.sampling_defaults(source.sampling))
     markers = tuple(profile.format.markers())
-    sampling = own.over(engine.sampling_defaults(source.sampling))
     return ChatModel(config, engine, profile, markers, sampling, Vision(engine, profile))
 
 
@@ -137,30 +144,32 @@ def _profile_for(engine: Engine, source: TemplateSource, config: ModelConfig) ->
     return replace(profile, images=replace(profile.images, for_engine=needed))
 
 
-def _engines_source(engine: Engine) -> TemplateSource:
-    """The template that the engine uses, which may be its operator's. The model's own files say more about the rest."""
+def _source_for(engine: Engine) -> TemplateSource:
+    """The template that the engine uses, which may be its operator's, with the facts from the model's own files."""
     if engine.source and engine.source.text:
         return engine.source
-    own = _own_template(engine)
+    from_engine = _engines_own_template(engine)
     try:
         from_model = load_source(_reference(engine.model_path))
     except SetupError as error:
-        if own.text:
-            return own
+        if from_engine.text:
+            return from_engine
         reason = str(error).removesuffix(f". {SUPPLY_ONE}").rstrip(".")
         advice = ". ".join(filter(None, (reason, engine.template_advice, SUPPLY_ONE)))
         raise NoTemplateError(f"the engine ({engine.kind}) gives no chat template, and {advice}") from None
-    if not own.text or (own.text, own.tool_text) == (from_model.text, from_model.tool_text):
+    is_same = from_engine.text == from_model.text and from_engine.tool_text == from_model.tool_text
+    if is_same or not from_engine.text:
         return from_model
-    return replace(from_model, origin=own.origin, text=own.text, tool_text=own.tool_text)
+    return replace(from_model, origin=from_engine.origin, text=from_engine.text, tool_text=from_engine.tool_text)
 
 
-def _own_template(engine: Engine) -> TemplateSource:
+def _engines_own_template(engine: Engine) -> TemplateSource:
     """The template that the engine hands out or names. Its `text` is empty if it does neither."""
     if not engine.template_setting:
         return source_from_tokenizer_config(engine.tokenizer_config, "the engine")
     path = Path(engine.template_setting)
-    if path.suffix == ".jinja" and path.is_absolute() and os.access(path, os.R_OK):  # and no other file of ours
+    # An engine may name a template, but must not have the gateway read any other file.
+    if path.suffix == ".jinja" and path.is_absolute() and os.access(path, os.R_OK):
         return load_source(str(path))
     raise NoTemplateError(
         f"the engine ({engine.kind}) was started with the chat template {engine.template_setting}, "
@@ -174,20 +183,19 @@ def _reference(model_path: str) -> str:
     if path.is_file():  # an engine does not get to choose which of our files is read
         raise SetupError(f"{model_path} is not a model folder")
     cached = _IN_HUB_CACHE.search(model_path)
-    return "{}/{}@{}".format(*cached.groups()) if cached and not path.is_dir() else model_path
+    if cached and not path.is_dir():
+        return f"{cached['owner']}/{cached['name']}@{cached['commit']}"
+    return model_path
 
 
-# Checks that an engine will read the gateway's prompts as its own. A model answers a wrong prompt as usual.
-
-_QUESTION = "zqquestion"
-_USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>")  # for a bare template, which spells none
-_MOST_MARKERS = 8
-_WORD = re.compile(r"[^\W\d]+")
-_DATE_WORDS = {*calendar.month_name, *calendar.month_abbr, *calendar.day_name, *calendar.day_abbr}
+# Checking that the engine agrees
 
 
 async def check_agreement(chat: ChatModel) -> None:
-    """Raises a SetupError with the cure. An engine that cannot answer these questions is given the benefit."""
+    """Raises a SetupError, with the cure, if the engine would not read the gateway's prompts as its own.
+
+    An engine that cannot answer these questions is taken to agree.
+    """
     try:
         await _check_tokenizer(chat.engine, chat.profile)
         if not chat.config.template:
@@ -200,17 +208,20 @@ async def check_agreement(chat: ChatModel) -> None:
 async def _check_tokenizer(engine: Engine, profile: TemplateProfile) -> None:
     """Mistral's own tokenizer never makes a control token of text, so it reads `[INST]` as so many characters.
 
-    Some models' markers are plain text. But a tokenizer that adds a BOS has control tokens, and should read that one.
+    Some models' markers really are plain text. But a tokenizer that adds a BOS has at least that control token, and
+    should read it as one.
     """
 
-    async def length(text: str) -> int | None:
-        return await engine.tokenized_length(Prompt((Rendered(text),), lacks_bos=True))
+    async def length(text: str) -> int:
+        return await engine.tokenized_length(Prompt((Rendered(text),), lacks_bos=True)) or 0
 
-    if await length("a") != 2:  # one for the BOS
+    adds_bos = await length("a") == _BOS_AND_ONE_TOKEN
+    if not adds_bos:
         return
-    markers = list(dict.fromkeys(re.findall(MARKER, _sample_prompt(profile))))[:_MOST_MARKERS]
-    for word in filter(None, (profile.source.tokens.get("bos_token"), *markers, *_USUAL_BOS)):
-        if (await length(word) or 0) <= 2:
+    markers = list(dict.fromkeys(re.findall(MARKER, _sample_prompt(profile))))
+    words = [profile.source.tokens.get("bos_token"), *markers[:_MOST_MARKERS], *_USUAL_BOS]
+    for word in words:
+        if word and await length(word) <= _BOS_AND_ONE_TOKEN:
             return
     raise SetupError(
         f"the engine ({engine.kind}) reads the control tokens in a prompt as plain text, as Mistral's own tokenizer "
@@ -223,9 +234,10 @@ async def _check_template(chat: ChatModel) -> None:
     engine = chat.engine
     if chat.profile.format.channels:  # engines write such prompts in code, whatever template they have
         return
-    engines = await engine.own_prompt(_messages(), chat.config.template_kwargs)
+    theirs = await engine.own_prompt(_sample_messages(), chat.config.template_kwargs)
     ours = _sample_prompt(chat.profile)
-    if _QUESTION not in engines or _QUESTION not in ours or _words(engines) == _words(ours):
+    is_comparable = _QUESTION in theirs and _QUESTION in ours
+    if not is_comparable or _words(theirs) == _words(ours):
         return
     cure = "If it was started with default template kwargs, give them under `template_kwargs:`"
     if not engine.tokenizer_config:
@@ -236,17 +248,53 @@ async def _check_template(chat: ChatModel) -> None:
     )
 
 
-def _messages() -> list[Json]:
+def _sample_messages() -> list[Json]:
+    """A new list each time, since a template may change what it is given."""
     return [{"role": "user", "content": _QUESTION}]
 
 
 def _sample_prompt(profile: TemplateProfile) -> str:
     """What the template prints by itself, with none of the gateway's repairs."""
-    with suppress(TemplateRefusal):
-        return profile.template.render(_messages(), None, True, {})
-    return ""
+    try:
+        return profile.template.render(_sample_messages(), tools=None, generate=True, kwargs={})
+    except TemplateRefusal:
+        return ""
 
 
 def _words(prompt: str) -> list[str]:
     """What is compared of a prompt. Tokenizers change spaces, and two hosts need not agree on the date."""
     return [word for word in _WORD.findall(prompt) if word not in _DATE_WORDS]
+
+
+# Images
+
+
+class Vision:
+    """Finds out whether one model, on one engine, can be shown images. A yes is kept, and a no is asked again."""
+
+    def __init__(self, engine: Engine, profile: TemplateProfile) -> None:
+        self._engine = engine
+        self._profile = profile
+        self._fault = ""
+        self._expires = 0.0
+        self._asking = SingleFlight[str]()
+
+    async def fault(self) -> str:
+        """Why the model cannot be shown an image, or "" if it can."""
+        if not self._profile.images.placeholder:
+            return _NO_PLACEHOLDER
+        if time.monotonic() > self._expires:
+            self._fault = await self._asking.run(self._ask)
+            if self._fault:
+                self._expires = time.monotonic() + _ASK_AGAIN_AFTER
+            else:
+                self._expires = math.inf
+        return self._fault
+
+    async def _ask(self) -> str:
+        question = Request("", [Turn("user", (SAMPLE_IMAGE, TextPart("What is this?")))])
+        fault = await self._engine.image_fault(render(self._profile, question))
+        # It is logged because an image in a tool's result only becomes a note, and then no client hears the cure.
+        if fault and fault != self._fault:
+            log.warning("warning: %s cannot be shown images: %s.", self._engine.model, fault)
+        return fault

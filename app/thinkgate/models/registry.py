@@ -1,4 +1,10 @@
-"""Finds a model by the name that a client asks for."""
+"""Finds a model by the name that a client asks for, and checks all models at start-up.
+
+A name is looked for in this order: the aliases, the models that the configuration names, and the models that the engine
+of its "*" entry lists. That engine is asked again whenever a name is not known, so a new adapter needs no reload.
+
+A model that cannot be served never stops the others.
+"""
 
 import asyncio
 import logging
@@ -6,6 +12,7 @@ from contextlib import suppress
 
 from ..config.schema import EVERY_MODEL, MB, Config, ModelConfig
 from ..core.errors import ApiError, SetupError, bad_request
+from ..core.prompt import TemplateSource
 from ..engines.base import Engine
 from ..engines.client import EngineClient
 from ..engines.listing import DEFAULT_MODEL, base_model, list_models
@@ -14,31 +21,43 @@ from ..templates.profile import build_profile
 from .chat_model import ChatModel, NoTemplateError, check_agreement, load_chat_model
 from .upstream import SingleFlight, Upstream
 
-# One model that clients can ask for.
+log = logging.getLogger("thinkgate")
+
+# Seconds. An engine that accepts connections but never answers must not hold up the start.
+_STARTUP_WAIT = 5.0
+_DISCOVERY_WAIT = 15.0  # it takes several requests
+
+_SILENT = "The engine does not answer."
 
 
 class Model:
-    """A name, its configuration and its upstream. It looks for a chat template only when it is asked to chat."""
+    """One model that clients can ask for. It asks its engine for a chat template only when it is asked to chat."""
 
     def __init__(self, name: str, config: ModelConfig, max_frame: int) -> None:
-        self.name, self.config = name, config
+        self.name = name
+        self.config = config
         self.upstream = Upstream(name, config, max_frame)
-        self._source = load_source(config.template) if config.template else None
         self._chat: ChatModel | None = None
         self._loading = SingleFlight[ChatModel]()
-        if self._source:
+        self._source: TemplateSource | None = None  # the template that the configuration names
+        if config.template:
+            self._source = load_source(config.template)
             build_profile(self._source, config)  # a broken template stops start-up even if the engine is down
 
     async def for_chat(self) -> ChatModel:
         """The model with its template, on the engine as it is now."""
         engine = await self.upstream.engine()
-        while self._chat is None or self._chat.engine is not engine:
+        while self._chat is None or self._chat.engine is not engine:  # a load under way may be for an earlier engine
             self._chat = await self._loading.run(lambda: self._load(engine))
         return self._chat
 
     async def context_size(self) -> int | None:
-        stated = self.config.context_size or await self.upstream.context_size()
-        return stated or (self._source.context_size if self._source else None)
+        size = self.config.context_size or await self.upstream.context_size()
+        if size:
+            return size
+        if self._source:
+            return self._source.context_size
+        return None
 
     async def close(self) -> None:
         self._loading.cancel()
@@ -50,78 +69,97 @@ class Model:
         return chat
 
 
-log = logging.getLogger("thinkgate")
-_STARTUP_WAIT = 5.0
-_DISCOVERY_WAIT = 15.0  # it takes several requests
-_SILENT = "The engine does not answer."
-
-
 class ModelRegistry:
     """All models: those that the configuration names, and those that the engine of its "*" entry lists."""
 
     def __init__(self, config: Config) -> None:
         self._max_frame = int(config.limits.frame_mb * MB)
         self._named: dict[str, Model] = {}
-        self._every = config.models.get(EVERY_MODEL)
-        self._lister = EngineClient(self._every, self._max_frame) if self._every else None
-        self._listed: dict[str, Model] = {}  # all that it has ever listed, since a reply may outlast its entry
-        self._names: list[str] = []  # those that it lists now
-        self._default = ""  # the one that DEFAULT_MODEL stands for, if any does
-        self.aliases = {
-            alias: DEFAULT_MODEL if name == EVERY_MODEL else name
-            for name, settings in config.models.items()
-            for alias in settings.aliases
-        }
+        self.aliases: dict[str, str] = {}
+
+        # The "*" entry, if there is one
+        self._wildcard = config.models.get(EVERY_MODEL)
+        self._wildcard_client: EngineClient | None = None
+        if self._wildcard:
+            self._wildcard_client = EngineClient(self._wildcard, self._max_frame)
+        self._ever_listed: dict[str, Model] = {}  # none is dropped, since a reply may outlast its model's entry
+        self._listed_now: list[str] = []
+        self._default = ""  # the model that DEFAULT_MODEL stands for, if any does
+
         for name, settings in config.models.items():
             try:
-                model = Model(name, settings, self._max_frame)
+                model = Model(name, settings, self._max_frame)  # for "*", this only checks the settings
             except SetupError as error:
                 raise SetupError(f"{_label(name)}{error}") from None
-            if name != EVERY_MODEL:
+            if name == EVERY_MODEL:
+                self.aliases |= dict.fromkeys(settings.aliases, DEFAULT_MODEL)
+            else:
+                self.aliases |= dict.fromkeys(settings.aliases, name)
                 self._named[name] = model
 
-    async def refresh(self) -> None:
-        """Asks the engine of the "*" entry, if there is one, which models it serves now."""
-        if not (self._every and self._lister):
-            return
-        listed = await list_models(self._lister)
-        names = [self._every.upstream_model] if self._every.upstream_model else [*listed] or [DEFAULT_MODEL]
-        for name in names:
-            if name not in self._listed:
-                self._listed.setdefault(name, await asyncio.to_thread(Model, name, self._every, self._max_frame))
-        base = base_model(listed)
-        self._names, self._default = names, names[0] if len(names) == 1 else base.id if base else ""
-
-    def known(self) -> dict[str, Model]:
-        return {name: self._listed[name] for name in self._names} | self._named
-
-    def get(self, name: str) -> Model | None:
-        """A model among those known now. It asks no engine."""
-        known = self.known()
-        return known.get(self._default if name == DEFAULT_MODEL and name not in known else name)
-
-    async def only_name(self) -> str:
-        """The model for a request that names none."""
-        if self._every and not self._named and not await self._has_same_default():
-            await self.refresh()
-        names = [*self._named] + ([self._default] if self._every else [])
-        if len(names) != 1 or not names[0]:
-            raise bad_request(f"'model' is required, since this gateway serves: {', '.join(self.known())}.", "model")
-        return names[0]
-
     async def find(self, name: str) -> Model:
+        """The model with this name or alias, or a 404."""
         name = self.aliases.get(name, name)
         if name in self._named:
             return self._named[name]
-        if name not in self._names and not (name == DEFAULT_MODEL and await self._has_same_default()):
+        is_known = name in self._listed_now
+        if not is_known and name == DEFAULT_MODEL:
+            is_known = await self._has_same_default()
+        if not is_known:
             await self.refresh()
-        if (model := self.get(name)) is None:
+        model = self.get(name)
+        if model is None:
             message = f"The model '{name[:200]}' does not exist. This gateway serves: {', '.join(self.known())}."
             raise ApiError(404, message, code="model_not_found", param="model")
         return model
 
+    async def only_name(self) -> str:
+        """The model for a request that names none."""
+        names = list(self._named)
+        if self._wildcard:
+            if not self._named and not await self._has_same_default():
+                await self.refresh()
+            names.append(self._default)
+        if len(names) != 1 or not names[0]:
+            raise bad_request(f"'model' is required, since this gateway serves: {', '.join(self.known())}.", "model")
+        return names[0]
+
+    def known(self) -> dict[str, Model]:
+        """The models that are known now. It asks no engine."""
+        listed = {name: self._ever_listed[name] for name in self._listed_now}
+        return listed | self._named
+
+    def get(self, name: str) -> Model | None:
+        """A model among those that are known now. It asks no engine."""
+        known = self.known()
+        if name == DEFAULT_MODEL and name not in known:
+            name = self._default
+        return known.get(name)
+
+    async def refresh(self) -> None:
+        """Asks the engine of the "*" entry, if there is one, which models it serves now."""
+        if not self._wildcard or not self._wildcard_client:
+            return
+        listed = await list_models(self._wildcard_client)
+        names = list(listed) or [DEFAULT_MODEL]
+        if self._wildcard.upstream_model:
+            names = [self._wildcard.upstream_model]
+        for name in names:
+            if name not in self._ever_listed:
+                model = await asyncio.to_thread(Model, name, self._wildcard, self._max_frame)
+                self._ever_listed.setdefault(name, model)  # another request may have made one meanwhile
+
+        self._listed_now = names
+        base = base_model(listed)
+        if len(names) == 1:
+            self._default = names[0]
+        elif base:
+            self._default = base.id
+        else:
+            self._default = ""
+
     async def verify(self) -> None:
-        """Says what each model is. Start-up stops only if every model has a fault that the operator must mend."""
+        """Logs what each model is. Start-up stops only if every model has a fault that the operator must mend."""
         try:
             async with asyncio.timeout(_STARTUP_WAIT):
                 await self.refresh()
@@ -134,23 +172,25 @@ class ModelRegistry:
             log.warning("warning: %s. Until then, it answers 503.", fault)
 
     async def close(self) -> None:
-        for owner in (*self._named.values(), *self._listed.values(), self._lister):
-            if owner:
-                await owner.close()
+        for model in (*self._named.values(), *self._ever_listed.values()):
+            await model.close()
+        if self._wildcard_client:
+            await self._wildcard_client.close()
 
     async def _has_same_default(self) -> bool:
         """Whether the engine still serves the model that `default` stood for. After a restart it may serve another."""
-        if self._default:
-            with suppress(SetupError):
-                return (await self._listed[self._default].upstream.engine()).listed.id == self._default
+        if not self._default:
+            return False
+        with suppress(SetupError):
+            engine = await self._ever_listed[self._default].upstream.engine()
+            return engine.listed.id == self._default
         return False
 
 
 async def _announce(model: Model) -> str:
-    """Logs what the model is, and gives the fault in its set-up, if it has one."""
+    """Logs what the model is, and gives the fault in its set-up, or "" if it has none."""
     label = _label(model.name)
     try:
-        # An engine that accepts connections but never answers must not hold start-up.
         async with asyncio.timeout(_STARTUP_WAIT):
             is_loaded = await model.upstream.is_loaded()
         if not is_loaded:
@@ -166,12 +206,16 @@ async def _announce(model: Model) -> str:
     except (ApiError, TimeoutError) as error:
         log.warning("%s%s It answers 503 until the engine is up.", label, str(error) or _SILENT)
     else:
-        found = chat.engine.kind, chat.profile.detection.name, chat.profile.source.origin
-        log.info("%s%s engine, %s format, template from %s", label, *found)
+        format_name = chat.profile.detection.name
+        origin = chat.profile.source.origin
+        log.info("%s%s engine, %s format, template from %s", label, chat.engine.kind, format_name, origin)
         for problem in chat.problems():
             log.warning("warning: %s%s.", label, problem)
     return ""
 
 
 def _label(name: str) -> str:
-    return "" if name == EVERY_MODEL else f"model {name}: "
+    """What begins a message about a model."""
+    if name == EVERY_MODEL:
+        return ""
+    return f"model {name}: "
