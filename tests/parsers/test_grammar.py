@@ -6,6 +6,7 @@ from random import Random
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from tests.support.gbnf import Gbnf
 from tests.support.parsing import events_of, summary
@@ -15,7 +16,15 @@ from tests.templates.test_detection import INVENTED
 from thinkgate_parsers import parse
 from thinkgate_parsers._format.description import builtin_formats
 from thinkgate_parsers._format.writer import call_opening, write_calls
-from thinkgate_parsers.integration import Place, Signature, calls_grammar, envelope_schema, find_format
+from thinkgate_parsers.integration import (
+    Place,
+    Signature,
+    calls_grammar,
+    choice_grammar,
+    envelope_schema,
+    find_format,
+    json_grammar,
+)
 
 ROUNDS = 25 if EXHAUSTIVE else 1
 STOP = {"type": "object", "properties": {"at": {"type": "string"}, "n": {"type": "integer"}}, "required": ["at"]}
@@ -121,6 +130,32 @@ def test_it_refuses_a_call_that_is_off_its_schema_or_one_too_many(name):
         [good, good],
     ):
         assert not grammar.accepts(after(call_opening(format, None, 0), write_calls(format, calls))), calls
+
+
+@every_format
+def test_llguidance_compiles_it(name):
+    signatures = [*SIGNATURES, Signature("free", STOP, strict=False)]
+    grammar = calls_grammar(format_of(name), signatures, Place.BEFORE_NAME, parallel=True)
+    assert LLMatcher.validate_grammar(grammar_from("gbnf", grammar)) == ""
+
+
+def llguidance_accepts(grammar, text):
+    tokenizer = LLTokenizer("byte")
+    matcher = LLMatcher(tokenizer, grammar_from("gbnf", grammar), log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("character", '"\\[]^-\n\t\x01\x7f\x85\u061c\u2028\U000f0000', ids=ascii)
+def test_a_character_that_needs_care_means_itself_even_before_a_hex_digit(character):
+    in_literal = choice_grammar([character + "a"])
+    assert llguidance_accepts(in_literal, character + "a") and not llguidance_accepts(in_literal, character)
+    assert Gbnf(in_literal).accepts(character + "a")
+    if character.isascii() and character.isprintable():
+        in_class = json_grammar({"type": "string", "pattern": f"^[{re.escape(character)}a]$"})
+        for text, is_allowed in ((character, True), ("a", True), ("B", False)):
+            assert llguidance_accepts(in_class, json.dumps(text)) == is_allowed
+            assert Gbnf(in_class).accepts(json.dumps(text)) == is_allowed
 
 
 def value_grammar(schema):
