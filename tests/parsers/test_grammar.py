@@ -172,6 +172,7 @@ def value_grammar(schema):
         ({"type": "string", "pattern": r"^(a|bc)+\.[^x]?$"}, ['"abc."', '"a.é"'], ['"b."', '"a.x"', '"aa"']),
         ({"type": "string", "pattern": "^\U000f0000$"}, ['"\U000f0000"'], ['"\uf0000"', '"a"']),
         ({"type": "string", "pattern": "^(?!x)"}, ['"x is checked afterwards"'], ["1"]),
+        ({"type": "string", "pattern": "^[^]]$"}, ['"so is this"'], ["1"]),
         ({"type": "string", "format": "date"}, ['"2026-01-31"'], ['"2026-13-01"']),
         ({"type": "number", "minimum": -1.5, "maximum": 2}, ["-1.25", "2.0", "0", "1.99"], ["2.5", "-2", "3"]),
         ({"type": "integer", "exclusiveMinimum": 0}, ["1", "9" * 21], ["0", "-1", "1.5", "01", "9" * 22]),

@@ -46,7 +46,7 @@ _STRING_FORMATS = {
 _PATTERN_TOKEN = re.compile(
     r"(?P<repeat>[*+?]|\{\d{1,3}(?:,\d{0,3})?\})\??"
     r"|(?P<group>\((?!\?)|\(\?:|[)|])"
-    r"|(?P<characters>\[\^?(?:\\[^upPx]|[ -Z^-~])+\]|\\[dDsSwWnt\W]|[^\\\[(){^$])"
+    r"|(?P<characters>\[(?!\^\])\^?(?:\\[^upPx]|[ -Z^-~])+\]|\\[dDsSwWnt\W]|[^\\\[(){^$])"
 )
 _QUANTIFIERS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _ANY_TEXT = r"[\s\S]*"
