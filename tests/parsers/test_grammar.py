@@ -227,3 +227,14 @@ def test_an_envelopes_schema_takes_each_tools_own_arguments(name):
     ]:
         text = write_calls(format, [(called, arguments)])
         assert fits(json.loads(text[text.index("{") : text.rindex("}") + 1])) == is_valid
+
+
+@pytest.mark.parametrize("naming", [{"$anchor": "zip"}, {"$dynamicAnchor": "zip"}, {"$id": "#zip"}], ids=str)
+def test_a_reference_to_an_anchor_is_followed(naming):
+    schema = {"properties": {"zip": {"$ref": "#zip"}}, "$defs": {"code": {"type": "string"} | naming}}
+    grammar = Gbnf(json_grammar(schema))
+    assert grammar.accepts('{"zip": "150"}') and not grammar.accepts('{"zip": 150}')
+    text = write_calls(find_format("glm"), [("f", {"zip": "150"})])
+    assert parse(text, "glm", tools=[{"name": "f", "parameters": schema}]).calls[0].arguments == '{"zip": "150"}'
+    envelope = envelope_schema(find_format("hermes"), [Signature("f", schema)])
+    assert envelope["$defs"]["tool0"]["properties"]["zip"] == {"$ref": "#zip"}

@@ -32,6 +32,9 @@ _LOOSE_NAMES = {
 _MEANT_TYPES = {name: meant for meant, names in _LOOSE_NAMES.items() for name in (meant, *names.split())}
 _TYPE_STEM = re.compile(r"[a-z]*")  # `list` in `List[int]`, and `int` in `int64`
 
+_ANCHOR = re.compile(r"#[A-Za-z_][^/]*")
+_ANCHOR_KEYWORDS = {"$anchor": "#", "$dynamicAnchor": "#", "$id": "", "id": ""}  # and what a reference adds to each
+
 _LONGEST_INDEX = 9  # digits, in a step of a reference
 _MOST_SHAPES = 256  # of one value, since each `anyOf` under an `allOf` multiplies them
 _LARGEST_BOUND = 1e20  # a bound beyond this counts as none
@@ -62,9 +65,9 @@ def _with_integers(types: set[str]) -> frozenset[str]:
 
 
 def resolve_reference(root: object, reference: str) -> object:
-    """What a local `$ref` points at, or None."""
-    anchor, *path = unquote(reference).split("/")
-    if anchor != "#":
+    """What a `$ref` such as `#/$defs/city` points at, or None."""
+    start, *path = unquote(reference).split("/")
+    if start != "#":
         return None
     node = root
     for step in path:
@@ -79,14 +82,52 @@ def resolve_reference(root: object, reference: str) -> object:
     return node
 
 
+class _References:
+    """Follows the `$ref`s of one schema: paths, and anchors such as `#city`."""
+
+    def __init__(self, root: object) -> None:
+        self._root = root
+        self._anchors: dict[str, object] | None = None  # found at their first use, since few schemas have any
+
+    def resolve(self, reference: str) -> object:
+        if not is_anchor(reference):
+            return resolve_reference(self._root, reference)
+        if self._anchors is None:
+            self._anchors = _anchors_in(self._root)
+        return self._anchors.get(reference)
+
+
+def is_anchor(reference: str) -> bool:
+    """Whether a `$ref` gives a schema's name, and not its path."""
+    return bool(_ANCHOR.fullmatch(reference))
+
+
+def _anchors_in(root: object) -> dict[str, object]:
+    """Each schema that has a name, by the reference that leads to it. Up to draft 7, an id gave that name."""
+    anchors: dict[str, object] = {}
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, Mapping):
+            pending += node.values()
+            for keyword, prefix in _ANCHOR_KEYWORDS.items():
+                name = node.get(keyword)
+                if isinstance(name, str):
+                    anchors[prefix + name] = node
+    return anchors
+
+
 class ValueSchema:
     """The schemas that one value may fit, with references followed and all branches side by side."""
 
-    def __init__(self, root: object, schemas: list[Any] | None = None) -> None:
-        if schemas is None:
-            schemas = [root]
-        self._root = root
-        self._options = list(self._expand(schemas))
+    def __init__(self, *schemas: object, references: _References | None = None) -> None:
+        """Takes a tool's whole schema, or else the schemas of one of its parts with the whole one's `references`."""
+        if references is None:
+            references = _References(schemas[0])
+        self._references = references
+        self._options = list(self._expand(list(schemas)))
 
     @property
     def types(self) -> frozenset[str]:
@@ -138,11 +179,12 @@ class ValueSchema:
         schemas = [_properties(option).get(key) for option in self._options]
         if all(schema is None for schema in schemas):
             schemas = [option.get("additionalProperties") for option in self._options]
-        return ValueSchema(self._root, schemas)
+        return ValueSchema(*schemas, references=self._references)
 
     def item(self) -> "ValueSchema":
         """The schema of an array's items."""
-        return ValueSchema(self._root, [option.get("items") for option in self._options])
+        schemas = [option.get("items") for option in self._options]
+        return ValueSchema(*schemas, references=self._references)
 
     def _expand(self, pending: list[Any]) -> Iterator[Mapping[str, Any]]:
         seen: set[int] = set()  # references may form a loop
@@ -154,7 +196,7 @@ class ValueSchema:
             yield schema
             reference = schema.get("$ref")
             if isinstance(reference, str):
-                pending.append(resolve_reference(self._root, reference))
+                pending.append(self._references.resolve(reference))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 if keyword in schema:
                     pending += _list_at(schema, keyword)
@@ -164,7 +206,7 @@ class Shapes:
     """The shapes of each part of one tool's schema."""
 
     def __init__(self, root: object) -> None:
-        self._root = root
+        self._references = _References(root)
         self._flattened: dict[int, list[Shape]] = {}  # by the id of the schema
 
     def of(self, schema: object) -> list[Shape]:
@@ -194,7 +236,7 @@ class Shapes:
             yield self._alternatives(part)
         reference = schema.get("$ref")
         if isinstance(reference, str):
-            yield self._alternatives(resolve_reference(self._root, reference))
+            yield self._alternatives(self._references.resolve(reference))
         for keyword in ("anyOf", "oneOf"):
             alternatives = []
             for branch in _list_at(schema, keyword):

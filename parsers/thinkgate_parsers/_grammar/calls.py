@@ -18,7 +18,7 @@ from enum import Enum, auto
 from typing import Any
 
 from .._format.description import ID, INDEX, JSON, KEY, NAME, NUMBER, Envelope, Format, Tags, canonical, stripped
-from .._format.json_schema import ANY, Shape, Shapes, count_of, extras_of, items_of, members_of
+from .._format.json_schema import ANY, Shape, Shapes, count_of, extras_of, is_anchor, items_of, members_of
 from .._format.writer import envelope_of, write_key, write_label
 from .gbnf import GAP, Rules, choice, in_order, literal, marker, optional, repeat, sequence
 from .values import BARE_KEY, LiteralGrammar, json_space, pattern_of, unescaped
@@ -355,6 +355,6 @@ def _moved(node: Any, path: str) -> Any:
         return node
     copy = {key: _moved(value, path) for key, value in node.items()}
     reference = copy.get("$ref")
-    if isinstance(reference, str) and reference.startswith("#"):
+    if isinstance(reference, str) and reference.startswith("#") and not is_anchor(reference):
         copy["$ref"] = path + reference.removeprefix("#")
     return copy
