@@ -78,10 +78,6 @@ def test_reads_a_call_to_an_offered_name_with_punctuation(name, odd):
     assert read(CALLS[name].replace("weather", odd), name, tools=tools) == ("", "", [(odd, OSLO[1])])
 
 
-def test_mistral_is_another_name_for_ids_of_nine_characters():
-    assert Format.model_validate({"call": {"open": "<a>"}, "envelope": {}, "ids": "mistral"}).ids == "nine"
-
-
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.end])
 def test_drops_an_end_token_that_the_engine_shows(name):
     assert read(CALLS[name] + FORMATS[name].end[0], name) == ("", "", [OSLO])

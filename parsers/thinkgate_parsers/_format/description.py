@@ -39,9 +39,7 @@ Marker = Annotated[str, StringConstraints(pattern=r"\S")]
 Spellings = Annotated[tuple[Marker, ...], BeforeValidator(_as_spellings)]
 Required = Annotated[Spellings, Field(min_length=1)]
 Head = tuple[str | Annotated[tuple[str, ...], Field(min_length=1)], ...]
-IdStyle = Annotated[
-    Literal["openai", "nine", "indexed"], BeforeValidator(lambda ids: "nine" if ids == "mistral" else ids)
-]
+IdStyle = Literal["openai", "nine", "indexed"]
 
 
 @lru_cache(maxsize=4096)
