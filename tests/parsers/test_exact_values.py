@@ -183,6 +183,15 @@ def test_looking_ahead_is_bounded():
     assert parser._cursor._reread < 10 * len(call) * 300
 
 
+def test_failed_calls_do_not_each_read_all_those_after_them():
+    # Each call opens a string that nothing later closes, so it fails only at the end of the text.
+    broken = "".join(f">>>weather\n{{city: {quote}Os " for quote in ('"""', "'''", "'"))
+    text = broken + "and so on " * 500
+    parser = Parser("functionary-v32", tools=TOOLS, whole_calls=True)
+    assert summary(parser.feed(text) + parser.finish()) == ("", text, [])
+    assert parser._cursor._reread < 1.5 * len(text)
+
+
 # One damaged character
 
 STRINGS = ('print("hi")\nrun(["del", "C:\\temp\\data"], {"a": 1})', 'x = {"a": "b"}', 'say "b": "c"', 'f("x")]', "a\\")
@@ -239,6 +248,11 @@ def test_one_damaged_character_gives_the_original_arguments_or_no_call(name):
 )
 def test_a_string_whose_backslashes_have_two_readings_gives_no_call(name, written):
     assert read(CALLS[name].replace("Oslo", written), name)[2] == []
+
+
+@pytest.mark.parametrize("written", [r"caf\u00", r"caf\u00e", r"\u12 and on", r"\u00zz"])
+def test_a_broken_unicode_escape_is_not_kept_as_text(written):
+    assert read(CALLS["hermes"].replace("Oslo", written), "hermes")[2] == []
 
 
 @pytest.mark.parametrize("name", ["harmony", "mistral", "functionary-v32", "llama3-json", "hermes"])

@@ -430,8 +430,8 @@ class SectionReader:
     def _back_to_first_slip(self) -> None:
         """Goes back to a failed call's first slip in a literal, since reading on may have run into the next call.
 
-        It never goes back into text that an earlier failure has covered. If it did, each of many failed calls could
-        read all those after it, and the time would be quadratic.
+        It never goes back into text that an earlier failure has covered. Otherwise each of several failed calls could
+        read all the text after it again.
         """
         slips = self._output.slips
         position = self._cursor.position
