@@ -1,6 +1,7 @@
 """What must hold for every built-in format."""
 
 import json
+import re
 import subprocess
 import sys
 from itertools import pairwise
@@ -173,6 +174,12 @@ def test_the_manual_lists_the_format_and_its_aliases(name):
     rows = (ROOT / "docs" / "formats.md").read_text(encoding="utf-8").splitlines()
     row = next(row for row in rows if row.startswith(f"| `{name}` "))
     assert all(f"`{alias}`" in row for alias in aliases(name))
+
+
+def test_the_manual_counts_the_formats_and_those_that_were_never_checked():
+    manual = (ROOT / "docs" / "formats.md").read_text(encoding="utf-8")
+    unchecked = re.findall(r"^\| `[\w-]+` \| [^|†]+ † \|", manual, re.MULTILINE)
+    assert f"There are {len(FORMATS)}. Of these, {len(unchecked)} were never checked" in manual
 
 
 def test_the_package_stands_alone():
