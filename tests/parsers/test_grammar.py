@@ -146,6 +146,15 @@ def llguidance_accepts(grammar, text):
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
+@pytest.mark.parametrize("name", some_of([name for name, f in builtin_formats().items() if not f.arguments.tagged]))
+def test_llguidance_accepts_the_literals_that_the_writer_writes(name):
+    """Tags are left out: its lexer never goes back, so it refuses valid calls that have a text value in tags."""
+    format = find_format(name)
+    text = write_calls(format, [("plan-trip.v2", some_trip(Random(name))), ("ping", {})])
+    grammar = calls_grammar(format, SIGNATURES, Place.BEFORE_NAME, parallel=True)
+    assert llguidance_accepts(grammar, after(call_opening(format, None, 0), text))
+
+
 @pytest.mark.parametrize("character", '"\\[]^-\n\t\x01\x7f\x85\u061c\u2028\U000f0000', ids=ascii)
 def test_a_character_that_needs_care_means_itself_even_before_a_hex_digit(character):
     in_literal = choice_grammar([character + "a"])

@@ -1,11 +1,12 @@
 """The spans of a reply's text, in every format."""
 
 import pytest
+from msgspec import structs
 
 from tests.support.samples import WEATHER
 from thinkgate.core.prompt import Prompt, Rendered
 from thinkgate.pipeline.reader import ParserSettings
-from thinkgate.pipeline.recording import Case, case_settings
+from thinkgate.pipeline.recording import Case, _describe_parser
 from thinkgate_parsers import fold
 from thinkgate_parsers._format.description import builtin_formats
 from thinkgate_parsers.integration import write_calls
@@ -43,7 +44,7 @@ def test_spans_cover_what_was_read_in_any_split_and_a_case_reads_the_same(name):
     assert others == [
         (kind, part) for kind, part in (("reasoning", reply.reasoning), ("content", reply.content)) if part
     ]
-    case = Case(text=text, **case_settings(settings, Prompt((Rendered(prompt),))))
+    case = Case(text=text, **structs.asdict(_describe_parser(settings, Prompt((Rendered(prompt),)))))
     again = case.parser()
     replayed = fold(again.feed(text) + again.finish())
     assert (replayed.reasoning, replayed.calls[0].arguments) == (reply.reasoning, reply.calls[0].arguments)
