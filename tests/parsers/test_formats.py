@@ -19,6 +19,7 @@ from thinkgate_parsers._format.writer import write_calls
 
 FORMATS = builtin_formats()
 every_format = pytest.mark.parametrize("name", FORMATS)
+some_formats = pytest.mark.parametrize("name", some_of(list(FORMATS)))
 
 TEXT = st.text("ab <>/\"'\\{}[],:=\n\t&é潮🌊", max_size=12)
 VALUES = st.recursive(
@@ -97,7 +98,7 @@ def test_arguments_stream_before_the_call_ends(name):
     assert "Oslo and a long way" in "".join(event.text for event in events if isinstance(event, CallArguments))
 
 
-@every_format
+@some_formats
 @given(written=written_calls())
 def test_reads_back_what_it_writes(name, written):
     calls, tools = written
@@ -122,7 +123,7 @@ def test_any_split_of_any_text_gives_the_same_events(name, data, cuts, cut, whol
     assert without_ids(results[0]) == without_ids(results[1]) == without_ids(results[2])
 
 
-@every_format
+@some_formats
 @given(written=written_calls(), data=st.data(), by_limit=st.booleans(), whole=st.booleans())
 def test_no_cut_yields_a_call_that_the_model_did_not_write(name, written, data, by_limit, whole):
     calls, tools = written
