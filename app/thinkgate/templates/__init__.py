@@ -1,1 +1,6 @@
-"""Chat templates: loads one, probes what it can print, adapts a conversation to it, and renders the prompt."""
+"""Chat templates: how a request becomes the prompt that a model was trained on. Nothing here reads a file.
+
+When a template loads, `profile.build_profile` compiles it (template.py) and finds out what it can print (probing.py).
+For each request, `rendering.render` escapes the client's text (escaping.py), repairs the conversation (adapting.py),
+runs the template, and places the images (images.py).
+"""

@@ -1,8 +1,11 @@
 """Adapts a conversation to a template, so that the template prints all of it.
 
+`TemplateCapabilities` says what one template can print, and `adapt_messages` makes a repair for each thing that it
+cannot. `probing.py` finds the capabilities by trying these same repairs.
+
 Each repair looks only at a turn and its neighbours, so a longer conversation begins with the same bytes as a shorter
-one, and the engine's prefix cache holds. The exception is reasoning that is written into an assistant's text: it goes
-at the next user message, as it does in templates that print reasoning themselves.
+one, and the engine's prefix cache holds. The exception is reasoning that is written into an assistant's text: it is
+dropped at the next user message, as it is by templates that print reasoning themselves.
 """
 
 import secrets
@@ -23,12 +26,48 @@ from ..core.json import MAX_NESTING, Json, count_values
 from ..core.request import Image, Role, TextPart, Turn, numbered_mark
 from . import instructions
 
-# What a template can print, which decides the repairs that a conversation needs.
+_PREAMBLE_MARK = secrets.token_hex(16)
+
+# What each value of a capability means, in the words that `thinkgate check` prints. A default needs no repair.
+_REPAIRS: dict[str, dict[object, str]] = {
+    "content": {"parts": "text is passed as a list of content parts"},
+    "no_tools": {"empty": "it needs an empty list when there are no tools"},
+    "needs_reasoning_key": {True: "every assistant message gets a reasoning field"},
+    "system": {"user": "system text goes at the start of the first user message"},
+    "tools": {
+        "explained": "it lists tools but no call syntax, so the gateway explains that",
+        "described": "it prints no tools, so the gateway describes them",
+    },
+    "schemas": {"repeated": "it drops parts of some schemas, so such a tool's description repeats its schema in full"},
+    "calls": {
+        "string": "past arguments are passed as a JSON string",
+        "written": "it prints past calls wrongly or not at all, so the gateway writes them into the assistant's text",
+    },
+    "results": {"user": "tool results are sent as user text"},
+    "parallel": {"split": "parallel calls become one call and its result at a time"},
+    "alternates": {True: "roles must alternate, so neighbours are joined and gaps are filled"},
+    "bridges_results": {True: "a short assistant message goes between a tool result and a user message"},
+    "needs_user": {True: "a conversation with no user message gets one"},
+    "late_system": {"user": "a system message in mid-conversation is sent in place, as user text"},
+    "call_text": {
+        "preamble": "text beside a call is written before it, under the format's header for that",
+        "before": "text beside a call becomes a message of its own",
+    },
+    "empty_reply": {"dropped": "it refuses an empty past reply or leaves it open, so that is left out"},
+    "reasoning": {
+        "part": "past reasoning is passed as a content part",
+        "written": "the open tool loop's reasoning is written into the assistant's text",
+        "dropped": "it has no place for past reasoning, so the model does not see it",
+    },
+}
 
 
 @dataclass(frozen=True, slots=True)
 class TemplateCapabilities:
-    """What probing found out about one template. Each default means that it takes a conversation as OpenAI sends it."""
+    """What probing found out about one template.
+
+    Each default means that it takes a conversation as OpenAI sends it. `_REPAIRS` explains the other values.
+    """
 
     content: Literal["text", "parts"] = "text"
     no_tools: Literal["none", "empty"] = "none"
@@ -48,46 +87,23 @@ class TemplateCapabilities:
     reasoning: Literal["field", "part", "written", "dropped"] = "field"
 
     def without_tools(self) -> list[Json] | None:
-        return [] if self.no_tools == "empty" else None
+        """What to give the template as `tools` when there are none."""
+        if self.no_tools == "empty":
+            return []
+        return None
 
     def repairs(self) -> list[str]:
-        changed = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return [_REPAIRS[capability] for capability in changed if capability in _REPAIRS]
-
-
-_REPAIRS: dict[tuple[str, object], str] = {
-    ("content", "parts"): "text is passed as a list of content parts",
-    ("no_tools", "empty"): "it needs an empty list when there are no tools",
-    ("needs_reasoning_key", True): "every assistant message gets a reasoning field",
-    ("system", "user"): "system text goes at the start of the first user message",
-    ("tools", "explained"): "it lists tools but no call syntax, so the gateway explains that",
-    ("tools", "described"): "it prints no tools, so the gateway describes them",
-    ("schemas", "repeated"): "it drops parts of some schemas, so such a tool's description repeats its schema in full",
-    ("calls", "string"): "past arguments are passed as a JSON string",
-    (
-        "calls",
-        "written",
-    ): "it prints past calls wrongly or not at all, so the gateway writes them into the assistant's text",
-    ("results", "user"): "tool results are sent as user text",
-    ("parallel", "split"): "parallel calls become one call and its result at a time",
-    ("alternates", True): "roles must alternate, so neighbours are joined and gaps are filled",
-    ("bridges_results", True): "a short assistant message goes between a tool result and a user message",
-    ("needs_user", True): "a conversation with no user message gets one",
-    ("late_system", "user"): "a system message in mid-conversation is sent in place, as user text",
-    ("call_text", "preamble"): "text beside a call is written before it, under the format's header for that",
-    ("call_text", "before"): "text beside a call becomes a message of its own",
-    ("empty_reply", "dropped"): "it refuses an empty past reply or leaves it open, so that is left out",
-    ("reasoning", "part"): "past reasoning is passed as a content part",
-    ("reasoning", "written"): "the open tool loop's reasoning is written into the assistant's text",
-    ("reasoning", "dropped"): "it has no place for past reasoning, so the model does not see it",
-}
-
-
-# Turns a message's parts into the one string that a template prints.
+        """A sentence for each repair that the template needs."""
+        sentences = []
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value != field.default:
+                sentences.append(_REPAIRS[field.name][value])
+        return sentences
 
 
 class TextTurn(Struct, frozen=True):
-    """A turn whose content is one string."""
+    """A turn whose content is the one string that a template prints."""
 
     role: Role
     content: str = ""
@@ -97,48 +113,28 @@ class TextTurn(Struct, frozen=True):
     name: str = ""
 
 
+_Results = dict[int, TextTurn]  # the results of one turn's calls, by each call's position
+
+
 def as_text(turn: Turn, images: list[Image]) -> TextTurn:
-    """Each image is added to `images`, and leaves its mark in the text. A newline parts two texts, and nothing else."""
-    if len(turn.content) == 1 and type(only := turn.content[0]) is TextPart:
-        return TextTurn(turn.role, only.text, turn.reasoning, turn.calls, turn.call_id, turn.name)
-    pieces, follows_text = [], False
+    """Joins a turn's parts. Each image is added to `images`, and leaves a numbered mark in the text."""
+    if len(turn.content) == 1:
+        only = turn.content[0]
+        if type(only) is TextPart:
+            return TextTurn(turn.role, only.text, turn.reasoning, turn.calls, turn.call_id, turn.name)
+    pieces = []
+    follows_text = False
     for part in turn.content:
         if isinstance(part, Image):
             pieces.append(numbered_mark(len(images)))
             images.append(part)
         else:
             assert isinstance(part, TextPart), "pipeline/media.py has replaced all other media"
-            pieces += ("\n", part.text) if follows_text else (part.text,)
+            if follows_text:
+                pieces.append("\n")
+            pieces.append(part.text)
         follows_text = isinstance(part, TextPart)
     return TextTurn(turn.role, "".join(pieces), turn.reasoning, turn.calls, turn.call_id, turn.name)
-
-
-# Gives the text before a past call its own message, for a template with channels that has no place for it.
-#
-# Such a template would print the text as reasoning, or as the final answer, and then drop the reasoning of the whole
-# tool
-# loop. So the text passes through the template inside the call's name, between two marks, and is then moved to its
-# place.
-
-_MARK = secrets.token_hex(16)
-
-
-def with_text_in_call(turn: TextTurn) -> TextTurn:
-    first, *others = turn.calls
-    marked = ToolCall(first.id, first.name + _MARK + turn.content + _MARK, first.arguments)
-    return replace(turn, content="", calls=(marked, *others))
-
-
-def place_preambles(rendered: str, format: Format) -> str:
-    """Moves each text to a message before its call. A result's header may repeat the name, and there it is dropped."""
-    if not (channels := format.channels):
-        return rendered
-    pieces = rendered.split(_MARK)
-    for at in range(1, len(pieces), 2):
-        before, start, header = pieces[at - 1].rpartition(channels.start)
-        message = start and start + channels.preamble_header + pieces[at] + channels.close[0]
-        pieces[at - 1 : at + 1] = before + message + start + header, ""
-    return "".join(pieces)
 
 
 def adapt_messages(
@@ -151,16 +147,11 @@ def adapt_messages(
     turns = _pair_results(turns, capabilities, format)
     if capabilities.reasoning == "written":
         turns = _write_reasoning(turns, format)
-    if capabilities.needs_user and not any(turn.role == "user" for turn in turns):
-        turns = [*turns[:1], TextTurn("user", instructions.USER_FILLER), *turns[1:]]
-        turns[:2] = sorted(turns[:2], key=lambda turn: ("system", "user", "assistant", "tool").index(turn.role))
+    if capabilities.needs_user:
+        turns = _with_a_user_turn(turns)
     if capabilities.alternates or capabilities.bridges_results:
         turns = _alternate(turns, capabilities)
     return [_message(turn, capabilities) for turn in turns]
-
-
-def joined(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text)
 
 
 def parsed_arguments(call: ToolCall) -> Json:
@@ -169,140 +160,247 @@ def parsed_arguments(call: ToolCall) -> Json:
         arguments = msgspec.json.decode(call.arguments.strip() or "{}")
     except (msgspec.DecodeError, RecursionError):
         arguments = None
-    if isinstance(arguments, dict) and (len(call.arguments) < 2 * MAX_NESTING or count_values(arguments) is not None):
-        return arguments
+    if isinstance(arguments, dict):
+        is_too_short_to_nest_deeply = len(call.arguments) < 2 * MAX_NESTING
+        if is_too_short_to_nest_deeply or count_values(arguments) is not None:
+            return arguments
     return {"invalid_arguments": call.arguments}
 
 
 def completed_definition(definition: Json) -> Json:
     """A tool's definition, with the optional fields that templates take for granted."""
-    parameters = {"type": "object", "properties": {}, "required": []} | (definition.get("parameters") or {})
+    parameters: Json = {"type": "object", "properties": {}, "required": []}
+    parameters |= definition.get("parameters") or {}
     if isinstance(parameters["properties"], dict):
-        parameters["properties"] = {
-            key: {"description": ""} | schema if isinstance(schema, dict) else schema
-            for key, schema in parameters["properties"].items()
-        }
+        properties = dict(parameters["properties"])
+        for name, schema in properties.items():
+            if isinstance(schema, dict):
+                properties[name] = {"description": ""} | schema
+        parameters["properties"] = properties
     return definition | {"description": definition.get("description", ""), "parameters": parameters}
 
 
-def _is_empty_reply(turn: TextTurn, capabilities: TemplateCapabilities) -> bool:
-    has_thought_part = turn.reasoning and capabilities.reasoning == "part"
-    return turn.role == "assistant" and not (turn.content.strip() or turn.calls or has_thought_part)
+# System text, and the order of roles
 
 
 def _place_system_text(turns: list[TextTurn], capabilities: TemplateCapabilities, notes: list[str]) -> list[TextTurn]:
-    leading = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
-    text, rest = joined(*(turn.content for turn in turns[:leading]), *notes), turns[leading:]
+    """Joins the leading system messages and the notes, and puts all system text where the template prints it."""
+    leading = []
+    for turn in turns:
+        if turn.role != "system":
+            break
+        leading.append(turn.content)
+    text = _joined([*leading, *notes])
+    rest = turns[len(leading) :]
     if capabilities.late_system == "user":
-        rest = [TextTurn("user", instructions.late_system(t.content)) if t.role == "system" else t for t in rest]
+        for at, turn in enumerate(rest):
+            if turn.role == "system":
+                rest[at] = TextTurn("user", instructions.late_system(turn.content))
+
     if capabilities.system == "native":
-        return [TextTurn("system", text), *rest] if text or leading else rest
-    if rest and rest[0].role == "user":
-        return [replace(rest[0], content=joined(text, rest[0].content)), *rest[1:]]
-    return [TextTurn("user", text), *rest] if text or not rest else rest
+        if text or leading:
+            rest.insert(0, TextTurn("system", text))
+    elif rest and rest[0].role == "user":
+        rest[0] = replace(rest[0], content=_joined([text, rest[0].content]))
+    elif text or not rest:
+        rest.insert(0, TextTurn("user", text))
+    return rest
+
+
+def _is_empty_reply(turn: TextTurn, capabilities: TemplateCapabilities) -> bool:
+    if turn.role != "assistant" or turn.content.strip() or turn.calls:
+        return False
+    has_reasoning_part = bool(turn.reasoning) and capabilities.reasoning == "part"
+    return not has_reasoning_part
+
+
+def _with_a_user_turn(turns: list[TextTurn]) -> list[TextTurn]:
+    if any(turn.role == "user" for turn in turns):
+        return turns
+    filler = TextTurn("user", instructions.USER_FILLER)
+    if turns and turns[0].role == "system":
+        return [turns[0], filler, *turns[1:]]
+    return [filler, *turns]
+
+
+def _alternate(turns: list[TextTurn], capabilities: TemplateCapabilities) -> list[TextTurn]:
+    """Joins neighbours that have one role, and puts a filler between two turns that may not follow each other."""
+    alternating = []
+    previous = TextTurn("system")
+    for (role, is_only_text), group in groupby(turns, _kind_of_turn):
+        run = list(group)
+        if is_only_text and capabilities.alternates:
+            content = _joined([turn.content for turn in run])
+            reasoning = _joined([turn.reasoning for turn in run])
+            run = [TextTurn(role, content, reasoning)]
+        filler = _filler_between(previous, run[0], capabilities)
+        if filler:
+            alternating.append(filler)
+        alternating += run
+        previous = run[-1]
+    return alternating
+
+
+def _kind_of_turn(turn: TextTurn) -> tuple[Role, bool]:
+    is_only_text = turn.role != "tool" and not turn.calls
+    return turn.role, is_only_text
+
+
+def _filler_between(previous: TextTurn, turn: TextTurn, capabilities: TemplateCapabilities) -> TextTurn | None:
+    if turn.role == "assistant":
+        if capabilities.alternates and previous.role in ("system", "assistant") and not previous.calls:
+            return TextTurn("user", instructions.USER_FILLER)
+        if capabilities.bridges_results and previous.role == "assistant" and turn.calls:
+            return TextTurn("user", instructions.USER_FILLER)
+    elif turn.role == "user" and capabilities.bridges_results:
+        is_in_tool_loop = previous.role == "tool" or previous.calls
+        if is_in_tool_loop:
+            return TextTurn("assistant", instructions.ASSISTANT_FILLER)
+    return None
+
+
+def _joined(texts: list[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+# Calls and their results
 
 
 def _pair_results(turns: list[TextTurn], capabilities: TemplateCapabilities, format: Format) -> list[TextTurn]:
     """Puts each result after its call and in the calls' order, since many templates pair them by position."""
     paired: list[TextTurn] = []
-    index = 0  # of the next call
+    earlier_calls = 0  # some formats number a conversation's calls
     for turn, results in _with_results(turns):
         if not turn.calls:
             paired.append(turn)
             continue
         check_time()
-        calls, answers = [], {}
-        for at, call in enumerate(turn.calls):
-            own_id = native_id(format, call.id, call.name, index + at)
-            calls.append(call if own_id == call.id else ToolCall(own_id, call.name, call.arguments))
-            if at in results:
-                answers[at] = TextTurn("tool", results[at].content, call_id=own_id, name=call.name)
-        paired += _call_and_results(replace(turn, calls=tuple(calls)), answers, capabilities, format, index)
-        index += len(calls)
+        calls = []
+        ordered: _Results = {}
+        for position, call in enumerate(turn.calls):
+            own_id = native_id(format, call.id, call.name, earlier_calls + position)
+            if own_id != call.id:
+                call = ToolCall(own_id, call.name, call.arguments)
+            calls.append(call)
+            if position in results:
+                ordered[position] = TextTurn("tool", results[position].content, call_id=own_id, name=call.name)
+        turn = replace(turn, calls=tuple(calls))
+        paired += _calls_and_results(turn, ordered, capabilities, format, earlier_calls)
+        earlier_calls += len(calls)
     return paired
 
 
-def _with_results(turns: list[TextTurn]) -> list[tuple[TextTurn, dict[int, TextTurn]]]:
-    """Each turn that is no result, with the results of its calls by position. One with no call becomes user text."""
-    groups: list[tuple[TextTurn, dict[int, TextTurn]]] = []
-    waiting: dict[str, tuple[dict[int, TextTurn], list[int]]] = {}  # by a call's id; the last position comes first
+def _with_results(turns: list[TextTurn]) -> list[tuple[TextTurn, _Results]]:
+    """Each turn that is no result, with the results of its calls. A result that has no call becomes a user's text.
+
+    Ids need not be unique. A result belongs to the latest turn that has its id, and there to the first such call that
+    has no result yet.
+    """
+    groups: list[tuple[TextTurn, _Results]] = []
+    # For each id: its turn's results, and a stack of the positions that still lack one.
+    unanswered: dict[str, tuple[_Results, list[int]]] = {}
     for turn in turns:
-        if turn.role != "tool":
-            results: dict[int, TextTurn] = {}
-            groups.append((turn, results))
+        if turn.role == "tool":
+            results, positions = unanswered.get(turn.call_id) or ({}, [])
+            if positions:
+                results[positions.pop()] = turn
+            else:
+                groups.append((_as_users_text(turn), {}))
+            continue
+        results = {}
+        groups.append((turn, results))
+        if turn.calls:
+            for call in turn.calls:
+                unanswered[call.id] = (results, [])
             for position in reversed(range(len(turn.calls))):
-                call_id = turn.calls[position].id
-                if call_id not in waiting or waiting[call_id][0] is not results:
-                    waiting[call_id] = results, []
-                waiting[call_id][1].append(position)
-        elif turn.call_id in waiting and waiting[turn.call_id][1]:
-            results, positions = waiting[turn.call_id]
-            results[positions.pop()] = turn
-        else:
-            groups.append((TextTurn("user", instructions.tool_result(turn.name, turn.content)), {}))
+                _, positions = unanswered[turn.calls[position].id]
+                positions.append(position)
     return groups
 
 
-def _call_and_results(
-    turn: TextTurn, results: dict[int, TextTurn], capabilities: TemplateCapabilities, format: Format, index: int
+def _calls_and_results(
+    turn: TextTurn, results: _Results, capabilities: TemplateCapabilities, format: Format, earlier_calls: int
 ) -> Iterator[TextTurn]:
+    """One turn with calls, and their results, as the turns that this template can print."""
     if capabilities.results == "user":
-        results = {at: TextTurn("user", instructions.tool_result(r.name, r.content)) for at, r in results.items()}
+        results = {position: _as_users_text(result) for position, result in results.items()}
     if capabilities.calls == "written":
-        text = write_calls(format, [(call.name, parsed_arguments(call)) for call in turn.calls], index)
-        yield replace(turn, content=f"{turn.content}\n{text}" if turn.content else text, calls=())
+        text = write_calls(format, [(call.name, parsed_arguments(call)) for call in turn.calls], earlier_calls)
+        if turn.content:
+            text = f"{turn.content}\n{text}"
+        yield replace(turn, content=text, calls=())
         yield from results.values()
         return
+
     if turn.content and capabilities.call_text == "before":
         yield TextTurn("assistant", turn.content)
         turn = replace(turn, content="")
     elif turn.content and capabilities.call_text == "preamble":
-        turn = with_text_in_call(turn)
+        turn = _with_text_in_call(turn)
+
     if capabilities.parallel == "native":
-        yield from (turn, *results.values())
+        yield turn
+        yield from results.values()
         return
     for position, call in enumerate(turn.calls):
-        yield replace(turn if position == 0 else TextTurn("assistant"), calls=(call,))
+        if position == 0:
+            yield replace(turn, calls=(call,))
+        else:
+            yield TextTurn("assistant", calls=(call,))
         if position in results:
             yield results[position]
 
 
+def _as_users_text(result: TextTurn) -> TextTurn:
+    return TextTurn("user", instructions.tool_result(result.name, result.content))
+
+
+def _with_text_in_call(turn: TextTurn) -> TextTurn:
+    """Hides a preamble, which is the text before a call, inside the call's name and between two marks.
+
+    A template with channels may have no place for it. It would print the text as reasoning, or as the final answer,
+    and then drop the reasoning of the whole tool loop. `place_preambles` moves the text once the template has run.
+    """
+    first, *others = turn.calls
+    name = first.name + _PREAMBLE_MARK + turn.content + _PREAMBLE_MARK
+    return replace(turn, content="", calls=(ToolCall(first.id, name, first.arguments), *others))
+
+
+def place_preambles(rendered: str, format: Format) -> str:
+    """Moves each preamble out of its call's name, to a message of its own before the call."""
+    channels = format.channels
+    if not channels:
+        return rendered
+    pieces = rendered.split(_PREAMBLE_MARK)  # every second one is a preamble
+    for at in range(1, len(pieces), 2):
+        before, start, header = pieces[at - 1].rpartition(channels.start)
+        if start:  # otherwise a result's header has repeated the name, and there the preamble is only dropped
+            message = start + channels.preamble_header + pieces[at] + channels.close[0]
+            pieces[at - 1] = before + message + start + header
+        pieces[at] = ""
+    return "".join(pieces)
+
+
+# Reasoning, and the messages themselves
+
+
 def _write_reasoning(turns: list[TextTurn], format: Format) -> list[TextTurn]:
     """Writes reasoning into the assistant's text, for the turns since the user last spoke."""
-    if not (markers := format.reasoning):
+    if not format.reasoning:
         return turns
-    start = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
-    return turns[:start] + [
-        replace(turn, content=f"{markers.open[0].strip()}\n{turn.reasoning}\n{markers.close[0]}\n{turn.content}")
-        if turn.reasoning
-        else turn
-        for turn in turns[start:]
-    ]
-
-
-def _alternate(turns: list[TextTurn], capabilities: TemplateCapabilities) -> list[TextTurn]:
-    result: list[TextTurn] = []
-    for (role, plain), group in groupby(turns, lambda turn: (turn.role, turn.role != "tool" and not turn.calls)):
-        run = list(group)
-        if plain and capabilities.alternates:
-            run = [TextTurn(role, joined(*(turn.content for turn in run)), joined(*(turn.reasoning for turn in run)))]
-        previous = result[-1] if result else TextTurn("system")
-        if (
-            role == "assistant"
-            and capabilities.alternates
-            and previous.role in ("system", "assistant")
-            and not previous.calls
-        ):
-            result.append(TextTurn("user", instructions.USER_FILLER))
-        elif role == "user" and capabilities.bridges_results and (previous.role == "tool" or previous.calls):
-            result.append(TextTurn("assistant", instructions.ASSISTANT_FILLER))
-        elif role == "assistant" and not plain and capabilities.bridges_results and previous.role == "assistant":
-            result.append(TextTurn("user", instructions.USER_FILLER))
-        result += run
-    return result
+    opener = format.reasoning.open[0].strip()
+    closer = format.reasoning.close[0]
+    last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    written = turns[:last_user]
+    for turn in turns[last_user:]:
+        if turn.reasoning:
+            turn = replace(turn, content=f"{opener}\n{turn.reasoning}\n{closer}\n{turn.content}")
+        written.append(turn)
+    return written
 
 
 def _message(turn: TextTurn, capabilities: TemplateCapabilities) -> Json:
+    """A turn in OpenAI's shape, which is what templates read."""
     message: Json = {"role": turn.role, "content": turn.content}
     if capabilities.content == "parts":
         message["content"] = [{"type": "text", "text": turn.content}]
@@ -310,17 +408,23 @@ def _message(turn: TextTurn, capabilities: TemplateCapabilities) -> Json:
         message["name"] = turn.name
     if turn.role == "tool":
         message["tool_call_id"] = turn.call_id
+
+    needs_field = turn.role == "assistant" and capabilities.needs_reasoning_key
     if turn.reasoning and capabilities.reasoning == "part":
         message["content"] = [{"type": "thinking", "thinking": turn.reasoning}, {"type": "text", "text": turn.content}]
-    elif (turn.reasoning and capabilities.reasoning == "field") or (
-        turn.role == "assistant" and capabilities.needs_reasoning_key
-    ):
-        message["reasoning_content"] = message["reasoning"] = message["thinking"] = turn.reasoning
+    elif needs_field or (turn.reasoning and capabilities.reasoning == "field"):
+        message["reasoning_content"] = turn.reasoning  # templates differ in which of these they read
+        message["reasoning"] = turn.reasoning
+        message["thinking"] = turn.reasoning
     if turn.calls:
         message["tool_calls"] = [_call(call, capabilities) for call in turn.calls]
     return message
 
 
 def _call(call: ToolCall, capabilities: TemplateCapabilities) -> Json:
-    arguments = (call.arguments.strip() or "{}") if capabilities.calls == "string" else parsed_arguments(call)
+    arguments: str | Json
+    if capabilities.calls == "string":
+        arguments = call.arguments.strip() or "{}"
+    else:
+        arguments = parsed_arguments(call)
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

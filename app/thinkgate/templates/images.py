@@ -1,8 +1,12 @@
 """Gets each image's placeholder into the prompt. The engine then expands it into the image's tokens.
 
-Until here, an image is a numbered mark in its turn's text. Most templates print the placeholder when they are given an
-image part, so the text is split at the marks. Where the placeholder is known beforehand, the marks pass through the
-template as text, and are replaced afterwards.
+Until here, an image is a numbered mark in its turn's text. There are two ways on:
+
+- Most templates print the placeholder when they are given an image part, so the text is split into parts at the marks.
+- Where the placeholder is known beforehand, the marks pass through the template as text, and are replaced afterwards.
+
+A template that leaves an image part out is an error, since the engine would pair the other images with the wrong
+placeholders.
 """
 
 import re
@@ -22,7 +26,9 @@ from . import instructions
 from .adapting import TextTurn
 
 _READ_BY_ENGINES = ("<image>", "<IMAGE_TOKEN>")  # SGLang and LMDeploy take these for placeholders, in any model
-_LLAMA_SERVERS = "<__media__>"  # in builds that do not choose one at random
+_READ_BY_LLAMA_SERVER = "<__media__>"  # in builds that do not choose one at random
+_AROUND_THE_IMAGE = re.compile("ZQbefore(.*)ZQafter", re.DOTALL)
+_MOST_SPACES = 2  # in a placeholder
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,34 +42,46 @@ class ImageStyle:
 
     def markers(self) -> set[str]:
         """What would be read as an image's place, and so must not come from a client's text."""
+        if not self.placeholder:
+            return {_READ_BY_LLAMA_SERVER}
         own = re.findall(MARKER, self.placeholder) or [self.placeholder]
-        return {_LLAMA_SERVERS, *((*own, *_READ_BY_ENGINES) if self.placeholder else ())}
+        return {*own, *_READ_BY_ENGINES, _READ_BY_LLAMA_SERVER}
 
 
 def probe_images(render: Callable[[list[TextTurn]], str]) -> ImageStyle:
-    """`render` gives the prompt for some turns, with their marks as image parts, or nothing if they are refused."""
+    """`render` gives the prompt for some turns, with their marks as image parts, or "" if they are refused."""
+    text = f"ZQbefore{numbered_mark(0)}ZQafter"
+    call = ToolCall(sample_id(0), "zq_tool", "{}")
+    loop = [TextTurn("user", "ZQask"), TextTurn("assistant", calls=(call,)), TextTurn("tool", text, call_id=call.id)]
+    from_user = _placeholder_in(render([TextTurn("user", text)]))
+    from_tool = _placeholder_in(render(loop))
+    return ImageStyle(from_user, in_results=from_tool == from_user)
 
-    def between(*turns: TextTurn) -> str:
-        found = re.search("ZQbefore(.*)ZQafter", render([*turns]), re.DOTALL)
-        # A template that cannot show an image may print the parts as Python does, or a sentence that says so.
-        return found[1].strip() if found and re.search(MARKER, found[1]) and found[1].strip().count(" ") < 3 else ""
 
-    text, call = f"ZQbefore{numbered_mark(0)}ZQafter", ToolCall(sample_id(0), "zq_tool", "{}")
-    placeholder = between(TextTurn("user", text))
-    loop = TextTurn("user", "ZQask"), TextTurn("assistant", calls=(call,)), TextTurn("tool", text, call_id=call.id)
-    return ImageStyle(placeholder, in_results=between(*loop) == placeholder)
+def _placeholder_in(prompt: str) -> str:
+    found = _AROUND_THE_IMAGE.search(prompt)
+    if not found:
+        return ""
+    printed = found[1].strip()
+    # A template that cannot show an image may print the parts as Python does, or a sentence that says so.
+    if not re.search(MARKER, printed) or printed.count(" ") > _MOST_SPACES:
+        return ""
+    return printed
 
 
 def with_images_out_of_results(turns: list[TextTurn]) -> list[TextTurn]:
     """Moves the images in each run of tool results to a user message after it."""
     moved: list[TextTurn] = []
-    for is_result, group in groupby(turns, lambda turn: turn.role == "tool"):
-        run = [*group]
-        marks = [found[0] for turn in run for found in NUMBERED_MARK.finditer(turn.content)] if is_result else []
+    for is_result, run in groupby(turns, lambda turn: turn.role == "tool"):
+        if not is_result:
+            moved += run
+            continue
+        marks: list[str] = []
+        for result in run:
+            marks += (found[0] for found in NUMBERED_MARK.finditer(result.content))
+            moved.append(replace(result, content=NUMBERED_MARK.sub(instructions.IMAGE_FOLLOWS, result.content)))
         if marks:
-            run = [replace(turn, content=NUMBERED_MARK.sub(instructions.IMAGE_FOLLOWS, turn.content)) for turn in run]
-            run.append(TextTurn("user", instructions.IMAGES_FROM_TOOLS + "".join(marks)))
-        moved += run
+            moved.append(TextTurn("user", instructions.IMAGES_FROM_TOOLS + "".join(marks)))
     return moved
 
 
@@ -71,21 +89,31 @@ def split_at_images(messages: list[Json]) -> list[int]:
     """Turns each mark in the messages into an image part, and gives the images' numbers in order."""
     numbers: list[int] = []
     for message in messages:
-        content = message["content"]
-        pieces = NUMBERED_MARK.split(content if isinstance(content, str) else content[-1]["text"])
-        if len(pieces) > 1:
-            numbers += map(int, pieces[1::2])
-            parts = ({"type": "image"} if at % 2 else {"type": "text", "text": text} for at, text in enumerate(pieces))
-            message["content"] = [part for part in parts if part.get("text") != ""]
+        text = message["content"]
+        if not isinstance(text, str):
+            text = text[-1]["text"]
+        pieces = NUMBERED_MARK.split(text)  # every second one is an image's number
+        if len(pieces) == 1:
+            continue
+        parts = []
+        for at, piece in enumerate(pieces):
+            if at % 2 == 1:
+                numbers.append(int(piece))
+                parts.append({"type": "image"})
+            elif piece:
+                parts.append({"type": "text", "text": piece})
+        message["content"] = parts
     return numbers
 
 
 def with_placeholders(text: str, style: ImageStyle, numbers: list[int]) -> tuple[str, list[int]]:
     """The finished text, and the numbers of its images in order. `numbers` are those that `split_at_images` gave."""
     if not style.as_parts:
-        return NUMBERED_MARK.sub(lambda _: style.placeholder, text), [*map(int, NUMBERED_MARK.findall(text))]
+        numbers = [int(number) for number in NUMBERED_MARK.findall(text)]
+        return NUMBERED_MARK.sub(lambda _: style.placeholder, text), numbers
     marker = max(re.findall(MARKER, style.placeholder), key=len)
-    if text.count(marker) < len(numbers) * style.placeholder.count(marker):
+    expected = len(numbers) * style.placeholder.count(marker)
+    if text.count(marker) < expected:
         raise bad_request("The model's chat template does not print all of this request's images.", "messages")
     if style.for_engine:
         text = text.replace(style.placeholder, style.for_engine)

@@ -1,4 +1,7 @@
-"""The sentences that the gateway adds to a conversation, whatever its dialect."""
+"""The sentences that the gateway adds to a conversation, whatever its dialect.
+
+A model reads each of them, so a change here changes prompts, and an engine's cached prefixes no longer match.
+"""
 
 import json
 
@@ -7,17 +10,23 @@ from thinkgate_parsers.integration import write_calls
 
 from ..core.json import Json
 
-USER_FILLER, ASSISTANT_FILLER = "Continue.", "Understood."
-IMAGE_FOLLOWS, IMAGES_FROM_TOOLS = "[An image, which is in the next message.]", "The images from the tool results:"
+# For a template that needs a message where the conversation has none
+USER_FILLER = "Continue."
+ASSISTANT_FILLER = "Understood."
+
+# For a template that cannot print an image inside a tool's result
+IMAGE_FOLLOWS = "[An image, which is in the next message.]"
+IMAGES_FROM_TOOLS = "The images from the tool results:"
 
 
 def describe_tools(definitions: list[Json]) -> str:
-    listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
+    listing = "\n".join(_as_json(definition) for definition in definitions)
     return f"You can use the tools below. Each line gives one, with a JSON Schema for its arguments.\n\n{listing}"
 
 
 def with_schema(description: str, schema: Json) -> str:
-    return f"{description} The full JSON Schema of its arguments: {json.dumps(schema, ensure_ascii=False)}".lstrip()
+    """A tool's description, for a template that would drop a part of the tool's schema."""
+    return f"{description} The full JSON Schema of its arguments: {_as_json(schema)}".lstrip()
 
 
 def explain_calls(format: Format) -> str:
@@ -29,19 +38,34 @@ def explain_calls(format: Format) -> str:
 
 
 def ask_for_json(schema: Json, description: str) -> str:
-    request = "Give your final answer as JSON alone, with no code fence and no other text."
-    request = f"{request} {description}\n" if description else f"{request} "
-    return f"{request}It must fit this JSON Schema:\n{json.dumps(schema, ensure_ascii=False)}"
+    text = "Give your final answer as JSON alone, with no code fence and no other text. "
+    if description:
+        text += f"{description}\n"
+    return f"{text}It must fit this JSON Schema:\n{_as_json(schema)}"
 
 
 def tool_result(name: str, result: str) -> str:
-    return f"Result from {f'the tool {name}' if name else 'a tool'}:\n{result}"
+    """A tool's result, as a user's text."""
+    if name:
+        return f"Result from the tool {name}:\n{result}"
+    return f"Result from a tool:\n{result}"
 
 
 def late_system(text: str) -> str:
+    """A system message in mid-conversation, as a user's text."""
     return f"System message:\n{text}"
 
 
 def unshown_media(medium: str, reason: str, *, from_tool: bool) -> str:
-    source = "The tool returned" if from_tool else "The user sent"
-    return f"[{source} {medium} data, which cannot be shown here{f': {reason}' if reason else ''}.]"
+    """The note that stands in for an image, a sound or a file."""
+    source = "The user sent"
+    if from_tool:
+        source = "The tool returned"
+    note = f"{source} {medium} data, which cannot be shown here"
+    if reason:
+        note += f": {reason}"
+    return f"[{note}.]"
+
+
+def _as_json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False)

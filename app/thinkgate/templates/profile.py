@@ -1,4 +1,14 @@
-"""Everything that is learned about a template when it loads. A profile is frozen, and shared by all requests."""
+"""Everything that is learned about a template when it loads. A profile is frozen, and shared by all requests.
+
+All of it comes from the template's text and from what it prints, and none from a model's name. Each step needs the
+ones before it:
+
+1. What it takes to print a message and a call at all.
+2. Which kwargs turn thinking on and off. From here on it is on, so that reasoning markers are printed.
+3. The format in which the model writes reasoning and calls.
+4. The repairs that a conversation needs, some of which write in that format.
+5. How it shows an image, and which words have to be escaped.
+"""
 
 import json
 import re
@@ -31,16 +41,186 @@ from .images import ImageStyle, probe_images
 from .probing import ASK, Prober, ToolListing
 from .template import Template
 
-# Carries one thinking switch and one effort scale to whichever kwargs a template reads.
+UNKNOWN_FORMAT = (
+    "no built-in format reads this template's tool calls, and none could be learned from it. "
+    "Write the format under `parser:` in the config; docs/adding-a-format.md shows how"
+)
 
-EFFORTS: tuple[Effort, ...] = get_args(Effort)
-_SPELLINGS = {"none": ("none", "no_think", "off"), "xhigh": ("xhigh", "extra_high")}
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_USUAL_EFFORTS = ("low", "medium", "high")
+_EFFORT_SPELLINGS = {"none": ("none", "no_think", "off"), "xhigh": ("xhigh", "extra_high")}
 _ON_AND_OFF = ((True, False), ("enabled", "disabled"), ("thinking", "chat"), ("on", "off"))
+_BUDGET_ON_AND_OFF = (-1, 0)
+_OFF_WORDS = ("/no_think", "/nothink")
+
+# What a kwarg's name suggests
+_ABOUT_THINKING = re.compile("think|reason|effort")
+_A_SCALE = re.compile("effort|strength|level")
+_NEGATED = re.compile("disable|skip|(^|_)no_?(think|reason)")
+
+_ReasoningSetting = Literal["auto", "none"] | MarkerPair
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateProfile:
+    """A template, with its format, its capabilities and its thinking kwargs."""
+
+    source: TemplateSource
+    template: Template
+    detection: Detection
+    capabilities: TemplateCapabilities
+    thinking_kwargs: "ThinkingKwargs"
+    off_word: str  # system text that turns thinking off, for a template with no kwarg to do it
+    escaper: Escaper
+    listing: ToolListing
+    images: ImageStyle
+    expects_thought: bool  # the model may open reasoning that the prompt has not
+    misreads: bool  # the format that the configuration names does not read the template's own calls
+
+    @property
+    def format(self) -> Format:
+        return self.detection.format
+
+    @property
+    def lacks_bos(self) -> bool:
+        """Whether the template prints a BOS whose spelling is not known, so that the engine has to add it."""
+        return "bos_token" in self.template.variables and "bos_token" not in self.source.tokens
+
+    def problems(self) -> list[str]:
+        """What the operator should be warned of."""
+        if self.detection.basis == "unknown":
+            return [f"requests with tools are refused: {UNKNOWN_FORMAT}"]
+        if self.misreads:
+            return [f"the format {self.detection.name} does not read back the template's own calls; try `parser: auto`"]
+        return []
+
+
+def build_profile(source: TemplateSource, config: ModelConfig) -> TemplateProfile:
+    """Probes a template. The result is cached, since adapters and reloads bring the same template again."""
+    tokens = dict(source.tokens)
+    for name, value in config.template_kwargs.items():
+        if name.endswith("_token") and isinstance(value, str):
+            tokens[name] = value
+    return _build(
+        replace(source, tokens=tokens),
+        config.parser,
+        config.reasoning,
+        config.escape_markers,
+        config.image_placeholder,
+        json.dumps(config.template_kwargs),
+    )
+
+
+@lru_cache(maxsize=256)
+def _build(
+    source: TemplateSource,
+    parser: str | Format,
+    reasoning: _ReasoningSetting,
+    escapes: bool,
+    image_placeholder: str | None,
+    kwargs_as_json: str,
+) -> TemplateProfile:
+    template = Template(source, json.loads(kwargs_as_json))
+    # Probes use ids that every template takes, and the fallback format leaves them alone.
+    prober = Prober(template, find_format(FALLBACK), {})
+    prober.probe_basics()
+    thinking_kwargs = _probe_thinking_kwargs(prober)
+    prober.kwargs = thinking_kwargs.kwargs(thinking=True, effort=None, given={})
+
+    # The vocabulary is no evidence: a model inherits tokens from its base that it never writes.
+    evidence = template.text + prober.render([ASK])
+    detection = _with_reasoning_setting(_detect(prober, parser, evidence), reasoning)
+    format = detection.format
+    knows_calls = detection.basis != "fallback"
+    reads_own_calls = detection.basis in ("learned", "unknown") or reads_back(format, prober.sample)
+    misprints = False
+    if not reads_own_calls:  # if the template itself points to this format, then it is the template that is wrong
+        misprints = parser == "auto" or detect(prober.sample, evidence).name == parser
+    prober.format = format
+    if knows_calls and format.end and "eos_token" not in source.tokens:
+        template.tokens["eos_token"] = format.end[0]
+
+    shows_thought = mentions_reasoning(format.reasoning, evidence)
+    capabilities = prober.probe_rest(knows_calls=knows_calls, thinks=shows_thought, misprints=misprints)
+    if image_placeholder:
+        images = ImageStyle(image_placeholder, as_parts=False)
+    else:
+        images = probe_images(prober.render)
+    words = TemplateWords()
+    if escapes:
+        words = find_words(prober, {*source.special_tokens, *images.markers()})
+    off_word = ""
+    if not thinking_kwargs.toggles:
+        off_word = _probe_off_word(prober)
+
+    is_configured = parser != "auto" or reasoning != "auto"
+    return TemplateProfile(
+        source=source,
+        template=template,
+        detection=_ending_at(template.tokens["eos_token"], detection),
+        capabilities=capabilities,
+        thinking_kwargs=thinking_kwargs,
+        off_word=off_word,
+        escaper=Escaper(words),
+        listing=ToolListing(prober.show_schema),
+        images=images,
+        expects_thought=bool(format.channels) or shows_thought or is_configured,
+        misreads=capabilities.calls != "written" and not reads_own_calls,
+    )
+
+
+# The format
+
+
+def _detect(prober: Prober, parser: str | Format, evidence: str) -> Detection:
+    """The format for a `parser:` setting, which is "auto", a format's name, or a format."""
+    if parser == "auto":
+        return detect(prober.sample, evidence)
+    if isinstance(parser, str):
+        format = with_template_markers(find_format(parser), prober.sample, evidence)
+        return Detection(parser, format, "named")
+    if not parser.reasoning:
+        parser = with_template_markers(parser, prober.sample, evidence)
+    return Detection("custom", parser, "named")
+
+
+def _with_reasoning_setting(detection: Detection, reasoning: _ReasoningSetting) -> Detection:
+    channels = detection.format.channels
+    if reasoning == "auto":
+        return detection
+    if reasoning == "none" and channels:
+        all_as_answer = {"reasoning": (), "answer": channels.answer + channels.reasoning}
+        return _with_changed_format(detection, channels=channels.model_copy(update=all_as_answer))
+    if reasoning == "none":
+        return _with_changed_format(detection, reasoning=None)
+    if channels:
+        raise SetupError(
+            f"{detection.name} marks reasoning in message headers, so `reasoning:` can only be auto or none"
+        )
+    return _with_changed_format(detection, reasoning=reasoning)
+
+
+def _ending_at(eos: str, detection: Detection) -> Detection:
+    """The detection, with the model's EOS among the markers that end a turn."""
+    ends = detection.format.end
+    if not eos.strip() or eos in ends:
+        return detection
+    return _with_changed_format(detection, end=(*ends, eos))
+
+
+def _with_changed_format(detection: Detection, **changes: object) -> Detection:
+    return replace(detection, format=detection.format.model_copy(update=changes))
+
+
+# Thinking
 
 
 @dataclass(frozen=True, slots=True)
 class ThinkingKwargs:
-    """The kwargs through which one template turns thinking on and off, and sets its effort."""
+    """The kwargs through which one template turns thinking on and off, and sets its effort.
+
+    A request has one switch and one scale of effort, whatever the model. Each template has its own names for them.
+    """
 
     toggles: dict[str, tuple[object, object]] = field(default_factory=dict)  # each kwarg's on and off, best first
     effort_kwarg: str = ""
@@ -52,201 +232,129 @@ class ThinkingKwargs:
         return bool(self.toggles) or "none" in self.efforts
 
     def kwargs(self, thinking: bool | None, effort: Effort | None, given: Json) -> Json:
-        """The kwargs for one request. What the client set by the template's own names has the last word."""
+        """The kwargs for one request. `given` are those that the client set by name, and they have the last word."""
         if isinstance(given.get("enable_thinking"), bool):
             thinking = given["enable_thinking"]
-        if given.get("reasoning_effort") in EFFORTS:
+        if given.get("reasoning_effort") in _EFFORTS:
             effort = given["reasoning_effort"]
             if self.effort_kwarg == "reasoning_effort":  # then it is mapped, like the request's own field
                 given = {name: value for name, value in given.items() if name != self.effort_kwarg}
         if thinking is None and effort is not None:
             thinking = effort != "none"
+
         chosen: Json = {}
-        if thinking is not None and self.toggles and not given.keys() & self.toggles.keys():
+        if thinking is not None and self.toggles and given.keys().isdisjoint(self.toggles):
             name, (on, off) = next(iter(self.toggles.items()))
             chosen[name] = on if thinking else off
-        if thinking is False:
-            effort = "none" if "none" in self.efforts or not self.toggles else None
-        elif thinking and effort in (None, "none"):
-            effort = "high" if self.off_by_default else None
-        if effort and self.efforts:
-            chosen[self.effort_kwarg] = self.efforts[self._nearest(effort)]
+        if self.efforts:
+            effort = self._effort_for(thinking, effort)
+            if effort:
+                chosen[self.effort_kwarg] = self.efforts[self._nearest(effort)]
         return chosen | given
+
+    def _effort_for(self, thinking: bool | None, effort: Effort | None) -> Effort | None:
+        """The effort that agrees with the switch. None leaves it to the template."""
+        if thinking is False:
+            if "none" in self.efforts or not self.toggles:
+                return "none"
+            return None
+        if thinking and effort in (None, "none"):
+            if self.off_by_default:
+                return "high"
+            return None
+        return effort
 
     def _nearest(self, effort: Effort) -> Effort:
         """The nearest level that the template has. A little thought never rounds down to none, and ties go up."""
-        levels = [level for level in self.efforts if level != "none" or effort == "none"] or list(self.efforts)
-        return min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
+        levels = list(self.efforts)
+        if effort != "none" and "none" in levels and len(levels) > 1:
+            levels.remove("none")
+        wanted = _EFFORTS.index(effort)
+        return min(reversed(levels), key=lambda level: abs(_EFFORTS.index(level) - wanted))
 
 
-def probe_thinking_kwargs(prober: Prober) -> ThinkingKwargs:
-    names = sorted(prober.template.variables, key=lambda name: (name != "enable_thinking", len(name), name))
-    names = [name for name in names if re.search("think|reason|effort", name)]
-    scales = [name for name in names if re.search("effort|strength|level", name)]
-    toggles = {name: pair for name in names if name not in scales and (pair := _toggles(prober, name))}
-    on = {name: pair[0] for name, pair in list(toggles.items())[:1]}
+def _probe_thinking_kwargs(prober: Prober) -> ThinkingKwargs:
+    """Tries each variable whose name suggests thinking, and keeps those that change the prompt."""
+    names = [name for name in prober.template.variables if _ABOUT_THINKING.search(name)]
+    names.sort(key=lambda name: (name != "enable_thinking", len(name), name))
+    scales = [name for name in names if _A_SCALE.search(name)]
+
+    toggles: dict[str, tuple[object, object]] = {}
+    for name in names:
+        if name not in scales:
+            values = _probe_toggle(prober, name)
+            if values:
+                toggles[name] = values
+    thinking_on = ThinkingKwargs(toggles).kwargs(thinking=True, effort=None, given={})
+
     for name in scales:
-        if efforts := _efforts(prober, name, on):
-            off = _prompt(prober, {name: efforts["none"]}) if "none" in efforts else None
-            return ThinkingKwargs(toggles, name, efforts, not toggles and off == prober.render([ASK]))
+        efforts = _probe_efforts(prober, name, thinking_on)
+        if not efforts:
+            continue
+        off_by_default = False
+        if "none" in efforts and not toggles:
+            off_by_default = _prompt(prober, {name: efforts["none"]}) == _prompt(prober, {})
+        return ThinkingKwargs(toggles, name, efforts, off_by_default)
     return ThinkingKwargs(toggles)
 
 
-def _toggles(prober: Prober, name: str) -> tuple[object, object] | None:
-    for on, off in ((-1, 0),) if "budget" in name else _ON_AND_OFF:
-        prompts = [_prompt(prober, {name: value}) for value in (on, off)]
-        if all(prompts) and prompts[0] != prompts[1] and not _prints_any_word(prober, name, {}):
-            return (off, on) if re.search("disable|skip|(^|_)no_?(think|reason)", name) else (on, off)
+def _probe_toggle(prober: Prober, name: str) -> tuple[object, object] | None:
+    """The values of a kwarg that turn thinking on and off, if it is a switch."""
+    if _prints_any_word(prober, name, {}):
+        return None
+    pairs: tuple[tuple[object, object], ...] = _ON_AND_OFF
+    if "budget" in name:
+        pairs = (_BUDGET_ON_AND_OFF,)
+    for on, off in pairs:
+        with_on = _prompt(prober, {name: on})
+        with_off = _prompt(prober, {name: off})
+        if with_on and with_off and with_on != with_off:
+            if _NEGATED.search(name):
+                return off, on
+            return on, off
     return None
 
 
-def _efforts(prober: Prober, name: str, on: Json) -> dict[Effort, str]:
+def _probe_efforts(prober: Prober, name: str, thinking_on: Json) -> dict[Effort, str]:
     """The template's word for each level that it names and renders. One that prints any word gets the usual three."""
-    usual = ("low", "medium", "high") if _prints_any_word(prober, name, on) else ()
-    found: dict[Effort, str] = {}
-    for level in EFFORTS:
-        for word in _SPELLINGS.get(level, (level,)):
-            named = word in usual or re.search(rf"['\"]{word}['\"]", prober.template.text)
-            if named and _prompt(prober, on | {name: word}):
-                found.setdefault(level, word)
-    return found if len({_prompt(prober, on | {name: word}) for word in found.values()}) > 1 else {}
+    takes_any_word = _prints_any_word(prober, name, thinking_on)
+    efforts: dict[Effort, str] = {}
+    prompts = set()
+    for level in _EFFORTS:
+        for word in _EFFORT_SPELLINGS.get(level, (level,)):
+            is_named = re.search(rf"['\"]{word}['\"]", prober.template.text)
+            is_usual = takes_any_word and word in _USUAL_EFFORTS
+            if not is_named and not is_usual:
+                continue
+            prompt = _prompt(prober, thinking_on | {name: word})
+            if prompt:
+                efforts[level] = word
+                prompts.add(prompt)
+                break
+    if len(prompts) < 2:  # the kwarg has no effect
+        return {}
+    return efforts
+
+
+def _probe_off_word(prober: Prober) -> str:
+    """The system text that makes the template close the reasoning, or "" if there is none."""
+
+    def turns_off(system: str) -> bool:
+        prompt = prober.render([TextTurn("system", system), ASK])
+        return thinking_mode(prompt, prober.format.reasoning) is Thinking.CLOSED
+
+    if turns_off("Hello."):  # it is off whatever the text
+        return ""
+    for word in _OFF_WORDS:
+        if turns_off(word):
+            return word
+    return ""
 
 
 def _prints_any_word(prober: Prober, name: str, others: Json) -> bool:
+    """Whether the template copies this kwarg's value into the prompt, whatever it is."""
     return "zqword" in _prompt(prober, others | {name: "zqword"}).lower()
 
 
 def _prompt(prober: Prober, kwargs: Json) -> str:
     return prober.render([ASK], **kwargs)
-
-
-UNKNOWN_FORMAT = (
-    "no built-in format reads this template's tool calls, and none could be learned from it. "
-    "Write the format under `parser:` in the config; docs/adding-a-format.md shows how"
-)
-_OFF_WORDS = ("/no_think", "/nothink")
-
-
-@dataclass(frozen=True, slots=True)
-class TemplateProfile:
-    """A template, with its format, its capabilities and its thinking kwargs."""
-
-    source: TemplateSource
-    template: Template
-    detection: Detection
-    capabilities: TemplateCapabilities
-    thinking_kwargs: ThinkingKwargs
-    off_word: str  # system text that turns thinking off, for a template with no kwarg to do it
-    escaper: Escaper
-    listing: ToolListing
-    images: ImageStyle
-    expects_thought: bool
-    misreads: bool  # the format that the configuration names does not read the template's own calls
-
-    @property
-    def format(self) -> Format:
-        return self.detection.format
-
-    def problems(self) -> list[str]:
-        if self.detection.basis == "unknown":
-            return [f"requests with tools are refused: {UNKNOWN_FORMAT}"]
-        misread = f"the format {self.detection.name} does not read back the template's own calls; try `parser: auto`"
-        return [misread] if self.misreads else []
-
-    @property
-    def lacks_bos(self) -> bool:
-        """Whether the template prints a BOS whose spelling is not known, so that the engine has to add it."""
-        return "bos_token" in self.template.variables and "bos_token" not in self.source.tokens
-
-
-def build_profile(source: TemplateSource, config: ModelConfig) -> TemplateProfile:
-    kwargs = config.template_kwargs
-    spelt = {key: value for key, value in kwargs.items() if key.endswith("_token") and isinstance(value, str)}
-    source = replace(source, tokens={**source.tokens, **spelt})
-    return _build(
-        source, config.parser, config.reasoning, config.escape_markers, config.image_placeholder, json.dumps(kwargs)
-    )
-
-
-@lru_cache(maxsize=256)
-def _build(
-    source: TemplateSource,
-    parser: str | Format,
-    reasoning: Literal["auto", "none"] | MarkerPair,
-    escapes: bool,
-    image_placeholder: str | None,
-    kwargs: str,
-) -> TemplateProfile:
-    template = Template(source, json.loads(kwargs))
-    # Probes use ids that every template takes, and this format leaves them alone.
-    prober = Prober(template, find_format(FALLBACK), {})
-    prober.probe_basics()
-    thinking_kwargs = probe_thinking_kwargs(prober)
-    prober.kwargs = thinking_kwargs.kwargs(True, None, {})
-    # The vocabulary is no evidence: a model inherits tokens from its base that it never writes.
-    evidence = template.text + prober.render([ASK])
-    detection = _with_markers(_detect(prober, parser, evidence), reasoning)
-    reads_own_calls = detection.basis in ("learned", "unknown") or reads_back(detection.format, prober.sample)
-    # If the template itself points to a format that cannot read its calls, then it is the template that is wrong.
-    misprints = not reads_own_calls and (parser == "auto" or detect(prober.sample, evidence).name == parser)
-    prober.format = format = detection.format
-    if "eos_token" not in source.tokens and format.end and detection.basis != "fallback":
-        template.tokens["eos_token"] = format.end[0]
-    shows_thought = mentions_reasoning(format.reasoning, evidence)
-    capabilities = prober.probe_rest(
-        knows_calls=detection.basis != "fallback", thinks=shows_thought, misprints=misprints
-    )
-    expects_thought = bool(format.channels) or shows_thought or parser != "auto" or reasoning != "auto"
-    images = ImageStyle(image_placeholder, as_parts=False) if image_placeholder else probe_images(prober.render)
-    words = find_words(prober, {*source.special_tokens, *images.markers()}) if escapes else TemplateWords()
-    if (eos := template.tokens["eos_token"]).strip() and eos not in format.end:
-        detection = replace(detection, format=format.model_copy(update={"end": (*format.end, eos)}))
-    misreads = capabilities.calls != "written" and not reads_own_calls
-    off_word = "" if thinking_kwargs.toggles else _off_word(prober)
-    return TemplateProfile(
-        source,
-        template,
-        detection,
-        capabilities,
-        thinking_kwargs,
-        off_word,
-        Escaper(words),
-        ToolListing(prober.show_schema),
-        images,
-        expects_thought,
-        misreads,
-    )
-
-
-def _detect(prober: Prober, parser: str | Format, evidence: str) -> Detection:
-    if parser == "auto":
-        return detect(prober.sample, evidence)
-    if isinstance(parser, str):
-        return Detection(parser, with_template_markers(find_format(parser), prober.sample, evidence), "named")
-    format = parser if parser.reasoning else with_template_markers(parser, prober.sample, evidence)
-    return Detection("custom", format, "named")
-
-
-def _with_markers(detection: Detection, reasoning: Literal["auto", "none"] | MarkerPair) -> Detection:
-    format = detection.format
-    if reasoning == "auto":
-        return detection
-    if not format.channels:
-        return replace(
-            detection, format=format.model_copy(update={"reasoning": None if reasoning == "none" else reasoning})
-        )
-    if reasoning != "none":
-        raise SetupError(
-            f"{detection.name} marks reasoning in message headers, so `reasoning:` can only be auto or none"
-        )
-    words = {"reasoning": (), "answer": format.channels.answer + format.channels.reasoning}
-    return replace(detection, format=format.model_copy(update={"channels": format.channels.model_copy(update=words)}))
-
-
-def _off_word(prober: Prober) -> str:
-    def is_off(system: str) -> bool:
-        return (
-            thinking_mode(prober.render([TextTurn("system", system), ASK]), prober.format.reasoning) is Thinking.CLOSED
-        )
-
-    return "" if is_off("Hello.") else next(filter(is_off, _OFF_WORDS), "")

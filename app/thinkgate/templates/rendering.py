@@ -1,4 +1,10 @@
-"""Renders one request into the prompt that the engine gets."""
+"""Renders one request into the prompt that the engine gets.
+
+`render` is the only way from a request to a prompt. It does no I/O and changes nothing that it is given, so it may run
+in any thread, and may run again. What a template would silently leave out is repaired, or else refused with a 400.
+
+    turns -> escape -> adapt -> the template -> place preambles -> close seams -> place images -> Prompt
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +15,7 @@ from thinkgate_parsers.integration import Thinking, stripped, thinking_mode, wri
 
 from ..core.errors import bad_request, unsupported
 from ..core.json import MAX_VALUES, Json, check_size
-from ..core.prompt import Prefilled, Prompt, Rendered
+from ..core.prompt import Prefilled, Prompt, Rendered, Segment
 from ..core.request import Image, Request, Tool
 from . import instructions
 from .adapting import TextTurn, adapt_messages, as_text, completed_definition, place_preambles
@@ -17,54 +23,163 @@ from .images import split_at_images, with_images_out_of_results, with_placeholde
 from .profile import UNKNOWN_FORMAT, TemplateProfile
 from .template import TemplateRefusal
 
+# Words that are put into a request, to find where the template prints them
 _CONTINUE_HERE = "zqcontinuehere"
 _DOCUMENT_HERE = "zqdocumenthere"
 
 
-class Rendering(NamedTuple):
-    """What a template printed, and the numbers of the images in it, in order."""
+class _Rendering(NamedTuple):
+    """What a template printed."""
 
-    text: str
-    images: list[int]
+    conversation: str
+    image_numbers: list[int]  # in the order of their placeholders
+    prefill: str = ""  # what a final assistant message has already written of the reply
 
 
 def render(profile: TemplateProfile, request: Request) -> Prompt:
     if request.tools and profile.detection.basis == "unknown":
         raise unsupported("tools", UNKNOWN_FORMAT)
-    _check_names(profile, request.tools)
-    _check_arguments(request)
+    _check_tool_names(profile, request.tools)
+    _check_size_of_arguments(request)
+
     images: list[Image] = []
     turns = [as_text(turn, images) for turn in request.turns]
-    if images and not profile.images.in_results:
+    has_images = bool(images)
+    if has_images and not profile.images.in_results:
         turns = with_images_out_of_results(turns)
     if request.continue_final:
-        (conversation, order), prefill = _continue(profile, request, turns, bool(images))
+        rendering = _render_to_continue(profile, request, turns, has_images)
     else:
         last = turns[-1]
-        if len(turns) > 1 and last.role == "assistant" and not (last.content or last.calls):
+        is_empty_reply = last.role == "assistant" and not last.content and not last.calls
+        if is_empty_reply and len(turns) > 1:
             turns.pop()  # what is left of a reply that failed, which the client is now retrying
-        (conversation, order), prefill = (
-            _render(profile, request, turns, bool(images), request.add_generation_prompt),
-            "",
-        )
-    _check_documents(profile, request, turns, bool(images))
-    escaped = profile.escaper.has_escaped(conversation + prefill)
-    bos, shown = profile.template.tokens["bos_token"], tuple(images[number] for number in order)
-    return Prompt((Rendered(conversation),), bos, profile.lacks_bos, escaped, shown).extended(Prefilled(prefill))
+        rendering = _render_turns(profile, request, turns, has_images, generate=request.add_generation_prompt)
+    _check_documents(profile, request, turns, has_images)
+
+    segments: tuple[Segment, ...] = (Rendered(rendering.conversation),)
+    if rendering.prefill:
+        segments += (Prefilled(rendering.prefill),)
+    return Prompt(
+        segments,
+        bos=profile.template.tokens["bos_token"],
+        lacks_bos=profile.lacks_bos,
+        escaped=profile.escaper.has_escaped(rendering.conversation + rendering.prefill),
+        images=tuple([images[number] for number in rendering.image_numbers]),
+    )
 
 
-def _check_names(profile: TemplateProfile, tools: tuple[Tool, ...]) -> None:
+def _render_turns(
+    profile: TemplateProfile, request: Request, turns: list[TextTurn], has_images: bool, *, generate: bool
+) -> _Rendering:
+    """Runs the template. With `generate`, the text ends with the opening of the assistant's next turn."""
+    escaper = profile.escaper
+    capabilities = profile.capabilities
+    kwargs, notes = _kwargs_and_notes(profile, request)
+    turns = [escaper.turn(turn) for turn in turns]
+    refusals = []
+    for tools, tool_notes in _ways_to_show_tools(profile, request.tools):
+        messages = adapt_messages(turns, capabilities, profile.format, tool_notes + notes)
+        image_numbers = []
+        if has_images and profile.images.as_parts:
+            image_numbers = split_at_images(messages)
+        try:
+            text = profile.template.render(messages, tools or capabilities.without_tools(), generate, kwargs)
+        except TemplateRefusal as refusal:
+            refusals.append(escaper.close_seams(str(refusal)))
+            continue
+        text = place_preambles(text, profile.format)
+        text = escaper.close_seams(text)
+        if has_images:
+            text, image_numbers = with_placeholders(text, profile.images, image_numbers)
+        return _Rendering(text, image_numbers)
+    raise bad_request(f"The model's chat template refused this request: {refusals[0]}", "messages")
+
+
+def _kwargs_and_notes(profile: TemplateProfile, request: Request) -> tuple[Json, list[str]]:
+    """A request's settings, as the template's kwargs and as additions to the system text."""
+    given = {}
+    for name, value in request.template_kwargs.items():
+        if value is None:
+            continue
+        if value != profile.template.tokens.get(name):  # a kwarg may repeat the template's own BOS, for one
+            value = profile.escaper.kwarg(value)
+        given[name] = value
+
+    thinking = request.thinking
+    enabled = thinking.enabled
+    if thinking.prefers_off and (profile.thinking_kwargs.can_turn_off or profile.off_word):
+        enabled = False
+    kwargs = profile.thinking_kwargs.kwargs(enabled, thinking.effort, given)
+
+    notes = []
+    wanted = request.answer_schema
+    if wanted:
+        schema, description = profile.escaper.for_template([wanted.schema, wanted.description])
+        notes.append(instructions.ask_for_json(schema, description))
+    is_off = thinking.effort == "none" or False in (enabled, given.get("enable_thinking"))
+    if is_off and profile.off_word:
+        notes.append(profile.off_word)
+    return kwargs, notes
+
+
+# Tools
+
+
+def _ways_to_show_tools(profile: TemplateProfile, tools: tuple[Tool, ...]) -> Iterator[tuple[list[Json], list[str]]]:
+    """Each way as the template's `tools` and as additions to the system text, best first.
+
+    Templates fail on many legal schemas. The first way gives the tools as they are, the second fills in their optional
+    fields, and the last describes them in the system text.
+    """
+    if not tools:
+        yield [], []
+        return
+    if profile.capabilities.tools != "described":
+        notes = []
+        if profile.capabilities.tools == "explained":
+            notes.append(instructions.explain_calls(profile.format))
+        # Each way gets fresh copies, since a template may change what it is given.
+        yield [{"type": "function", "function": _definition(profile, tool)} for tool in tools], notes
+        completed = [completed_definition(_definition(profile, tool)) for tool in tools]
+        yield [{"type": "function", "function": definition} for definition in completed], notes
+    definitions = [profile.escaper.for_template(tool.definition) for tool in tools]
+    yield [], [instructions.describe_tools(definitions), instructions.explain_calls(profile.format)]
+
+
+def _definition(profile: TemplateProfile, tool: Tool) -> Json:
+    """An escaped copy of a tool's definition. Its description repeats its schema if the template would drop a part."""
+    definition: Json = profile.escaper.for_template(tool.definition)
+    if profile.capabilities.schemas == "whole":
+        return definition
+    schema = definition.get("parameters")
+    if schema and profile.listing.drops_part_of(schema):
+        definition["description"] = instructions.with_schema(definition.get("description", ""), schema)
+    return definition
+
+
+def _check_tool_names(profile: TemplateProfile, tools: tuple[Tool, ...]) -> None:
     """A tool's name cannot be escaped: the gateway writes it into forced calls, and the parser has to know it again."""
+
+    def as_call(name: str) -> str:
+        return write_calls(profile.format, [(name, {})])
+
     for tool in tools:
-        if profile.escaper.forges_marker(tool.name, lambda name: write_calls(profile.format, [(name, {})])):
+        if profile.escaper.forges_marker(tool.name, as_call):
             raise bad_request(f"The tool name {tool.name[:200]!r} spells one of this model's control tokens.", "tools")
 
 
-def _check_arguments(request: Request) -> None:
+def _check_size_of_arguments(request: Request) -> None:
     """Past calls' arguments were only strings in the body, and will be decoded for the template."""
-    if request.size > MAX_VALUES:
-        for_each_call = (call.arguments.encode() for turn in request.turns for call in turn.calls)
-        check_size(b"\n".join(for_each_call), "The arguments of past calls")
+    if request.size <= MAX_VALUES:  # each value takes at least a byte
+        return
+    arguments = []
+    for turn in request.turns:
+        arguments += [call.arguments.encode() for call in turn.calls]
+    check_size(b"\n".join(arguments), "The arguments of past calls")
+
+
+# Documents
 
 
 def _check_documents(profile: TemplateProfile, request: Request, turns: list[TextTurn], has_images: bool) -> None:
@@ -74,7 +189,7 @@ def _check_documents(profile: TemplateProfile, request: Request, turns: list[Tex
         return
     marked = [_with_mark_for_text(document) for document in documents if document]
     trial = replace(request, template_kwargs=request.template_kwargs | {"documents": marked})
-    printed = _render(profile, trial, turns, has_images, generate=False).text
+    printed = _render_turns(profile, trial, turns, has_images, generate=False).conversation
     if printed.count(_DOCUMENT_HERE) >= len(marked):
         return
     if "documents" not in profile.template.variables:
@@ -93,98 +208,56 @@ def _with_mark_for_text(document: object) -> object:
     return document | {longest: _DOCUMENT_HERE}
 
 
-def _continue(
+# Continuing a final assistant message
+
+
+def _render_to_continue(
     profile: TemplateProfile, request: Request, turns: list[TextTurn], has_images: bool
-) -> tuple[Rendering, str]:
-    """The conversation before the final message, and what that message has already written of the reply."""
+) -> _Rendering:
+    """Renders a conversation so that it ends inside its final message, whose text is the prefill."""
     *past, last = turns
-    if (thought := _open_thought(profile, last)) is not None and profile.format.reasoning:
-        conversation, order = _render(profile, request, past, has_images, generate=True)
-        if thinking_mode(conversation, profile.format.reasoning) is not Thinking.OPEN:
-            conversation += profile.format.reasoning.open[0]
-        return Rendering(conversation, order), profile.escaper.reasoning(thought)
+    markers = profile.format.reasoning
+    reasoning = _unfinished_reasoning(profile, last)
+    if markers and reasoning is not None:
+        conversation, image_numbers, _ = _render_turns(profile, request, past, has_images, generate=True)
+        if thinking_mode(conversation, markers) is not Thinking.OPEN:
+            conversation += markers.open[0]
+        return _Rendering(conversation, image_numbers, profile.escaper.reasoning(reasoning))
+
     marked = replace(last, content=last.content + _CONTINUE_HERE)
-    whole, order = _render(profile, request, [*past, marked], has_images, generate=False)
+    whole, image_numbers, _ = _render_turns(profile, request, [*past, marked], has_images, generate=False)
     text, found, _ = whole.rpartition(_CONTINUE_HERE)
     if not found:
         raise unsupported("continue_final_message", "this model's template does not print the final message")
-    content = profile.escaper.close_seams(profile.escaper.turn(marked).content).removesuffix(_CONTINUE_HERE)
-    endings = [content]
-    for closer in stripped(*profile.format.reasoning.close) if profile.format.reasoning else ():
-        endings.append(content.rpartition(closer)[2])  # the template may have laid the reasoning out anew
-    prefill = next((ending for ending in map(str.lstrip, endings) if text.endswith(ending)), "")
-    return Rendering(text.removesuffix(prefill), order), prefill
+    prefill = _printed_part(profile, marked, text)
+    return _Rendering(text.removesuffix(prefill), image_numbers, prefill)
 
 
-def _open_thought(profile: TemplateProfile, turn: TextTurn) -> str | None:
+def _unfinished_reasoning(profile: TemplateProfile, turn: TextTurn) -> str | None:
     """The reasoning that a final message stops in the middle of, if it does."""
     if turn.reasoning and not turn.content:
         return turn.reasoning
-    markers, text = profile.format.reasoning, turn.content.lstrip()
-    if markers and text.startswith(opener := markers.open[0].strip()) and markers.close[0].strip() not in text:
+    markers = profile.format.reasoning
+    if not markers:
+        return None
+    text = turn.content.lstrip()
+    opener = markers.open[0].strip()
+    closer = markers.close[0].strip()
+    if text.startswith(opener) and closer not in text:
         return text.removeprefix(opener).lstrip("\n")
     return None
 
 
-def _render(
-    profile: TemplateProfile, request: Request, turns: list[TextTurn], has_images: bool, generate: bool
-) -> Rendering:
-    escaper, given = profile.escaper, _given_kwargs(profile, request)
-    thinking, can_turn_off = request.thinking, profile.thinking_kwargs.can_turn_off or profile.off_word
-    enabled = False if thinking.prefers_off and can_turn_off else thinking.enabled
-    kwargs = profile.thinking_kwargs.kwargs(enabled, thinking.effort, given)
-    notes = []
-    if wanted := request.answer_schema:
-        notes.append(instructions.ask_for_json(*escaper.for_template([wanted.schema, wanted.description])))
-    is_off = thinking.effort == "none" or False in (enabled, given.get("enable_thinking"))
-    if profile.off_word and is_off:
-        notes.append(profile.off_word)
-    turns = [*map(escaper.turn, turns)]
-    refusals = []
-    for tools, tool_notes in _tool_offers(profile, request.tools):
-        messages = adapt_messages(turns, profile.capabilities, profile.format, tool_notes + notes)
-        order = split_at_images(messages) if has_images and profile.images.as_parts else []
-        try:
-            text = profile.template.render(messages, tools or profile.capabilities.without_tools(), generate, kwargs)
-        except TemplateRefusal as refusal:
-            refusals.append(escaper.close_seams(str(refusal)))
-        else:
-            text = escaper.close_seams(place_preambles(text, profile.format))
-            return Rendering(*with_placeholders(text, profile.images, order)) if has_images else Rendering(text, [])
-    raise bad_request(f"The model's chat template refused this request: {refusals[0]}", "messages")
-
-
-def _given_kwargs(profile: TemplateProfile, request: Request) -> Json:
-    """The client's kwargs, escaped. One that only repeats a token of the template's own, such as its BOS, is not."""
-    return {
-        key: value if value == profile.template.tokens.get(key) else profile.escaper.kwarg(value)
-        for key, value in request.template_kwargs.items()
-        if value is not None
-    }
-
-
-def _tool_offers(profile: TemplateProfile, tools: tuple[Tool, ...]) -> Iterator[tuple[list[Json], list[str]]]:
-    """Ways to show the tools, as the template's `tools` and as system text. Templates fail on many legal schemas."""
-    if not tools:
-        yield [], []
-        return
-
-    def definitions() -> list[Json]:
-        """Fresh copies, since a template may change what it is given."""
-        return [profile.escaper.for_template(tool.definition) for tool in tools]
-
-    style = profile.capabilities.tools
-    if style != "described":
-        notes = [instructions.explain_calls(profile.format)] if style == "explained" else []
-        yield [{"type": "function", "function": _whole(profile, definition)} for definition in definitions()], notes
-        completed = (completed_definition(_whole(profile, definition)) for definition in definitions())
-        yield [{"type": "function", "function": definition} for definition in completed], notes
-    yield [], [instructions.describe_tools(definitions()), instructions.explain_calls(profile.format)]
-
-
-def _whole(profile: TemplateProfile, definition: Json) -> Json:
-    """The definition, with its schema in its description too if the template would drop a part of that."""
-    schema = definition.get("parameters")
-    if profile.capabilities.schemas == "whole" or not schema or not profile.listing.drops_part_of(schema):
-        return definition
-    return definition | {"description": instructions.with_schema(definition.get("description", ""), schema)}
+def _printed_part(profile: TemplateProfile, marked: TextTurn, text: str) -> str:
+    """What `text` ends with of the final message: all of it, or its answer if the template laid out its reasoning."""
+    escaped = profile.escaper.turn(marked).content
+    content = profile.escaper.close_seams(escaped).removesuffix(_CONTINUE_HERE)
+    candidates = [content.lstrip()]
+    if profile.format.reasoning:
+        for closer in stripped(*profile.format.reasoning.close):
+            _, _, answer = content.rpartition(closer)
+            candidates.append(answer.lstrip())
+    for candidate in candidates:
+        if text.endswith(candidate):
+            return candidate
+    return ""
