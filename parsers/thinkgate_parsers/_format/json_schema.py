@@ -82,7 +82,7 @@ def resolve_reference(root: object, reference: str) -> object:
     return node
 
 
-class _References:
+class _Resolver:
     """Follows the `$ref`s of one schema: paths, and anchors such as `#city`."""
 
     def __init__(self, root: object) -> None:
@@ -122,10 +122,10 @@ def _anchors_in(root: object) -> dict[str, object]:
 class ValueSchema:
     """The schemas that one value may fit, with references followed and all branches side by side."""
 
-    def __init__(self, *schemas: object, references: _References | None = None) -> None:
+    def __init__(self, *schemas: object, references: _Resolver | None = None) -> None:
         """Takes a tool's whole schema, or else the schemas of one of its parts with the whole one's `references`."""
         if references is None:
-            references = _References(schemas[0])
+            references = _Resolver(schemas[0])
         self._references = references
         self._options = list(self._expand(list(schemas)))
 
@@ -206,7 +206,7 @@ class Shapes:
     """The shapes of each part of one tool's schema."""
 
     def __init__(self, root: object) -> None:
-        self._references = _References(root)
+        self._references = _Resolver(root)
         self._flattened: dict[int, list[Shape]] = {}  # by the id of the schema
 
     def of(self, schema: object) -> list[Shape]:
