@@ -1,5 +1,7 @@
 """The sandbox's short cuts give what Jinja's own sandbox does, and open nothing that it closes."""
 
+import re
+
 from jinja2.sandbox import SandboxedEnvironment
 
 from thinkgate.templates.template import Sandbox
@@ -36,17 +38,22 @@ EXPRESSIONS = [
     *("m(d.a, {'b': s|trim}.b)", "(loop|first).first"),
     *("m(1)", "m(1, 3)", "m()", "m(1, 2, 3)", "m(1, b=4)", "many(1, 2, k=3)", "m._func", "range(10**7)"),
 ]
+# To compile is what takes the time, so an expression gets only the definitions that it names.
+DEFINITIONS = {
+    "m": "{% macro m(a, b=2) %}{{ a }}<{{ b }}{% endmacro %}",
+    "many": "{% macro many() %}{{ varargs }}{{ kwargs }}{% endmacro %}",
+    "ns": "{% set ns = namespace(n=1, f='{0.__class__}'.format) %}",
+}
 FRAME = """
-{% macro m(a, b=2) %}{{ a }}<{{ b }}{% endmacro %}{% macro many() %}{{ varargs }}{{ kwargs }}{% endmacro %}
-{% set ns = namespace(n=1, f='{0.__class__}'.format) %}
 {% for _ in [1, 2] %}{{ EXPRESSION }}{% autoescape true %}{{ EXPRESSION }}{% endautoescape %}{% endfor %}
 """
 
 
 def outcome(environment, expression):
     data = {"d": {"a": 1, "none": None, "items": 2, "_own": 3, "__class__": 4}, "s": " a{0} ", "l": [0] * 4}
+    definitions = "".join(text for name, text in DEFINITIONS.items() if re.search(rf"\b{name}\b", expression))
     try:
-        return environment.from_string(FRAME.replace("EXPRESSION", expression)).render(data)
+        return environment.from_string(definitions + FRAME.replace("EXPRESSION", expression)).render(data)
     except Exception as error:
         return type(error), str(error)
 
