@@ -1,6 +1,9 @@
-"""Lets `python -m thinkgate` run the command."""
+"""Lets `python -m thinkgate` run the command.
 
-from .cli import main
+The import is absolute, because the child process that checks schemas loads this file by its path, outside its package.
+"""
 
-if __name__ == "__main__":  # a child process imports this file too
+from thinkgate.cli import main
+
+if __name__ == "__main__":
     main()

@@ -106,6 +106,13 @@ async def test_metrics_and_stored_responses_are_shared_by_workers(engine):
         await eventually(all_agree)
 
 
+async def test_run_as_a_module_it_can_start_the_process_that_checks_schemas(engine):
+    engine.always_writes("{}")
+    afresh = program(sys.executable, "-m", "thinkgate")
+    async with serving("--upstream", engine.url, "--template", CHATML, launch=afresh) as (_, client):
+        assert (await ask(client, "chat", response_format={"type": "json_object"})).content == "{}"
+
+
 async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grace(engine, tmp_path):
     config = {"models": {"m": {"upstream": engine.url, "template": str(CHATML)}}, "shutdown_grace": 2}
     (tmp_path / "config.yaml").write_text(json.dumps(config))
