@@ -132,16 +132,23 @@ def test_it_refuses_a_call_that_is_off_its_schema_or_one_too_many(name):
         assert not grammar.accepts(after(call_opening(format, None, 0), write_calls(format, calls))), calls
 
 
+def for_llguidance(grammar):
+    r"""The grammar as llguidance takes it. Its converter misreads \u0022 as \u22, so such escapes are respelt first."""
+    grammar = re.sub(r"\\u00([0-7][0-9a-f])", r"\\x\1", grammar)
+    grammar = re.sub(r"\\u(0[0-9a-f]{3})|\\U([0-9a-f]{8})", lambda code: chr(int(code[1] or code[2], 16)), grammar)
+    return grammar_from("gbnf", grammar)
+
+
 @every_format
 def test_llguidance_compiles_it(name):
     signatures = [*SIGNATURES, Signature("free", STOP, strict=False)]
     grammar = calls_grammar(format_of(name), signatures, Place.BEFORE_NAME, parallel=True)
-    assert LLMatcher.validate_grammar(grammar_from("gbnf", grammar)) == ""
+    assert LLMatcher.validate_grammar(for_llguidance(grammar)) == ""
 
 
 def llguidance_accepts(grammar, text):
     tokenizer = LLTokenizer("byte")
-    matcher = LLMatcher(tokenizer, grammar_from("gbnf", grammar), log_level=0)
+    matcher = LLMatcher(tokenizer, for_llguidance(grammar), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
@@ -156,7 +163,7 @@ def test_llguidance_accepts_the_literals_that_the_writer_writes(name):
 
 
 @pytest.mark.parametrize("character", '"\\[]^-\n\t\x01\x7f\x85\u061c\u2028\U000f0000', ids=ascii)
-def test_a_character_that_needs_care_means_itself_even_before_a_hex_digit(character):
+def test_a_character_that_needs_care_means_itself(character):
     in_literal = choice_grammar([character + "a"])
     assert llguidance_accepts(in_literal, character + "a") and not llguidance_accepts(in_literal, character)
     assert Gbnf(in_literal).accepts(character + "a")

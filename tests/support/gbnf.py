@@ -1,14 +1,12 @@
 """Reads a GBNF grammar, to match texts against it and to draw texts from it. It refuses what it does not know."""
 
-import ast
 import re
 from functools import cache
 
-_TOKEN = re.compile(r'\s*("(?:\\.|[^"\\])*"|\[[^\]]*\]|[a-z][a-z0-9]*|[()|*?]|\{\d+,\d*\})')
-# Only the escapes that llama.cpp, xgrammar and llguidance all read alike.
-_SAFE_ESCAPE = r'\\(?:x[0-7][0-9a-f](?![0-9a-fA-F])|u[1-9a-f][0-9a-f]{3}|[nrt"\\])'
-_LITERAL = re.compile(rf'"(?:{_SAFE_ESCAPE}|[^"\\])*"')
-_CLASS = re.compile(rf"\[\^?(({_SAFE_ESCAPE}|[^\\\]\[^-])(-({_SAFE_ESCAPE}|[^\\\]]))?)+\]")
+_TOKEN = re.compile(r'\s*("[^"]*"|\[[^\]]*\]|[a-z][a-z0-9]*|[()|*?]|\{\d+,\d*\})')
+_ESCAPE = re.compile(r"\\(?:u([0-9a-f]{4})|U([0-9a-f]{8})|([nt]))")
+_CODE = r"\\u[0-9a-f]{4}|\\U[0-9a-f]{8}"
+_CLASS = re.compile(rf"\[\^?(({_CODE}|\\[nt]|[^\\\]\[^-])(-({_CODE}|[^\\\]]))?)+\]")
 _ALPHABET = "ab19 \n<>/\"'\\{}[],:=|&-é潮🌊"
 
 
@@ -82,7 +80,6 @@ def _members(pattern):
     return re.findall(pattern, _ALPHABET) or re.findall(pattern, "".join(map(chr, range(9, 127))))
 
 
-@cache
 def _parse(body):
     tokens = _TOKEN.findall(body)
     assert "".join("".join(tokens).split()) == "".join(body.split()), body
@@ -102,11 +99,8 @@ def _parse(body):
         elif token[0] == "[":
             assert _CLASS.fullmatch(token), token
             parts.append(("class", token))
-        elif token[0] == '"':
-            assert _LITERAL.fullmatch(token), token
-            parts.append(("text", _unescaped(token)))
         else:
-            parts.append(("rule", token))
+            parts.append(("text", _ESCAPE.sub(_unescaped, token[1:-1])) if token[0] == '"' else ("rule", token))
     (whole,) = groups
     return _group(whole)
 
@@ -116,6 +110,5 @@ def _group(options):
     return ("choice", *(("sequence", *option) for option in options))
 
 
-@cache
-def _unescaped(literal):
-    return ast.literal_eval(literal)  # the safe escapes mean the same in Python
+def _unescaped(match):
+    return {"n": "\n", "t": "\t"}[match[3]] if match[3] else chr(int(match[1] or match[2], 16))

@@ -1,28 +1,18 @@
-r"""GBNF, the notation of a grammar: expressions, and the named rules that hold them.
+"""GBNF, the notation of a grammar: expressions, and the named rules that hold them.
 
 An expression is its own GBNF text, and the functions here build larger ones from smaller. The empty expression matches
 only the empty text, so a part that a format lacks can be passed as "".
 
     sequence(literal("a"), optional(one_of("bc")))     gives     "a" ([bc])?
-
-llama.cpp, xgrammar and llguidance all read GBNF, but they disagree about escapes. Only what all three read alike is
-written. So a character's code is spelt in this module alone, which keeps two rules:
-
-- No `\u` or `\U` escape begins with a zero. llguidance drops such zeros, and then refuses the grammar.
-- No hex digit follows a `\x` escape. xgrammar would read it as a part of the code.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from string import hexdigits
 
 GAP = "gap"  # the rule for the whitespace that may stand between two markers
 _GAP_BODY = "[ \\n]{0,4}"
 _EMPTY_LITERAL = '""'
-_SHORT_ESCAPES = {'"': r"\"", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
-_SPECIAL_IN_CLASS = "[]^-"
-_FOUR_DIGIT_CODES = range(0x1000, 0x10000)
-_CONTROL_CHARACTERS = r"\x00-\x1f"
-NOT_ASCII = r"[^\x00-\x7f]"
+_SPECIAL_IN_LITERAL = '"\\'
+_SPECIAL_IN_CLASS = '"\\[]^-'
 _LONGEST_REPEAT = 1000  # an engine writes a bounded repeat out, and refuses long ones
 _LONGEST_GRAMMAR = 8_000_000  # characters; each use of a $ref is written out, so a short schema can make a long one
 
@@ -44,60 +34,34 @@ def literal(text: str) -> str:
     """Exactly this text."""
     if not text:
         return ""
-    spelt = []
-    previous = ""
-    for character in text:
-        if previous.startswith(r"\x") and character in hexdigits:
-            spelt.append('" "')  # ends this literal, and begins another
-        previous = _spelling(character)
-        spelt.append(previous)
-    return '"' + "".join(spelt) + '"'
+    return '"' + _spelt(text, _SPECIAL_IN_LITERAL) + '"'
 
 
 def one_of(characters: Iterable[str]) -> str:
     """Any one of the characters."""
-    return f"[{_class_members(characters)}]"
+    return "[" + _spelt(sorted(characters), _SPECIAL_IN_CLASS) + "]"
 
 
 def none_of(characters: Iterable[str]) -> str:
     """Any one character but these."""
-    return f"[^{_class_members(characters)}]"
+    return "[^" + _spelt(sorted(characters), _SPECIAL_IN_CLASS) + "]"
 
 
-def none_of_nor_control(characters: Iterable[str]) -> str:
-    """Any one character but these and the control characters, which a JSON string cannot hold."""
-    return f"[^{_class_members(characters)}{_CONTROL_CHARACTERS}]"
+def _spelt(characters: Iterable[str], special: str) -> str:
+    spelt = []
+    for character in characters:
+        if character in special or not character.isprintable():
+            character = escape(character)
+        spelt.append(character)
+    return "".join(spelt)
 
 
-def _class_members(characters: Iterable[str]) -> str:
-    """The characters as they stand in a class. Those that are escaped come last, so that no hex digit follows one."""
-    plain = ""
-    escaped = ""
-    for character in sorted(characters):
-        if character in _SPECIAL_IN_CLASS:
-            escaped += _by_ascii_code(character)
-        elif _spelling(character) == character:
-            plain += character
-        else:
-            escaped += _spelling(character)
-    return plain + escaped
-
-
-def _spelling(character: str) -> str:
-    """A character as it stands in a literal. One that no safe escape can spell stands for itself."""
-    if character in _SHORT_ESCAPES:
-        return _SHORT_ESCAPES[character]
-    if character.isprintable():
-        return character
-    if character.isascii():
-        return _by_ascii_code(character)
-    if ord(character) in _FOUR_DIGIT_CODES:
-        return rf"\u{ord(character):04x}"
-    return character
-
-
-def _by_ascii_code(character: str) -> str:
-    return rf"\x{ord(character):02x}"
+def escape(character: str) -> str:
+    """A character by its code, for use in a literal or in a class."""
+    code = ord(character)
+    if code <= 0xFFFF:
+        return f"\\u{code:04x}"
+    return f"\\U{code:08x}"
 
 
 def sequence(*parts: str) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from .._format.description import JSON, Notation
 from .._format.json_schema import ANY, Shape, Shapes, bounds_of, count_of, extras_of, items_of, members_of
 from .._format.writer import has_bare_inner_keys, write_literal
-from .gbnf import NOT_ASCII, Rules, choice, in_order, literal, none_of_nor_control, one_of, optional, repeat, sequence
+from .gbnf import Rules, choice, escape, in_order, literal, one_of, optional, repeat, sequence
 
 # How a string spells a character. It gives None if the character cannot be written there with any certainty.
 Speller = Callable[[str], str | None]
@@ -21,6 +21,10 @@ Speller = Callable[[str], str | None]
 BARE_KEY = sequence("[a-zA-Z_]", repeat("[a-zA-Z0-9_]", 0, 63))
 _NEEDS_NO_QUOTES = re.compile(r"[\w.$@-]+")
 
+_BACKSLASH = escape("\\")
+_DOUBLE_QUOTE = escape('"')
+_CONTROL_CHARACTERS = escape("\x00") + "-" + escape("\x1f")
+_NOT_ASCII = "[^" + escape("\x00") + "-" + escape("\x7f") + "]"
 _HEX = "[0-9a-fA-F]"
 # What follows \u: a character of the basic plane, or a pair of surrogates. One surrogate alone is not text.
 _CODE_POINT = choice(
@@ -192,11 +196,11 @@ class LiteralGrammar:
 
     def _string_character(self, quote: str) -> str:
         """One character of a string, plain or escaped."""
-        letters = 'bfnrt/\\"'
+        letters = f"bfnrt/{_BACKSLASH}{_DOUBLE_QUOTE}"
         if self._notation.escapes == "python":
             letters += "'"
-        plain = none_of_nor_control({quote, "\\"})
-        escaped = sequence(literal("\\"), choice(one_of(letters), sequence('"u"', _CODE_POINT)))
+        plain = f"[^{escape(quote)}{_BACKSLASH}{_CONTROL_CHARACTERS}]"
+        escaped = sequence(literal("\\"), choice(f"[{letters}]", sequence('"u"', _CODE_POINT)))
         return self._rules.shared(choice(plain, escaped))
 
 
@@ -375,5 +379,5 @@ def _characters(token: str, spell: Speller) -> str | None:
     if plain:
         options.insert(0, one_of(plain))
     if matches(_SAMPLE_BEYOND_ASCII) and token != _SAMPLE_BEYOND_ASCII:
-        options.append(NOT_ASCII)
+        options.append(_NOT_ASCII)
     return choice(*options)
