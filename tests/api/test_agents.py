@@ -102,9 +102,9 @@ async def test_a_streamed_call_that_does_not_end_is_never_run(start, engine, run
 
 @pytest.mark.parametrize("is_chat", [True, False])
 async def test_structured_output_through_a_required_call(client, engine, is_chat):
-    class Forecast(BaseModel):
+    class WeatherReport(BaseModel):
         degrees: int
 
     engine.always_writes(f"<think>Why.</think>{hermes('final_result', degrees=18)}")
-    result = await pydantic_agent(client, is_chat, output_type=Forecast).run(QUESTION)
-    assert result.output == Forecast(degrees=18)
+    result = await pydantic_agent(client, is_chat, output_type=WeatherReport).run(QUESTION)
+    assert result.output == WeatherReport(degrees=18)
