@@ -116,7 +116,12 @@ async def test_run_as_a_module_it_can_start_the_process_that_checks_schemas(engi
 async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grace(engine, tmp_path):
     config = {"models": {"m": {"upstream": engine.url, "template": str(CHATML)}}, "shutdown_grace": 2}
     (tmp_path / "config.yaml").write_text(json.dumps(config))
-    async with serving("--config", tmp_path / "config.yaml") as (server, client):
+    async with serving("--config", tmp_path / "config.yaml", stderr=tmp_path / "log") as (server, client):
+        inspected = []
+        for options in ({"gap": 0.1}, {"hang": True}):
+            script = engine.writes("one two three four", **options)
+            inspected.append(asyncio.create_task(call(client, "POST", "/inspect", json={"messages": HELLO})))
+            await script.started.wait()
         asking = []
         for options in ({"gap": 0.1}, {"hang": True}):
             script = engine.writes("one two three four", **options)
@@ -126,7 +131,10 @@ async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grac
         assert (await asking[0]).summary == ("", "one two three four", [], "stop")
         with pytest.raises(openai.APIError, match="shutting down"):
             await asking[1]
+        assert ['"Report"' in (await reply).text for reply in inspected] == [True, False]
         assert await asyncio.to_thread(server.wait, 20) == 0
+    lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    assert [line["status"] for line in lines if line.get("path") == "/inspect"] == [200, 503]
 
 
 @pytest.mark.parametrize("path", ["/v1/responses/resp_1", "/responses/resp_1"])
@@ -136,6 +144,8 @@ async def test_a_route_has_one_name_in_the_metrics_and_lists_all_its_methods(cli
     assert refusal.json()["error"]["message"] == f"Method Not Allowed: PUT {path}"
     assert (await call(client, "HEAD", path)).status_code == 404
     assert await metric(client, "requests_total", route="/v1/responses/{response_id}") == 2
+    await call(client, "GET", "/openapi.json")
+    assert await metric(client, "requests_total", route="other") == 0
 
 
 async def test_a_fault_in_the_gateway_is_a_500_in_the_shape_of_its_api(client, monkeypatch, caplog):

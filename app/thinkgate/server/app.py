@@ -4,7 +4,7 @@ A request passes CORS, if that is configured, then `RequestMiddleware`, and then
 
     generate.py     the three APIs
     stored.py       stored responses and traces
-    status.py       the models, health and metrics
+    status.py       the models, health, metrics and the OpenAPI document
     inspector.py    the page at /, and the route that it runs requests on
     relay.py        an engine's other routes, and any path that matches nothing else
 """
@@ -41,8 +41,7 @@ class GatewayApp(FastAPI):
             title="thinkgate",
             version=_VERSION,
             lifespan=self._lifespan,
-            docs_url=None,  # both pages load their scripts from another site
-            redoc_url=None,
+            openapi_url=None,  # status.py serves it, without FastAPI's pages, which load scripts from another site
             redirect_slashes=False,
             telemetry={"tracing": False, "metrics": False, "logs": False},  # log.py reports each request
             exception_handlers={HTTPException: self._wrong_method},

@@ -125,7 +125,7 @@ class RequestContext:
         except asyncio.CancelledError:
             request_task.uncancel()
             if not working.done():  # so the cancellation was the server's
-                raise ApiError(503, "The gateway is shutting down.", code="shutting_down") from None
+                raise shutting_down() from None
         finally:
             is_listening = False
             open_streams.dec()
@@ -227,6 +227,10 @@ class RequestMiddleware:
         if self._most_posts and context.log.method == "POST" and self._posts > self._most_posts:
             message = f"The gateway is at its limit of {self._most_posts} requests."
             raise ApiError(429, message, code="rate_limit_exceeded")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "The gateway is shutting down.", code="shutting_down")
 
 
 async def _chunks(receive: Receive, most_mb: float) -> AsyncIterator[bytes]:

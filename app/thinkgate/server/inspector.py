@@ -4,12 +4,14 @@ The route takes a body of any API through the same steps as generate.py. In plac
 prompt, then each event under the name of its class, and at the end what a trace would hold. It stores nothing.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
 from importlib.resources import files
 from pathlib import PurePath
 
+import anyio
 from fastapi import APIRouter, Request, Response
 from msgspec import json, structs
 from sse_starlette import EventSourceResponse, ServerSentEvent
@@ -20,7 +22,7 @@ from ..core.limits import offload
 from ..dialects import guess_path
 from ..dialects.bodies import read_json
 from ..pipeline.generation import Generation
-from .context import RequestContext
+from .context import RequestContext, shutting_down
 from .generate import decode_body
 from .log import CLIENT_LEFT
 
@@ -69,20 +71,20 @@ async def inspect(http: Request, route: str = "", model: str = "") -> Response:
     generation = await Generation.prepare(found, request, gateway.config.limits, context.claim)
     context.log.generation = generation
 
-    async def note_leaving(_: object) -> None:
-        context.log.status = CLIENT_LEFT
-
+    shutdown = anyio.Event()  # sse-starlette sets it when the server is told to stop
     return EventSourceResponse(
-        _events(context, generation, {"model": request.model, "route": route}),
+        _events(context, generation, {"model": request.model, "route": route}, shutdown),
         sep="\n",
         ping=gateway.config.heartbeat,
         ping_message_factory=lambda: _event("Heartbeat", {}),
-        client_close_handler_callable=note_leaving,
+        shutdown_event=shutdown,
         shutdown_grace_period=max(gateway.config.shutdown_grace - _SHUTDOWN_MARGIN, 0),
     )
 
 
-async def _events(context: RequestContext, generation: Generation, facts: Json) -> AsyncIterator[ServerSentEvent]:
+async def _events(
+    context: RequestContext, generation: Generation, facts: Json, shutdown: anyio.Event
+) -> AsyncIterator[ServerSentEvent]:
     preparation = generation.preparation
     yield _event("Prompt", facts | preparation.facts() | {"text": preparation.prompt.text})
     try:
@@ -93,6 +95,12 @@ async def _events(context: RequestContext, generation: Generation, facts: Json) 
                         context.log.record_first_token()
                     for event in events:
                         yield _event(type(event).__name__, structs.asdict(event))
+    except (asyncio.CancelledError, GeneratorExit):  # sse-starlette has ended the stream, so only the log can say why
+        if shutdown.is_set():
+            context.log.record_failure(shutting_down())
+        else:
+            context.log.status = CLIENT_LEFT
+        raise
     except Exception as error:
         yield _event("Error", {"message": context.log.record_failure(error).message})
     else:

@@ -96,6 +96,11 @@ def metrics(http: Request) -> Response:
     return Response(report, media_type=CONTENT_TYPE_LATEST)
 
 
+@router.get("/openapi.json", include_in_schema=False)
+async def describe(http: Request) -> Response:
+    return JSONResponse(http.app.openapi())
+
+
 async def _card(name: str, model: Model) -> Json:
     """The model as both OpenAI's clients and Anthropic's read it."""
     size = await model.context_size()
