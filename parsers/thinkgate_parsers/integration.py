@@ -6,7 +6,7 @@ The two are released together, so this module may change in any release. Other p
 
 from ._events import MessageStart, merged
 from ._format.description import MarkerPair, find_format, format_name, stripped
-from ._format.json_schema import resolve_reference
+from ._format.json_schema import anchors_of, resolve_reference
 from ._format.prefills import (
     Thinking,
     call_closers,
@@ -37,6 +37,7 @@ __all__ = [  # noqa: RUF022
     "Thinking",
     "find_format",
     "format_name",
+    "anchors_of",
     "resolve_reference",
     "starting_mode",
     "stripped",

@@ -20,7 +20,7 @@ import msgspec
 import regex
 from jsonschema_rs import ValidationError, ValidationErrorKind, Validator
 
-from thinkgate_parsers.integration import resolve_reference
+from thinkgate_parsers.integration import anchors_of, resolve_reference
 
 from ..core.json import Json
 
@@ -158,7 +158,7 @@ class _References:
             resource = node
         self.nodes.append(node)
         self._resources[id(node)] = resource
-        for anchor in _anchors_of(node):
+        for anchor in anchors_of(node):
             self._anchors[id(resource), anchor] = node
         for keyword, member in node.items():
             if keyword in _NAMING_KEYWORDS and isinstance(member, dict):
@@ -203,16 +203,6 @@ class _References:
                 return True
         cleared.add(id(node))
         return False
-
-
-def _anchors_of(node: Json) -> Iterator[str]:
-    """The references, such as "#name", that lead to a node by name. Up to draft 7, its id gave that name."""
-    for keyword in ("$anchor", "$dynamicAnchor"):
-        if isinstance(node.get(keyword), str):
-            yield f"#{node[keyword]}"
-    for keyword in ("$id", "id"):
-        if isinstance(node.get(keyword), str) and regex.fullmatch("#[^/]+", node[keyword]):
-            yield node[keyword]
 
 
 class _Pattern:

@@ -33,7 +33,7 @@ _MEANT_TYPES = {name: meant for meant, names in _LOOSE_NAMES.items() for name in
 _TYPE_STEM = re.compile(r"[a-z]*")  # `list` in `List[int]`, and `int` in `int64`
 
 _ANCHOR = re.compile(r"#[A-Za-z_][^/]*")
-_ANCHOR_KEYWORDS = {"$anchor": "#", "$dynamicAnchor": "#", "$id": "", "id": ""}  # and what a reference adds to each
+_NAMING_ID = re.compile(r"#[^/]+")  # an id that is a name, and not an address
 
 _LONGEST_INDEX = 9  # digits, in a step of a reference
 _MOST_SHAPES = 256  # of one value, since each `anyOf` under an `allOf` multiplies them
@@ -102,8 +102,22 @@ def is_anchor(reference: str) -> bool:
     return bool(_ANCHOR.fullmatch(reference))
 
 
+def anchors_of(node: Mapping[str, object]) -> list[str]:
+    """The references, such as "#name", that lead to a schema by name. Up to draft 7, its id gave that name."""
+    anchors = []
+    for keyword in ("$anchor", "$dynamicAnchor"):
+        name = node.get(keyword)
+        if isinstance(name, str):
+            anchors.append(f"#{name}")
+    for keyword in ("$id", "id"):
+        identifier = node.get(keyword)
+        if isinstance(identifier, str) and _NAMING_ID.fullmatch(identifier):
+            anchors.append(identifier)
+    return anchors
+
+
 def _anchors_in(root: object) -> dict[str, object]:
-    """Each schema that has a name, by the reference that leads to it. Up to draft 7, an id gave that name."""
+    """Each schema that has a name, by the reference that leads to it."""
     anchors: dict[str, object] = {}
     pending = [root]
     while pending:
@@ -112,10 +126,8 @@ def _anchors_in(root: object) -> dict[str, object]:
             pending += node
         elif isinstance(node, Mapping):
             pending += node.values()
-            for keyword, prefix in _ANCHOR_KEYWORDS.items():
-                name = node.get(keyword)
-                if isinstance(name, str):
-                    anchors[prefix + name] = node
+            for anchor in anchors_of(node):
+                anchors[anchor] = node
     return anchors
 
 
