@@ -14,7 +14,7 @@ from tests.support.client import ask
 from tests.support.samples import tool
 from tests.support.servers import eventually
 from thinkgate.cli.logs import LogFormatter
-from thinkgate.core import limits
+from thinkgate.core import isolation
 from thinkgate.core.errors import ApiError
 
 LETTERS = r"^\p{L}+$"
@@ -70,28 +70,28 @@ async def test_odd_schemas_are_applied_or_refused(client, engine, caplog):
     ids=["pattern", "key pattern", "recursion"],
 )
 async def test_an_endless_check_is_ended(client, engine, monkeypatch, schema, answer):
-    monkeypatch.setattr(limits, "_SLOW_SECONDS", 0.1)
-    monkeypatch.setattr(limits, "_QUICK_SECONDS", 0.1)
+    monkeypatch.setattr(isolation, "_SLOW_SECONDS", 0.1)
+    monkeypatch.setattr(isolation, "_QUICK_SECONDS", 0.1)
     assert await status_of(client, engine, schema, answer) == 400
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce a limit on the address space")
 async def test_the_child_process_may_use_a_gigabyte_and_no_more():
     with pytest.raises(ApiError, match="MemoryError"):
-        await limits.isolated(partial(eval, "len(bytes(2**30))"), "Work")
-    assert await limits.isolated(partial(eval, "len(bytes(2**28))"), "Work") == 2**28
+        await isolation.isolated(partial(eval, "len(bytes(2**30))"), "Work")
+    assert await isolation.isolated(partial(eval, "len(bytes(2**28))"), "Work") == 2**28
 
 
 async def test_a_long_ordinary_schema_earns_the_time_to_check_it(client, engine, monkeypatch):
-    monkeypatch.setattr(limits, "_SLOW_SECONDS", 0.001)
-    monkeypatch.setattr(limits, "_QUICK_SECONDS", 0.001)
-    monkeypatch.setattr(limits, "_SECONDS_PER_MB", 10_000)
+    monkeypatch.setattr(isolation, "_SLOW_SECONDS", 0.001)
+    monkeypatch.setattr(isolation, "_QUICK_SECONDS", 0.001)
+    monkeypatch.setattr(isolation, "_SECONDS_PER_MB", 10_000)
     properties = {f"p{at}": {} for at in range(300)}
     assert await status_of(client, engine, {"properties": properties}, {"p0": "a"}) == 200
 
 
 async def test_a_check_ends_when_its_client_leaves(client, engine, monkeypatch):
-    monkeypatch.setattr(limits, "_QUICK_SECONDS", 100)
+    monkeypatch.setattr(isolation, "_QUICK_SECONDS", 100)
     before = set(psutil.Process().children())
     asking = asyncio.create_task(status_of(client, engine, *BACKTRACKING))
 

@@ -22,8 +22,8 @@ from thinkgate_parsers.integration import json_grammar
 from ..core.completion import Delta, EngineRequest, TokenCounts
 from ..core.deadline import check_time
 from ..core.errors import unsupported
+from ..core.isolation import isolated
 from ..core.json import Json
-from ..core.limits import isolated
 from ..core.prompt import Prompt, TemplateSource
 from ..core.request import IMAGE_MARK, Grammar, JsonSchema, Sampling
 from . import failures

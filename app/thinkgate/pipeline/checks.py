@@ -13,8 +13,8 @@ from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Text
 
 from ..core.errors import BAD_OUTPUT, AnswerOffSchema, ApiError, bad_output, bad_request
 from ..core.events import Event, Finish
+from ..core.isolation import isolated
 from ..core.json import Json
-from ..core.limits import isolated
 from ..core.request import Tool
 from .planner import Goal
 from .schemas import arguments_error, json_error, schema_error

@@ -20,7 +20,8 @@ from ..core.completion import EngineRequest
 from ..core.deadline import check_time
 from ..core.errors import OVERFLOW, ApiError, SetupError, bad_request, unavailable_model, unsupported
 from ..core.events import Batch, Event, Preparation, Usage
-from ..core.limits import Claim, isolated, offload
+from ..core.isolation import isolated
+from ..core.limits import Claim, offload
 from ..core.prompt import Prompt
 from ..core.request import Grammar, Request, Sampling
 from ..engines.base import Engine

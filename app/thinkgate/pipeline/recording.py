@@ -21,8 +21,9 @@ from thinkgate_parsers.integration import MarkingParser, SteerableParser, merged
 
 from ..core.completion import SentRequest
 from ..core.errors import ApiError
+from ..core.isolation import isolated
 from ..core.json import Json
-from ..core.limits import isolated, offload
+from ..core.limits import offload
 from ..core.prompt import Generated, Prefilled, Prompt, Rendered
 from ..core.request import Tool
 from ..core.trace import (
