@@ -36,11 +36,9 @@ CASES = [
     ({"pattern": "("}, "PRIVATE", 400),
     ({"multipleOf": 0.5}, 10**400, 200),
     ({"$defs": {"a": {"$anchor": "a", "type": "array"}}, "$ref": "#a"}, [], 200),
+    (KINDS, json.loads('{"kind": "b", "child":' * 40 + '{"kind": "b"}' + "}" * 40), 200),
+    (KINDS, json.loads('{"kind": "b", "child":' * 40 + '{"kind": "c"}' + "}" * 40), 502),
 ]
-
-
-def tree(depth):
-    return {"child": tree(depth - 1), "kind": "c"} if depth else {"kind": "c"}
 
 
 async def status_of(client, engine, schema, answer):
@@ -66,8 +64,8 @@ async def test_odd_schemas_are_applied_or_refused(client, engine, caplog):
 
 @pytest.mark.parametrize(
     ("schema", "answer"),
-    [({"pattern": "^(a|aa)+$"}, "a" * 60 + "!"), BACKTRACKING, (KINDS, tree(40))],
-    ids=["pattern", "key pattern", "recursion"],
+    [({"pattern": "^(a|aa)+$"}, "a" * 60 + "!"), BACKTRACKING],
+    ids=["pattern", "key pattern"],
 )
 async def test_an_endless_check_is_ended(client, engine, monkeypatch, schema, answer):
     monkeypatch.setattr(isolation, "_SLOW_SECONDS", 0.1)

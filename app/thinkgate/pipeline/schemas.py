@@ -10,10 +10,16 @@ means the same, with three kinds of change:
 - Patterns are matched here, by the `regex` package. The library would refuse the common `[\\w-.]`, and its `\\w`
   does not match "é", as that of a schema from Python or Rust is meant to.
 - Keywords that only annotate are left out, since the library would enforce some of them.
+
+References are also followed here, so that each target is applied to each part of a value only once. The options of a
+union often lead to the same children, and the library may check those anew for each option, and anew again to explain
+a failure. That takes a time that is exponential in the value's depth.
 """
 
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import jsonschema_rs
 import msgspec
@@ -33,13 +39,22 @@ _DRAFTS: dict[str, type[Validator]] = {
     "https://json-schema.org/draft/2019-09/schema": jsonschema_rs.Draft201909Validator,
 }
 _DRAFTS_UP_TO_7 = (jsonschema_rs.Draft4Validator, jsonschema_rs.Draft6Validator, jsonschema_rs.Draft7Validator)
+_DYNAMIC_REFERENCES: dict[type[Validator], str] = {
+    jsonschema_rs.Draft201909Validator: "$recursiveRef",
+    jsonschema_rs.Draft202012Validator: "$dynamicRef",
+}
 
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")  # These hold values, and never schemas.
 _NAMING_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _SAME_VALUE_KEYWORDS = ("anyOf", "oneOf", "allOf", "not", "if", "then", "else")
-_LEFT_OUT_KEYWORDS = ("$id", "id", "$anchor", "contentEncoding", "contentMediaType")
+_LEFT_OUT_KEYWORDS = ("$id", "id", "$anchor", "$dynamicAnchor", "contentEncoding", "contentMediaType")
+_UNEVALUATED_KEYWORDS = ("unevaluatedProperties", "unevaluatedItems")
+_TARGET_KEYWORD = "x-thinkgate-target"  # This stands in for `$ref`, and holds the name of a target.
 
 _LONGEST_CHAIN = 128  # steps from schema to schema on one value; a longer chain counts as a loop
+_MOST_NESTED_TARGETS = 1500  # references on the way to one part of a value; more might overflow the stack
+_MOST_FRAMES = 6 * _MOST_NESTED_TARGETS  # Python's recursion limit, which has to leave room for those
+_MOST_MISFITS = 500  # that are compared, in the search for the one that says most
 _LONGEST_QUOTE = 300  # characters of a reference, a path or the library's message
 
 
@@ -51,7 +66,7 @@ def schema_error(schemas: list[Json]) -> str:
     """Why one of the schemas cannot be applied, or "" if all can."""
     try:
         for schema in schemas:
-            _validator(schema, None)
+            _Check(schema, None).close()
     except _InvalidSchema as error:
         return str(error)
     return ""
@@ -63,27 +78,169 @@ def json_error(text: str, schema: Json) -> str:
         value = msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
         return f"is not valid JSON: {error}."
+    usual_frames = sys.getrecursionlimit()
+    check = _Check(schema, value)
     try:
-        _validator(schema, value).validate(value)
-    except ValidationError as error:
-        cause = _deepest(error)
-        if isinstance(cause.__cause__, regex.error | MemoryError):
-            raise cause.__cause__ from None  # The pattern is at fault, and not the text.
-        path = _json_path(cause.instance_path)
-        return f"does not fit its schema at {path[:_LONGEST_QUOTE]}: {cause.message[:_LONGEST_QUOTE]}"
-    return ""
+        sys.setrecursionlimit(_MOST_FRAMES)
+        misfit = check.misfit()
+    finally:
+        sys.setrecursionlimit(usual_frames)
+        check.close()
+    if misfit is None:
+        return ""
+    if isinstance(misfit.pattern_error, regex.error):
+        raise misfit.pattern_error  # The pattern is at fault, and not the text.
+    return f"does not fit its schema at {_json_path(misfit.path)}: {misfit.message}"
 
 
 def arguments_error(text: str, schema: Json) -> str:
     """As `json_error`, for a tool's schema. That may be one that is not valid, and then any arguments pass."""
-    if schema_error([schema]):
+    try:
+        return json_error(text, schema)
+    except _InvalidSchema:
         return ""
-    return json_error(text, schema)
 
 
-def _validator(schema: Json, value: object) -> Validator:
-    """A validator that is good for this one value."""
-    root: Json = msgspec.json.decode(msgspec.json.encode(schema))  # a copy, which is changed below
+class _Misfit(NamedTuple):
+    """Where and how a value fails to fit."""
+
+    path: list[str | int]
+    message: str
+    pattern_error: BaseException | None  # if a pattern did not match, or could not be applied
+
+
+class _Verdict(NamedTuple):
+    """Whether a part of the value fits a target. It holds on to the part, so that no other gets the same id."""
+
+    name: str
+    part: object
+    fits: bool
+
+
+class _Check:
+    """One schema, applied to one value. What it learns of a part of the value is kept by that part's identity.
+
+    The library compiles all the targets as the properties of one schema. So `{name: part}` fits that schema if the part
+    fits the target of that name.
+    """
+
+    def __init__(self, schema: Json, value: object) -> None:
+        self._value = value
+        self._verdicts: dict[str, _Verdict] = {}  # by a key that is made of the target's name and the part's id
+        self._misfits: dict[str, _Misfit] = {}  # by the same key
+        self._depth = 0  # how many targets are being applied, one within another
+        self._patterns: dict[str, regex.Pattern[str]] = {}
+        self._interruption: BaseException | None = None
+
+        references = _prepared(schema, value)
+        self._root_name = references.name_of(references.root)
+        keywords: dict[str, Any] = {
+            "pattern": partial(_Keyword, self._apply_pattern),
+            _TARGET_KEYWORD: partial(_Keyword, self._apply_target),
+        }
+        try:
+            self._validator = references.draft(
+                references.rewritten(), offline=True, validate_formats=False, keywords=keywords
+            )
+        except ValidationError as error:
+            raise _InvalidSchema(f"is not a valid JSON Schema: {error.message[:_LONGEST_QUOTE]}.") from None
+        except (ValueError, jsonschema_rs.ReferencingError):
+            raise _InvalidSchema("is not a valid JSON Schema: it cannot be read.") from None
+
+    def misfit(self) -> _Misfit | None:
+        """How the value fails to fit, or None if it fits."""
+        key = self._judge(self._root_name, self._value)
+        self._raise_if_interrupted()
+        if self._verdicts[key].fits:
+            return None
+        return self._explain(key)
+
+    def close(self) -> None:
+        """The validator refers back to this check, in a cycle that the garbage collector cannot see."""
+        del self._validator
+
+    def _apply_pattern(self, pattern: str, part: object) -> None:
+        if not isinstance(part, str):
+            return
+        self._raise_if_interrupted()
+        try:
+            if pattern not in self._patterns:
+                self._patterns[pattern] = regex.compile(pattern)
+            match = self._patterns[pattern].search(part)
+        except regex.error:
+            raise
+        except BaseException as error:
+            self._interruption = error
+            raise
+        if not match:
+            raise ValueError(f"{part!r} does not match {pattern!r}")
+
+    def _apply_target(self, name: str, part: object) -> None:
+        self._raise_if_interrupted()
+        try:
+            key = self._judge(name, part)
+        except BaseException as error:
+            self._interruption = error
+            raise
+        if not self._verdicts[key].fits:
+            raise ValueError(key)  # This becomes the message of the library's error, where `_deepest` finds it.
+
+    def _judge(self, name: str, part: object) -> str:
+        """Applies a target to a part, unless that has been done, and gives the key of the verdict."""
+        key = f"{name} at {id(part)}"
+        if key not in self._verdicts:
+            if self._depth == _MOST_NESTED_TARGETS:
+                raise RecursionError
+            self._depth += 1
+            self._verdicts[key] = _Verdict(name, part, self._validator.is_valid({name: part}))
+            self._depth -= 1
+        return key
+
+    def _raise_if_interrupted(self) -> None:
+        """The library takes any error in a keyword for a misfit, even a lack of time, memory or stack."""
+        if self._interruption:
+            raise self._interruption.with_traceback(None)
+
+    def _explain(self, key: str) -> _Misfit:
+        """How a part fails to fit a target, with a path that starts at that part."""
+        if key not in self._misfits:
+            if len(self._misfits) >= _MOST_MISFITS:
+                return _Misfit([], "the value there is not valid under the schema that is referred to", None)
+            name, part, _ = self._verdicts[key]
+            try:
+                self._validator.validate({name: part})
+            except ValidationError as error:
+                self._raise_if_interrupted()
+                self._misfits[key] = self._deepest(error)
+        return self._misfits[key]
+
+    def _deepest(self, error: ValidationError) -> _Misfit:
+        """What says most. If no option of an `anyOf` or `oneOf` fits, it is the misfit of the one that got furthest."""
+        _, *path = error.instance_path  # The first step is the target's name.
+        if error.message in self._verdicts:
+            inner = self._explain(error.message)
+            return inner._replace(path=path + inner.path)
+        misfits = [_Misfit(path, error.message[:_LONGEST_QUOTE], error.__cause__)]
+        if isinstance(error.kind, ValidationErrorKind.AnyOf | ValidationErrorKind.OneOfNotValid):
+            for option in error.kind.context:
+                misfits += map(self._deepest, option)
+        return max(misfits, key=lambda misfit: (len(misfit.path), misfit.pattern_error is not None))
+
+
+class _Keyword:
+    """A custom keyword, in the form that the library takes one in. `apply` raises if a part does not fit."""
+
+    def __init__(self, apply: Callable[[str, object], None], schema: Json, value: str, path: object) -> None:
+        self._apply = apply
+        self._value = value
+
+    def validate(self, part: object) -> None:
+        self._apply(self._value, part)
+
+
+def _prepared(schema: Json, value: object) -> "_References":
+    """A copy of a schema with all the changes made but those to its references. It is good for this one value."""
+    root: Json = msgspec.json.decode(msgspec.json.encode(schema))
     draft: type[Validator] = jsonschema_rs.Draft202012Validator
     if isinstance(root.get("$schema"), str):
         draft = _DRAFTS.get(root.pop("$schema").removesuffix("#"), draft)
@@ -98,27 +255,21 @@ def _validator(schema: Json, value: object) -> Validator:
         if draft not in _DRAFTS_UP_TO_7:
             node.pop("dependencies", None)
     _expand_key_patterns(references, value)
-    references.rewrite()
-
-    try:
-        return draft(root, offline=True, validate_formats=False, keywords={"pattern": _Pattern})
-    except ValidationError as error:
-        raise _InvalidSchema(f"is not a valid JSON Schema: {error.message[:_LONGEST_QUOTE]}.") from None
-    except (ValueError, jsonschema_rs.ReferencingError):
-        raise _InvalidSchema("is not a valid JSON Schema: it cannot be read.") from None
+    return references
 
 
 class _References:
     """All the subschemas of one schema, and what each `$ref` among them points at."""
 
     def __init__(self, root: Json, draft: type[Validator]) -> None:
-        self._root = root
-        self._draft = draft
+        self.root = root
+        self.draft = draft
         self._definitions: Json = {}  # every target, under a plain name
         self.nodes: list[Json] = []
         self._resources: dict[int, Json] = {}  # what "#" means in each node, by the node's id
         self._anchors: dict[tuple[int, str], Json] = {}  # by the id of their resource, and "#name"
         self._targets: dict[int, object] = {}  # by the id of the node that has the `$ref`
+        self._dynamic: set[int] = set()  # the ids of the nodes whose `$ref` was a dynamic one
         self._collect(root, root)
         for node in self.nodes:  # The list grows if a target lies where no schema was expected.
             if "$ref" in node:
@@ -131,22 +282,86 @@ class _References:
         cleared: set[int] = set()
         return any(self._loops(node, (), cleared) for node in self.nodes)
 
-    def reference_to(self, target: object) -> str:
-        """A plain reference, which is good once `rewrite` has run."""
-        if target is self._root:
-            return "#"
+    def name_of(self, target: object) -> str:
+        """The plain name under which `rewritten` lists a target."""
         name = f"target-{id(target)}"
         self._definitions[name] = target
-        return f"#/definitions/{name}"
+        return name
 
-    def rewrite(self) -> None:
-        """Lists every target among the root's definitions, and points each `$ref` there."""
+    def reference_to(self, target: object) -> str:
+        """A `$ref` that the library follows by itself."""
+        return f"#/definitions/{self.name_of(target)}"
+
+    def rewritten(self) -> Json:
+        """A schema that has each target as a property, and in which the target keyword stands for `$ref`.
+
+        A keyword such as `unevaluatedProperties` has to know which keys its neighbours have checked, which a custom
+        keyword cannot tell it. So the references that it sees are left to the library, and its own node is a target.
+        """
+        watchers = [node for node in self.nodes if any(keyword in node for keyword in _UNEVALUATED_KEYWORDS)]
+        watched = self._reached_on_same_value(watchers)
+        left_to_library = watched | {id(node) for node in watchers}
         for node in self.nodes:
-            if "$ref" in node:
-                node["$ref"] = self.reference_to(self._targets[id(node)])
-        existing = self._root.get("definitions", {})
-        if isinstance(existing, dict):  # The library refuses anything else.
-            self._root["definitions"] = existing | self._definitions
+            if "$ref" not in node:
+                continue
+            target = self._targets[id(node)]
+            if id(node) in left_to_library:
+                node["$ref"] = self.reference_to(target)
+                continue
+            del node["$ref"]
+            if self.draft in _DRAFTS_UP_TO_7:
+                node.clear()  # These drafts ignore all that stands beside a `$ref`.
+            node[_TARGET_KEYWORD] = self.name_of(target)
+        self._share_unions([node for node in self.nodes if id(node) not in left_to_library])
+        for node in watchers:
+            if id(node) not in watched:
+                name = self.name_of(node.copy())
+                node.clear()
+                node[_TARGET_KEYWORD] = name
+        properties = {name: {"$ref": f"#/definitions/{name}"} for name in self._definitions}
+        return {"properties": properties, "definitions": self._definitions}
+
+    def _share_unions(self, nodes: list[Json]) -> None:
+        """Makes one target of all the copies of a union of references.
+
+        Pydantic writes a union out in each of its own options, so a value would meet it once for each of them.
+        """
+        unions: dict[bytes, Json] = {}  # by their text
+        for node in nodes:
+            for keyword in ("anyOf", "oneOf"):
+                options = node.get(keyword)
+                if _TARGET_KEYWORD in node or not isinstance(options, list):
+                    continue
+                references = [option for option in options if isinstance(option, dict) and _TARGET_KEYWORD in option]
+                if len(references) > 1:
+                    union = {keyword: node.pop(keyword)}
+                    shared = unions.setdefault(msgspec.json.encode(union), union)
+                    node[_TARGET_KEYWORD] = self.name_of(shared)
+
+    def _on_same_value(self, node: Json) -> list[Json]:
+        """The schemas that a node applies to its own value, and not to a property or an item."""
+        members = [node[keyword] for keyword in _SAME_VALUE_KEYWORDS if keyword in node]
+        members.append(self._targets.get(id(node)))
+        if isinstance(node.get("dependentSchemas"), dict):
+            members += node["dependentSchemas"].values()
+        schemas = []
+        for member in members:
+            if isinstance(member, list):
+                schemas += member
+            else:
+                schemas.append(member)
+        return [schema for schema in schemas if isinstance(schema, dict)]
+
+    def _reached_on_same_value(self, starts: list[Json]) -> set[int]:
+        """The ids of all the schemas that lie one or more such steps from any of these."""
+        reached: set[int] = set()
+        pending = list(starts)
+        while pending:
+            for node in self._on_same_value(pending.pop()):
+                if id(node) not in reached:
+                    reached.add(id(node))
+                    pending.append(node)
+        return reached
 
     def _collect(self, node: object, resource: Json) -> None:
         if isinstance(node, list):
@@ -156,6 +371,7 @@ class _References:
             return
         if self._is_resource(node):
             resource = node
+        self._make_reference_plain(node)
         self.nodes.append(node)
         self._resources[id(node)] = resource
         for anchor in anchors_of(node):
@@ -166,20 +382,34 @@ class _References:
             elif keyword not in _DATA_KEYWORDS:
                 self._collect(member, resource)
 
+    def _make_reference_plain(self, node: Json) -> None:
+        """Turns a dynamic reference into a `$ref`. That goes into `allOf`, since the node may have one already."""
+        keyword = _DYNAMIC_REFERENCES.get(self.draft)
+        if keyword and isinstance(node.get(keyword), str) and isinstance(node.get("allOf", []), list):
+            plain = {"$ref": node.pop(keyword)}
+            node.setdefault("allOf", []).append(plain)
+            self._dynamic.add(id(plain))
+
     def _is_resource(self, node: Json) -> bool:
         """Whether a node has an address of its own, so that "#" inside it means this node and not the root."""
-        if "$ref" in node and self._draft in _DRAFTS_UP_TO_7:
+        if "$ref" in node and self.draft in _DRAFTS_UP_TO_7:
             return False  # These drafts ignore all that stands beside a `$ref`.
         identifier = node.get("$id")
-        if self._draft is jsonschema_rs.Draft4Validator:
+        if self.draft is jsonschema_rs.Draft4Validator:
             identifier = node.get("id")
         return isinstance(identifier, str) and identifier.partition("#")[0] != ""
 
     def _resolve(self, node: Json) -> object:
-        """Looks inside the nearest schema that has an `$id`, and then inside the whole, as a grammar does."""
+        """Looks inside the nearest schema that has an `$id`, and then inside the whole, as a grammar does.
+
+        A dynamic reference prefers the outermost schema.
+        """
         reference = node["$ref"]
+        resources = [self._resources[id(node)], self.root]
+        if id(node) in self._dynamic:
+            resources.reverse()
         if isinstance(reference, str):
-            for resource in (self._resources[id(node)], self._root):
+            for resource in resources:
                 if (id(resource), reference) in self._anchors:
                     return self._anchors[id(resource), reference]
                 target = resolve_reference(resource, reference)
@@ -187,33 +417,17 @@ class _References:
                     return target
         raise _InvalidSchema(f"has a $ref that points to nothing inside it: {str(reference)[:200]}")
 
-    def _loops(self, node: object, chain: tuple[int, ...], cleared: set[int]) -> bool:
+    def _loops(self, node: Json, chain: tuple[int, ...], cleared: set[int]) -> bool:
         """`chain` has the ids of the nodes that led here, and `cleared` those from which no loop can be reached."""
-        if not isinstance(node, dict | list) or id(node) in cleared:
+        if id(node) in cleared:
             return False
         if id(node) in chain or len(chain) > _LONGEST_CHAIN:
             return True
-        if isinstance(node, list):
-            following = node
-        else:
-            following = [node[keyword] for keyword in _SAME_VALUE_KEYWORDS if keyword in node]
-            following.append(self._targets.get(id(node)))
-        for other in following:
+        for other in self._on_same_value(node):
             if self._loops(other, (*chain, id(node)), cleared):
                 return True
         cleared.add(id(node))
         return False
-
-
-class _Pattern:
-    """The keyword `pattern`, in the form that the library takes a custom keyword in."""
-
-    def __init__(self, parent_schema: Json, value: Any, schema_path: list[str | int]) -> None:
-        self._pattern = value
-
-    def validate(self, instance: Any) -> None:
-        if isinstance(instance, str) and not regex.search(self._pattern, instance):
-            raise ValueError(f"{instance!r} does not match {self._pattern!r}")
 
 
 def _expand_key_patterns(references: _References, value: object) -> None:
@@ -246,20 +460,15 @@ def _keys_in(value: object) -> Iterator[str]:
             pending += item
 
 
-def _deepest(error: ValidationError) -> ValidationError:
-    """The error that says most. If no option of an `anyOf` or `oneOf` fits, it is that of the one that got furthest."""
-    if not isinstance(error.kind, ValidationErrorKind.AnyOf | ValidationErrorKind.OneOfNotValid):
-        return error
-    causes = [_deepest(cause) for option in error.kind.context for cause in option]
-    return max([error, *causes], key=lambda cause: (len(cause.instance_path), cause.__cause__ is not None))
-
-
 def _json_path(steps: list[str | int]) -> str:
-    """A place in a value, such as `$.cities[0]['post code']`."""
+    """A place in a value, such as `$.cities[0]['post code']`. A long one loses its middle."""
     path = "$"
     for step in steps:
         if isinstance(step, str) and step.isidentifier():
             path += f".{step}"
         else:
             path += f"[{step!r}]"
+    if len(path) > _LONGEST_QUOTE:
+        half = _LONGEST_QUOTE // 2
+        return f"{path[:half]} ... {path[-half:]}"
     return path
