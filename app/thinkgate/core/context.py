@@ -52,6 +52,7 @@ def enter_request(request_id: str, traceparent: bytes, cache_scope: str = "") ->
 def cache_scope() -> str:
     """Whose share of an engine's prefix cache the running request may use. It is "" unless there are several owners.
 
+    It also tells whose share of the processes for schemas the request may use.
     An owner has the same scope in every process, and no key can be read from it.
     It is no secret, so a value that a client sends must never stand in its place.
     """
