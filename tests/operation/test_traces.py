@@ -12,6 +12,8 @@ import redis
 from tests.support.client import ask
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER
 from tests.support.servers import call, eventually, root_of, run, sdk, serving
+from thinkgate.core.context import cache_scope
+from thinkgate.core.errors import too_costly
 from thinkgate.store.responses import TraceStore
 
 CALL = CALLS["hermes"]
@@ -236,6 +238,47 @@ async def test_traces_that_wait_for_a_slow_store_are_bounded(start, monkeypatch,
     replies.append(await client.responses.create(model="m", input="Hi"))
     assert [trace["reply_id"] for trace in await listed(client, 3)] == [replies[at].id for at in (4, 1, 0)]
     assert "cannot keep up" in caplog.text
+
+
+async def test_one_keys_slow_checks_neither_delay_nor_push_out_anothers_traces(start, engine, monkeypatch, caplog):
+    may_check = asyncio.Event()
+    scopes = []
+
+    async def check_later(*given):
+        scopes.append(cache_scope())
+        if scopes[-1] == scopes[0]:
+            await may_check.wait()
+        return ""
+
+    monkeypatch.setattr("thinkgate.pipeline.recording.isolated", check_later)
+    monkeypatch.setattr("thinkgate.server.tracing._MOST_WAITING", 180_000)  # room for three short requests
+    gateway = await start({"traces": "all", "api_keys": KEYS})
+    ann = gateway.with_options(api_key="key-ann")
+    bob = gateway.with_options(api_key="key-bob")
+    engine.always_writes(CALL)
+    for client in (bob, bob, bob, ann):
+        await ask(client, "chat", tools=[WEATHER])
+    await listed(ann, 1)
+    assert await listed(bob, 0) == [] and "cannot keep up" in caplog.text
+    may_check.set()
+    await listed(bob, 2)
+
+
+async def test_a_schema_that_cannot_be_applied_is_not_tried_for_each_call(start, engine, monkeypatch):
+    tries = []
+
+    async def refuse(work, what, size):
+        tries.append(what)
+        raise too_costly("Too slow.")
+
+    monkeypatch.setattr("thinkgate.pipeline.checks.isolated", refuse)
+    monkeypatch.setattr("thinkgate.pipeline.recording.isolated", refuse)
+    client = await start({"traces": "all"}, strict_tools="all")
+    engine.drops_constraints = True
+    engine.always_writes("\n".join([CALL] * 5))
+    assert len((await ask(client, "chat", tools=[WEATHER], enable_thinking=False)).raw_calls) == 5
+    assert (await newest(client))["problems"] == []
+    assert len(tries) == 2  # once for the reply, and once for its trace
 
 
 async def test_a_store_that_is_down_fails_no_request_and_is_logged(start, redis_server, caplog):

@@ -74,7 +74,9 @@ class ReplyChecker:
         """Checks a call before its closing brace is sent, since clients run whatever looks complete."""
         try:
             await _check_json(arguments_error, arguments, tool.parameters, f"call to {tool.name}")
-        except ApiError:
+        except ApiError as error:
+            if error.code != BAD_OUTPUT:  # The schema could not be applied, and would cost as much for each call.
+                self._checked_tools.pop(tool.name, None)
             self._failed_calls.append("off_schema")
             is_waived = self._goal.strict_tools == "none" and not self._goal.constrains_calls
             if tool.strict and not is_waived:

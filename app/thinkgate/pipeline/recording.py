@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from msgspec import structs
+from msgspec.json import encode
 from pydantic import BaseModel, ConfigDict
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Event, Format, Reasoning, Text
@@ -60,6 +61,7 @@ class Recording:
         self._readers: list[ReplyReader] = []
         self._sent: list[list[SentRequest]] = []  # for each choice
         self._choices: list[TracedChoice] | None = None  # once they have been described
+        self._unchecked_tools: set[str] = set()  # the names of those whose schemas could not be applied
 
     def add_choice(self, reader: ReplyReader) -> list[SentRequest]:
         """Gives the list in which the choice's engine requests are to be noted."""
@@ -115,10 +117,14 @@ class Recording:
         definitions = [tool for tool in self._settings.tools if tool["name"] == call.name]
         if not definitions:
             return "is to a tool that was not offered."
-        check = partial(arguments_error, call.text, Tool(definitions[0]).parameters)
+        tool = Tool(definitions[0])
+        if tool.name in self._unchecked_tools:
+            return ""
+        size = len(call.text) + len(encode(tool.parameters))
         try:
-            return await isolated(check, "", len(call.text))
+            return await isolated(partial(arguments_error, call.text, tool.parameters), "", size)
         except ApiError:
+            self._unchecked_tools.add(tool.name)  # Each further call might cost as much.
             return ""  # A schema that cannot be applied shows no mistake of the model's.
 
 

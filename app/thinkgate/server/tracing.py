@@ -1,5 +1,6 @@
-"""Writes traces in the background, from a bounded queue.
+"""Writes traces in the background, from bounded queues.
 
+Each owner has a queue of its own, since a trace can wait long for the check of a costly schema.
 Nothing here can delay or fail a request. At worst a trace is lost, and the log says so.
 """
 
@@ -24,7 +25,7 @@ log = logging.getLogger("thinkgate")
 
 _MOST_WAITING = 128 * 2**20  # bytes
 _LEAST_SIZE = 50_000  # the bytes that any waiting trace counts for
-_BUSY_QUEUE = 100  # with more traces waiting, calls are not checked against their schemas
+_BUSY_QUEUE = 100  # with more of an owner's traces waiting, calls are not checked against their schemas
 _FLUSH_SECONDS = 5.0
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
@@ -48,16 +49,23 @@ class _WaitingTrace(Struct):
         return TraceRecord(facts.trace_id, owner_id, (facts.id, facts.reply_id), summary, document)
 
 
+class _Queue:
+    """One owner's traces. The first is the one that is being written."""
+
+    def __init__(self) -> None:
+        self.traces = deque[_WaitingTrace]()
+        self.size = 0  # in bytes
+
+
 class Tracer:
-    """The queue of one process's traces."""
+    """The queues of one process's traces."""
 
     def __init__(self, store: Store) -> None:
         self._traces = store.traces
         self._owners = store.owners
         self.is_on = store.traces.config.keep != "none"
-        self._queue = deque[_WaitingTrace]()
-        self._size = 0  # of all that waits, in bytes
-        self._writing: asyncio.Task[None] | None = None
+        self._queues: dict[str, _Queue] = {}  # by the id of each owner that has traces waiting
+        self._writers: set[asyncio.Task[None]] = set()  # one for each queue
         self._lost = 0
         self._warned_at = -_SECONDS_BETWEEN_WARNINGS
 
@@ -71,43 +79,60 @@ class Tracer:
         size = _LEAST_SIZE + len(body)
         if recording:
             size += recording.size
-        if self._queue and self._size + size > _MOST_WAITING:
-            self._lose("The store cannot keep up.")
-            return
 
         facts = TraceFacts(**fields, trace_id=new_trace_key(), route=request.route)
         waiting = _WaitingTrace(facts, owner, api_key.decode("latin-1"), body, request.error_message, recording, size)
-        self._queue.append(waiting)
-        self._size += size
-        if self._writing is None or self._writing.done():
-            self._writing = asyncio.create_task(self._write_all())
+        if owner.id not in self._queues:
+            self._queues[owner.id] = _Queue()
+            # The task inherits this request's context, so its checks count against this owner's share of processes.
+            writer = asyncio.create_task(self._write_all(owner.id))
+            self._writers.add(writer)
+            writer.add_done_callback(self._writers.discard)
+        queue = self._queues[owner.id]
+        queue.traces.append(waiting)
+        queue.size += size
+        self._make_room()
 
     async def flush(self) -> None:
         """Gives the traces that wait a few seconds to be written, at shutdown."""
-        if self._writing is None:
+        if not self._writers:
             return
-        await asyncio.wait([self._writing], timeout=_FLUSH_SECONDS)
-        if not self._writing.done():
-            self._writing.cancel()
-            log.warning("warning: %d traces were still unwritten at shutdown", len(self._queue))
+        _, unfinished = await asyncio.wait(self._writers, timeout=_FLUSH_SECONDS)
+        for writer in unfinished:
+            writer.cancel()
+        if unfinished:
+            count = sum(len(queue.traces) for queue in self._queues.values())
+            log.warning("warning: %d traces were still unwritten at shutdown", count)
 
-    async def _write_all(self) -> None:
-        while self._queue:
-            waiting = self._queue[0]  # it counts as waiting until it has been written
+    def _make_room(self) -> None:
+        """While too much waits, the owner who holds most loses its newest trace. One that is being written stays."""
+        while sum(queue.size for queue in self._queues.values()) > _MOST_WAITING:
+            backlogs = [queue for queue in self._queues.values() if len(queue.traces) > 1]
+            if not backlogs:
+                return
+            largest = max(backlogs, key=lambda queue: queue.size)
+            largest.size -= largest.traces.pop().size
+            self._lose("The store cannot keep up.")
+
+    async def _write_all(self, owner_id: str) -> None:
+        queue = self._queues[owner_id]
+        while queue.traces:
+            waiting = queue.traces[0]  # it counts as waiting until it has been written
             try:
-                await self._write(waiting)
+                await self._write(waiting, checks_calls=len(queue.traces) < _BUSY_QUEUE)
             except (ApiError, SetupError) as error:
                 self._lose(str(error))
             except Exception:
                 log.exception("the trace of %s failed", waiting.facts.id)
-            self._queue.popleft()
-            self._size -= waiting.size
+            queue.traces.popleft()
+            queue.size -= waiting.size
+        del self._queues[owner_id]
 
-    async def _write(self, waiting: _WaitingTrace) -> None:
+    async def _write(self, waiting: _WaitingTrace, *, checks_calls: bool) -> None:
         recording = waiting.recording
         problems: list[Problem] = []
         if recording:
-            problems = await recording.problems(checks_calls=len(self._queue) < _BUSY_QUEUE)
+            problems = await recording.problems(checks_calls=checks_calls)
         if waiting.error:
             problems.append(Problem(kind="error", message=waiting.error))
         if not problems and self._traces.config.keep != "all":
