@@ -23,7 +23,7 @@ from ._format.prefills import (
 from ._format.writer import native_id, next_index, write_calls
 from ._grammar.calls import Place, Signature, calls_grammar, envelope_schema
 from ._grammar.gbnf import choice_grammar
-from ._grammar.values import json_grammar
+from ._grammar.literals import json_grammar
 from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, reads_back, with_template_markers
 from ._infer.samples import MARKER, QUESTION, sample_id
 from ._read.cursor import MarkerSet

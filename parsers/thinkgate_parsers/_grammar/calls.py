@@ -21,7 +21,7 @@ from .._format.description import ID, INDEX, JSON, KEY, NAME, NUMBER, Envelope, 
 from .._format.json_schema import ANY, Shape, Shapes, count_of, extras_of, is_anchor, items_of, members_of
 from .._format.writer import envelope_of, write_key, write_label
 from .gbnf import GAP, Rules, choice, in_order, literal, marker, optional, repeat, sequence
-from .values import BARE_KEY, LiteralGrammar, json_space, pattern_of, unescaped
+from .literals import BARE_KEY, LiteralGrammar, json_space, pattern_of, unescaped
 
 _COUNT = repeat("[0-9]", 1, 6)
 _PLACEHOLDERS = {ID: repeat("[a-zA-Z0-9_]", 1, 40), INDEX: _COUNT, NUMBER: _COUNT}
