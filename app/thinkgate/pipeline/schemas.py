@@ -4,19 +4,22 @@ A schema is a program that a client wrote, so these functions are called only th
 Nothing is ever fetched: a `$ref` must point inside its own schema, and the library is kept offline.
 
 The library keeps to the letter of the specification, and schemas in real use often do not. So it is given a copy that
-means the same, with three kinds of change:
+means the same, with four kinds of change:
 
 - References are resolved here. The library would refuse `#/$defs/Page[Item]`, which is not a valid URI.
 - Patterns are matched here, by the `regex` package. The library would refuse the common `[\\w-.]`, and its `\\w`
   does not match "é", as that of a schema from Python or Rust is meant to.
 - Keywords that only annotate are left out, since the library would enforce some of them.
+- OpenAPI's `nullable` becomes a type.
 
 References are also followed here, so that each target is applied to each part of a value only once. The options of a
 union often lead to the same children, and the library may check those anew for each option, and anew again to explain
 a failure. That takes a time that is exponential in the value's depth.
 """
 
+import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,6 +65,10 @@ class _InvalidSchema(Exception):
     """A schema that cannot be applied. The message completes a sentence that begins with the schema's name."""
 
 
+class _RepeatedKey(Exception):
+    """An object has one key twice, so that a client would lose one of the values. The message is that key."""
+
+
 def schema_error(schemas: list[Json]) -> str:
     """Why one of the schemas cannot be applied, or "" if all can."""
     try:
@@ -76,6 +83,9 @@ def json_error(text: str, schema: Json) -> str:
     """How a text fails to fit a schema that `schema_error` has passed, or "" if it fits."""
     try:
         value = msgspec.json.decode(text)
+        json.loads(text, object_pairs_hook=_refuse_repeated_keys)
+    except _RepeatedKey as error:
+        return f"gives the key {error} twice."
     except (ValueError, RecursionError) as error:
         return f"is not valid JSON: {error}."
     usual_frames = sys.getrecursionlimit()
@@ -99,6 +109,12 @@ def arguments_error(text: str, schema: Json) -> str:
         return json_error(text, schema)
     except _InvalidSchema:
         return ""
+
+
+def _refuse_repeated_keys(members: list[tuple[str, object]]) -> None:
+    for key, count in Counter(key for key, _ in members).items():
+        if count > 1:
+            raise _RepeatedKey(repr(key[:_LONGEST_QUOTE]))
 
 
 class _Misfit(NamedTuple):
@@ -254,8 +270,19 @@ def _prepared(schema: Json, value: object) -> "_References":
                 del node[keyword]
         if draft not in _DRAFTS_UP_TO_7:
             node.pop("dependencies", None)
+        if node.get("nullable") is True:
+            _allow_null(node)
     _expand_key_patterns(references, value)
     return references
+
+
+def _allow_null(node: Json) -> None:
+    """OpenAPI 3.0 says `nullable` for a further type. The model is shown that word, and a grammar honours it."""
+    types = node.get("type")
+    if isinstance(types, str):
+        types = [types]
+    if isinstance(types, list) and "null" not in types:
+        node["type"] = [*types, "null"]
 
 
 class _References:
