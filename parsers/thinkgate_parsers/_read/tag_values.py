@@ -148,7 +148,7 @@ class TagValue:
         """The JSON of a text that is a literal of JSON's or of Python's. Those that are also prose give None."""
         if text.strip().startswith("("):
             return None
-        if text.strip() == "None" and not self._is_declared:
+        if text.strip() == "None" and not (self._is_declared or self._is_json):
             return None
         return translate(text, JSON) or translate(text, PYTHON)
 
