@@ -27,6 +27,8 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "thinkgate needs Python 3.11 or later: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 
+# The tests and the benchmarks use xgrammar, but nothing of the PyTorch that it would bring.
 .venv/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e '.$(if $(filter plain,$*),,[$*])'
+	$(if $(filter test bench,$*),$(BIN)/pip install -c constraints.txt --no-deps xgrammar)
 	@touch $@

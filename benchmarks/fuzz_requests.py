@@ -5,7 +5,7 @@ import copy
 import json
 import re
 
-from tests.support.gbnf import Gbnf
+from tests.support.compiler import Judge
 from thinkgate.config.schema import ModelConfig
 from thinkgate.core.errors import ApiError
 from thinkgate.core.events import Finish, Usage
@@ -18,7 +18,7 @@ from thinkgate.templates.profile import build_profile
 from thinkgate.templates.rendering import render
 from thinkgate_parsers import Parser
 from thinkgate_parsers._format.description import builtin_formats
-from thinkgate_parsers.integration import Place, Signature, calls_grammar, envelope_schema, json_grammar
+from thinkgate_parsers.integration import GrammarForm, Place, Signature, calls_grammar, envelope_schema, json_grammar
 
 from .rig import TEMPLATE
 
@@ -133,10 +133,9 @@ def mutated(source, sample):
 def fuzz_grammars(source):
     format, place, schema = source.PickValueInList(FORMATS), source.PickValueInList([*Place]), mutated(source, SCHEMA)
     tools, name = [Signature("f", schema, source.ConsumeBool()), Signature("g", {})], "f" * (place is Place.NAMED)
-    for grammar in json_grammar(schema), calls_grammar(format, tools, place, name=name, parallel=source.ConsumeBool()):
-        Gbnf(grammar)  # it refuses one that is not well formed
-        defined = re.findall(r"^(r\d+) ::=", grammar, re.MULTILINE)
-        assert {*re.findall(r"\br\d+\b", re.sub(r'"[^"]*"|\[[^\]]*\]', "", grammar))} == {*defined}, schema
+    form, parallel = source.PickValueInList([*GrammarForm]), source.ConsumeBool()
+    for grammar in json_grammar(form, schema), calls_grammar(form, format, tools, place, name=name, parallel=parallel):
+        Judge(grammar)  # xgrammar refuses one that is not well formed
     loosenings(envelope_schema(format, tools) or schema)
 
 

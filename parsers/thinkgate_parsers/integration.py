@@ -21,9 +21,8 @@ from ._format.prefills import (
     thinking_mode,
 )
 from ._format.writer import native_id, next_index, write_calls
-from ._grammar.calls import Place, Signature, calls_grammar, envelope_schema
+from ._grammar.calls import GrammarForm, Place, Signature, calls_grammar, envelope_schema, json_grammar
 from ._grammar.gbnf import choice_grammar
-from ._grammar.literals import json_grammar
 from ._infer.detection import FALLBACK, Detection, detect, mentions_reasoning, reads_back, with_template_markers
 from ._infer.samples import MARKER, QUESTION, sample_id
 from ._read.cursor import MarkerSet
@@ -55,6 +54,7 @@ __all__ = [  # noqa: RUF022
     "start_of_call",
     "write_calls",
     # Holding a model to one
+    "GrammarForm",
     "Place",
     "Signature",
     "calls_grammar",

@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 from tests.support.client import ask
-from tests.support.samples import tool
 from tests.support.servers import eventually
 from thinkgate.cli.logs import LogFormatter
 from thinkgate.core import isolation
@@ -105,14 +104,6 @@ async def test_a_check_ends_when_its_client_leaves(client, engine, monkeypatch):
     assert (await ask(client, "chat")).finish == "stop"
     asking.cancel()
     await eventually(has_ended)
-
-
-async def test_a_grammar_that_cannot_be_written_is_a_400(client):
-    chain = {f"d{at}": {"items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(200)} | {"d200": {}}
-    linked = tool("f", a={"$ref": "#/$defs/d0"})
-    linked["function"]["parameters"]["$defs"] = chain
-    with pytest.raises(openai.BadRequestError, match="Writing a grammar"):
-        await ask(client, "chat", tools=[linked], tool_choice="required", enable_thinking=False)
 
 
 def test_a_traceback_holds_no_errors_message():

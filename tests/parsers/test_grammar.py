@@ -1,4 +1,4 @@
-"""A grammar agrees with the writer and with the reader, in every format, and holds values to their schemas."""
+"""A grammar of calls agrees with the writer, the reader and public templates, in every format. xgrammar judges it."""
 
 import json
 import re
@@ -6,37 +6,41 @@ from random import Random
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher, LLTokenizer, grammar_from
 
-from tests.support.gbnf import Gbnf
+from tests.support.compiler import Judge, RandomModel, rules_in
 from tests.support.parsing import events_of, summary
-from tests.support.prompts import profile_of, template
-from tests.support.samples import EXHAUSTIVE, some_of
+from tests.support.prompts import profile_of, samples_of, template
+from tests.support.samples import EXHAUSTIVE, needs_shared, public_templates, some_of
 from tests.templates.test_detection import INVENTED
-from thinkgate_parsers import parse
+from thinkgate_parsers import Format, parse
 from thinkgate_parsers._format.description import builtin_formats
 from thinkgate_parsers._format.writer import call_opening, write_calls
+from thinkgate_parsers._grammar import gbnf
 from thinkgate_parsers.integration import (
+    GrammarForm,
     Place,
+    Point,
     Signature,
+    SteerableParser,
     calls_grammar,
-    choice_grammar,
     envelope_schema,
     find_format,
     json_grammar,
 )
 
+TAG, GBNF = GrammarForm.STRUCTURAL_TAG, GrammarForm.XGRAMMAR_GBNF
 ROUNDS = 25 if EXHAUSTIVE else 1
-STOP = {"type": "object", "properties": {"at": {"type": "string"}, "n": {"type": "integer"}}, "required": ["at"]}
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+STOP = {"type": "object", "properties": {"at": STRING, "n": INTEGER}, "required": ["at"]}
 TRIP = {
     "type": "object",
     "properties": {
-        "note": {"type": "string"},
+        "note": STRING,
         "unit": {"enum": ["C", "F °"]},
         "days": {"type": "integer", "minimum": -3, "maximum": 120},
-        "share": {"anyOf": [{"type": "number", "minimum": 0, "maximum": 1}, {"type": "null"}]},
+        "share": {"anyOf": [{"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, {"type": "null"}]},
         "fast": {"type": "boolean"},
-        "code": {"type": "string", "pattern": r"^[A-Z]{2}-\d+$"},
+        "code": {"type": "string", "pattern": r"^[A-Z]{2}-[0-9]+$", "maxLength": 6},
         "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2},
     },
     "required": ["unit", "days"],
@@ -54,8 +58,8 @@ def format_of(name):
     return profile_of(template(INVENTED[name][0])).format if name in INVENTED else find_format(name)
 
 
-def grammar_of(format, signatures=SIGNATURES, place=Place.BEFORE_NAME, **options):
-    return Gbnf(calls_grammar(format, signatures, place, **{"parallel": True} | options))
+def grammar_of(format, signatures=SIGNATURES, place=Place.BEFORE_NAME, form=TAG, **options):
+    return calls_grammar(form, format, signatures, place, **{"parallel": True} | options)
 
 
 def some_trip(random):
@@ -66,12 +70,13 @@ def some_trip(random):
         "note": text(),
         "unit": random.choice(["C", "F °"]),
         "days": random.randint(-3, 120),
-        "share": random.choice([0, 0.25, 1, None]),
+        "share": random.choice([1e-07, 0.25, 0.5, None]),
         "fast": random.random() < 0.5,
         "code": "NO-47",
-        "stops": [{"at": text(), "n": 10**20}, {"at": text()}][: random.randrange(3)],
+        "stops": [{"n": 10**30, "at": text()}, {"at": text()}][: random.randrange(3)],
     }
-    return {key: value for key, value in values.items() if key in TRIP["required"] or random.random() < 0.7}
+    keys = [key for key in values if key in TRIP["required"] or random.random() < 0.7]
+    return {key: values[key] for key in random.sample(keys, len(keys))}
 
 
 def after(opening, text):
@@ -79,160 +84,209 @@ def after(opening, text):
     return text.removeprefix(opening).rstrip()
 
 
+def takes_arguments(format, schema, form=TAG):
+    """A function that says whether the grammar takes a call with these arguments, as the writer writes it."""
+    judge = Judge(grammar_of(format, [Signature("f", schema)], Place.NAMED, form, name="f"))
+    return lambda arguments: judge.accepts(after(call_opening(format, "f", 0), write_calls(format, [("f", arguments)])))
+
+
 @every_format
-def test_it_accepts_what_the_writer_writes(name):
+def test_it_accepts_what_the_writer_writes_with_the_keys_in_any_order(name):
     format, random = format_of(name), Random(name)
-    from_name, from_arguments = grammar_of(format), grammar_of(format, place=Place.NAMED, name="plan-trip.v2")
+    from_name = Judge(grammar_of(format))
+    from_arguments = Judge(grammar_of(format, place=Place.NAMED, form=GBNF, name="plan-trip.v2"))
     for _ in range(ROUNDS):
         text = write_calls(format, [("plan-trip.v2", some_trip(random)), ("ping", {})][: random.randint(1, 2)])
         assert from_name.accepts(after(call_opening(format, None, 0), text)), text
+        assert from_name.accepts(after(call_opening(format, None, 0), text) + "\n"), text
         assert from_arguments.accepts(after(call_opening(format, "plan-trip.v2", 0), text)), text
 
 
-def repeats_a_key(format, text):
-    """Arguments with no schema are free to, and the reader then refuses the call rather than lose a value."""
-    tags, literal = format.arguments.tagged, format.arguments.literal
-    if format.writes_json:
-        return False
-    if tags:
-        keys = re.findall(f"{re.escape(tags.open)}([^/].*?){re.escape(tags.key_end)}", text)
-    else:
-        keys = re.findall(rf"[{{(,]\s*([^\s{{(,]+?)\s*[:{literal.assign}]", text.replace("'", '"'))
-    return len(set(keys)) < len(keys)
+@pytest.mark.parametrize("form", some_of([TAG, GBNF]), ids=lambda form: form.name)
+@every_format
+def test_the_reader_reads_whatever_it_accepts_as_valid_calls(name, form):
+    format, random = format_of(name), Random(name)
+    signatures, markers, tags = SIGNATURES, format.markers(), format.arguments.tagged
+    if tags:  # A string inside a tag's literal may hold markers, and the reader may then find two readings.
+        stop = STOP | {"properties": {"at": STRING | {"pattern": "^[a-z\"'\\\\]*$"}, "n": INTEGER}}
+        signatures = [Signature("plan-trip.v2", TRIP | {"$defs": {"stop": stop}}), SIGNATURES[1]]
+        markers.append(tags.closer("note"))
+    model = RandomModel(grammar_of(format, signatures, form=form), markers)
+    for _ in range(ROUNDS * 2):
+        text = call_opening(format, None, 0) + model.write(random)
+        _, content, calls = summary(events_of([text], format, tools=TOOLS))
+        assert calls and not content.strip(), text
+        assert len(parse(text, format, tools=TOOLS, recover=False).calls) == len(calls), text
+        for called, arguments in calls:
+            assert jsonschema.Draft202012Validator(SCHEMAS[called]).is_valid(arguments), text
 
 
 @every_format
-def test_the_reader_reads_whatever_it_accepts_as_valid_calls(name):
-    format, random = format_of(name), Random(name)
-    for strict in (True, False):
-        grammar = grammar_of(format, [Signature(name, schema, strict) for name, schema in SCHEMAS.items()])
-        for _ in range(ROUNDS * 2):
-            text = call_opening(format, None, 0) + grammar.draw(random, bait=format.markers())
-            _, content, calls = summary(events_of([text], format, tools=TOOLS))
-            if not strict and repeats_a_key(format, text):
-                continue
-            assert calls and not content.strip(), text
-            assert len(parse(text, format, tools=TOOLS, recover=False).calls) == len(calls), text
-            for called, arguments in calls:
-                assert jsonschema.Draft202012Validator(SCHEMAS[called] if strict else {}).is_valid(arguments), text
+def test_a_tool_that_is_not_strict_gets_sound_markup_around_any_arguments(name):
+    format = format_of(name)
+    judge = Judge(grammar_of(format, [Signature("f", STOP, strict=False)], Place.NAMED, name="f"))
+    text = after(call_opening(format, "f", 0), write_calls(format, [("f", {"n": 1.5})]))
+    assert judge.accepts(text) and not judge.accepts(text + "x")
+    assert judge.accepts(after(call_opening(format, "f", 0), write_calls(format, [("f", {})])))
 
 
 @every_format
 def test_it_refuses_a_call_that_is_off_its_schema_or_one_too_many(name):
     format = format_of(name)
-    grammar, good = grammar_of(format, parallel=False), ("plan-trip.v2", {"unit": "C", "days": 2})
+    judge, good = Judge(grammar_of(format, parallel=False)), ("plan-trip.v2", {"unit": "C", "days": 2})
+    opening = call_opening(format, None, 0)
     for calls in (
         [("other", {})],
         [(good[0], {"unit": "K", "days": 2})],
         [(good[0], {"unit": "C"})],
         [(good[0], {"unit": "C", "days": 121})],
         [(good[0], good[1] | {"more": 1})],
+        [(good[0], good[1] | {"share": 0})],
+        [(good[0], good[1] | {"code": "NO-4747"})],
         [good, good],
     ):
-        assert not grammar.accepts(after(call_opening(format, None, 0), write_calls(format, calls))), calls
+        assert not judge.accepts(after(opening, write_calls(format, calls))), calls
+    repeated = write_calls(format, [(good[0], good[1] | {"stops": 7})]).replace("stops", "days")
+    assert not judge.accepts(after(opening, repeated))
 
 
-def for_llguidance(grammar):
-    r"""The grammar as llguidance takes it. Its converter misreads \u0022 as \u22, so such escapes are respelt first."""
-    grammar = re.sub(r"\\u00([0-7][0-9a-f])", r"\\x\1", grammar)
-    grammar = re.sub(r"\\u(0[0-9a-f]{3})|\\U([0-9a-f]{8})", lambda code: chr(int(code[1] or code[2], 16)), grammar)
-    return grammar_from("gbnf", grammar)
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "deepseek-v4", "minimax-m3", "pythonic", "gemma4"])
+def test_an_open_object_takes_keys_of_the_models_choice_and_still_holds_its_own(name):
+    takes = takes_arguments(find_format(name), STOP | {"additionalProperties": {"type": "boolean"}})
+    assert takes({"content-type": True, "at": "a", "größe": False, "a": True, "ate": True})
+    assert not any(map(takes, [{"more": True}, {"at": "a", "more": 1}, {"at": "a", "n": True}]))
 
 
-@every_format
-def test_llguidance_compiles_it(name):
-    signatures = [*SIGNATURES, Signature("free", STOP, strict=False)]
-    grammar = calls_grammar(format_of(name), signatures, Place.BEFORE_NAME, parallel=True)
-    assert LLMatcher.validate_grammar(for_llguidance(grammar)) == ""
+@needs_shared
+@pytest.mark.parametrize("path", public_templates(), ids=lambda path: path.stem)
+def test_it_accepts_calls_as_a_public_template_prints_them(path):
+    profile = profile_of(path.read_text(encoding="utf-8"))
+    if profile.detection.basis != "read back":
+        pytest.skip("the template prints no calls")
+    format, samples = profile.format, samples_of(profile)
+    first = {"unit": "F °", "share": None, "note": "a é\nb", "fast": True, "days": 2, "stops": [{"n": 1, "at": "é"}]}
+    calls = [("plan_trip", first), ("plan_trip", {"share": 1e-07, "fast": False, "days": 1, "unit": "C"})]
+    turn = samples.turn(samples.message(calls))
+    if not turn.text or (format.channels and "$name" in format.channels.call_header):  # It spells headers its own way.
+        turn = samples.turn(samples.message(calls[:1]))
+    tools = [{"name": "plan_trip", "parameters": TRIP}]
+    read = parse(turn.text, format, prompt=turn.prompt, tools=tools, recover=False).calls
+    if not read or not jsonschema.Draft202012Validator(TRIP).is_valid(json.loads(read[0].arguments)):
+        pytest.skip("the template does not print values with their types")
 
-
-def llguidance_accepts(grammar, text):
-    tokenizer = LLTokenizer("byte")
-    matcher = LLMatcher(tokenizer, for_llguidance(grammar), log_level=0)
-    assert not matcher.is_error(), matcher.get_error()
-    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
-
-
-@pytest.mark.parametrize("name", some_of([name for name, f in builtin_formats().items() if not f.arguments.tagged]))
-def test_llguidance_accepts_the_literals_that_the_writer_writes(name):
-    """Tags are left out: its lexer never goes back, so it refuses valid calls that have a text value in tags."""
-    format = find_format(name)
-    text = write_calls(format, [("plan-trip.v2", some_trip(Random(name))), ("ping", {})])
-    grammar = calls_grammar(format, SIGNATURES, Place.BEFORE_NAME, parallel=True)
-    assert llguidance_accepts(grammar, after(call_opening(format, None, 0), text))
-
-
-@pytest.mark.parametrize("character", '"\\[]^-\n\t\x01\x7f\x85\u061c\u2028\U000f0000', ids=ascii)
-def test_a_character_that_needs_care_means_itself(character):
-    in_literal = choice_grammar([character + "a"])
-    assert llguidance_accepts(in_literal, character + "a") and not llguidance_accepts(in_literal, character)
-    assert Gbnf(in_literal).accepts(character + "a")
-    if character.isascii() and character.isprintable():
-        in_class = json_grammar({"type": "string", "pattern": f"^[{re.escape(character)}a]$"})
-        for text, is_allowed in ((character, True), ("a", True), ("B", False)):
-            assert llguidance_accepts(in_class, json.dumps(text)) == is_allowed
-            assert Gbnf(in_class).accepts(json.dumps(text)) == is_allowed
-
-
-def value_grammar(schema):
-    root = {"properties": {"v": schema}, "required": ["v"], "$defs": {"self": schema}}
-    grammar = grammar_of(find_format("deepseek-v31"), [Signature("f", root)], Place.NAMED, name="f", parallel=False)
-    return lambda text: grammar.accepts(f'{{"v": {text}}}<｜tool▁call▁end｜><｜tool▁calls▁end｜>')
+    parser = SteerableParser(format, prompt=turn.prompt, tools=tools)
+    parser.pause_at((Point.CALL, Point.ARGUMENTS))
+    parser.feed(turn.text)
+    progress, rest = parser.progress(), turn.text[len(turn.text) - parser.pause.discarded :]
+    place = Place.NAMED if parser.pause.point is Point.ARGUMENTS else Place.OPENED
+    grammar = grammar_of(format, [Signature("plan_trip", TRIP)], place, name=progress.calling, in_list=progress.in_list)
+    left = rest[Judge(grammar).longest_match(rest) or 0 :]
+    assert "plan_trip" not in left and "days" not in left and not left.startswith(format.answer.close), rest
 
 
 @pytest.mark.parametrize(
-    ("schema", "good", "bad"),
+    ("name", "text"),
     [
-        ({"type": "string", "minLength": 1, "maxLength": 2}, ['"a"', '"\\n潮"'], ['""', '"abc"', '"\\ud800"', '"\n"']),
-        ({"type": "string", "pattern": "^https?://"}, ['"http://\\"é"'], ['"ftp://"']),
-        ({"type": "string", "pattern": r"^(a|bc)+\.[^x]?$"}, ['"abc."', '"a.é"'], ['"b."', '"a.x"', '"aa"']),
-        ({"type": "string", "pattern": "^\U000f0000$"}, ['"\U000f0000"'], ['"\uf0000"', '"a"']),
-        ({"type": "string", "pattern": "^(?!x)"}, ['"x is checked afterwards"'], ["1"]),
-        ({"type": "string", "pattern": "^[^]]$"}, ['"so is this"'], ["1"]),
-        ({"type": "string", "format": "date"}, ['"2026-01-31"'], ['"2026-13-01"']),
-        ({"type": "number", "minimum": -1.5, "maximum": 2}, ["-1.25", "2.0", "0", "1.99"], ["2.5", "-2", "3"]),
-        ({"type": "integer", "exclusiveMinimum": 0}, ["1", "9" * 21], ["0", "-1", "1.5", "01", "9" * 22]),
-        ({"type": "integer", "exclusiveMaximum": 10}, ["9", "-10"], ["10", "11"]),
-        ({"type": "integer", "exclusiveMinimum": 0.5, "exclusiveMaximum": 2.5}, ["1", "2"], ["0", "3"]),
-        (STOP, ['{"at": ""}', '{"at": "", "n": 1}'], ['{"at": "", "more": 1}']),
-        (STOP | {"additionalProperties": True}, ['{"at": "", "more": 1}'], ['{"more": 1}']),
-        ({"type": ["boolean", "null"]}, ["true", "null"], ["0"]),
-        ({"prefixItems": [{"const": 1}, {"const": "a"}], "items": False, "type": "array"}, ['[1, "a"]'], ["[1, 1]"]),
-        ({"type": "array", "minItems": 2}, ["[1, {}]", "[1,2,[3]]"], ["[1]", "[1, 2,]"]),
-        ({"additionalProperties": {"type": "null"}, "type": "object"}, ["{}", '{"a": null}'], ['{"a": 1}']),
-        ({"allOf": [STOP, {"properties": {"z": {}}, "required": ["z"]}]}, ['{"at": "", "z": 1}'], ['{"at": ""}']),
-        ({"type": "array", "items": {"$ref": "#/$defs/self"}}, ["[[], [[]]]"], ["[[1]]"]),
-        ({"type": "object"}, ['{\n    "a": 1\n}'], ["{" + "\n" * 9 + "}"]),
-        ({"$ref": "#/$defs/self", "type": "float", "required": 5, "enum": {}}, ["1", '"anything"'], ["nothing"]),
+        ("qwen-xml", "<parameter=v>\nTrue\n</parameter>\n</function>\n</tool_call>"),
+        ("qwen-xml", "<parameter=v>\n[None, {'a': 'é'}]\n</parameter>\n</function>\n</tool_call>"),
+        ("olmo3", "(v=true)</function_calls>"),
+        ("olmo3", '(v=[null, {"a": "\\u00e9"}])</function_calls>'),
+        ("olmo3", '(v="""a "b"\nc""")</function_calls>'),
+        ("apriel", '{"v": true}, "id": "call_1"}]</tool_calls>'),
+        ("hermes", '{\n  "v": [\n    null,\n    {"a":"\\u00e9"}\n  ]\n}}\n</tool_call>'),
+        ("apertus", '{"v": true}}]'),  # Its closer is an end token, which no grammar can match.
     ],
-    ids=str,
 )
-def test_a_value_is_held_to_its_schema(schema, good, bad):
-    accepts = value_grammar(schema)
-    assert [text for text in good + bad if accepts(text)] == good
+def test_a_value_may_be_spelt_as_templates_spell_it(name, text):
+    format = find_format(name)
+    pair = {"prefixItems": [{"type": "null"}, {"properties": {"a": {"const": "é"}}}], "type": "array"}
+    options = [{"type": "boolean"}, pair] + [STRING] * (name == "olmo3")
+    schema = {"properties": {"v": {"anyOf": options}}}
+    assert Judge(grammar_of(format, [Signature("f", schema)], Place.NAMED, name="f")).accepts(text)
+    (call,) = parse(call_opening(format, "f", 0) + text, format, tools=[{"name": "f", "parameters": schema}]).calls
+    assert json.loads(call.arguments)["v"] in (True, [None, {"a": "é"}], 'a "b"\nc')
 
 
-@pytest.mark.parametrize(("low", "high"), some_of([(a, b) for a in (-120, -7, 0, 9, 101) for b in (101, 110, 1234)]))
-def test_an_integers_bounds_are_exact(low, high):
-    accepts = value_grammar({"type": "integer", "minimum": low, "maximum": high})
-    near = {
-        *range(-9, 12),
-        99,
-        100,
-        109,
-        999,
-        1000,
-        1199,
-        *(edge + step for edge in (low, high) for step in (-1, 0, 1)),
-    }
-    assert [n for n in near if accepts(str(n))] == [n for n in near if low <= n <= high]
-
-
-def test_a_text_value_may_hold_anything_but_the_markers_that_would_end_it():
-    grammar = grammar_of(find_format("qwen-xml"), [Signature("f", STOP)], Place.NAMED, name="f")
+@pytest.mark.parametrize("form", [TAG, GBNF], ids=lambda form: form.name)
+def test_a_text_value_may_hold_anything_but_the_markers_that_would_end_it(form):
     texts = {"<<b></param</parameter": True, "a</parameter>b": False, "<<parameter=n>": False, "</</function>": False}
-    for text, is_allowed in texts.items():
-        assert grammar.accepts(f"<parameter=at>\n{text}\n</parameter>\n</function>\n</tool_call>") == is_allowed
+    for schema in STRING, STRING | {"minLength": 1}:
+        takes = takes_arguments(find_format("qwen-xml"), {"properties": {"at": schema}}, form)
+        assert {text: takes({"at": text}) for text in texts} == texts
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "glm", "gemma4", "minicpm5", "minimax-m3"])
+def test_a_text_with_no_escapes_is_held_to_its_length_and_pattern(name):
+    schema = {"properties": {"a": STRING | {"minLength": 1, "maxLength": 3}, "b": STRING | {"pattern": "^.+/$"}}}
+    takes = takes_arguments(find_format(name), schema)
+    assert all(map(takes, [{"a": "é\nb"}, {"a": "<]"}, {"b": "a<b>]/"}]))
+    assert not any(map(takes, [{"a": ""}, {"a": "abcd"}, {"b": "/"}, {"b": "a"}]))
+
+
+def test_a_closer_that_repeats_its_key_keeps_only_itself_out_of_a_value():
+    tags = {"open": "<", "key_end": ">", "close": "</$key>"}
+    format = Format(call={"open": "<do ", "head": ["$name", ">"], "close": "</do>"}, arguments={"tagged": tags})
+    takes = takes_arguments(format, STOP)
+    assert takes({"at": "<b>bold</b>"}) and not takes({"at": "a</at>b"})
+
+
+def test_a_nul_never_stands_in_a_literal_since_it_would_abort_llama_server():
+    schema = {"properties": {"a\0": {"enum": ["\0"]}, "b": STRING | {"pattern": r"^\x00$"}}}
+    grammar = grammar_of(find_format("glm"), [Signature("f", schema)], form=GrammarForm.LLAMA_CPP_GBNF)
+    assert not re.search(r'"[^" ]*\\u0000|\[\\u0000\]|\0', grammar)
+
+
+# Size
+
+
+def test_the_text_is_the_same_whatever_the_order_and_the_descriptions_of_the_tools():
+    described = json.loads(json.dumps(TRIP).replace('"type": "string"', '"type": "string", "description": "New"'))
+    later = [SIGNATURES[1], Signature("plan-trip.v2", described)]
+    assert grammar_of(find_format("glm"), later) == grammar_of(find_format("glm"))
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
+def test_an_enum_is_written_once_however_many_keys_and_tools_have_it(name):
+    def schema():
+        zone = {"$ref": "#/$defs/zone", "description": "A zone"}
+        uses = {f"k{at}": {"anyOf": [dict(zone), {"type": "null"}]} if at % 2 else dict(zone) for at in range(20)}
+        return {"properties": uses, "$defs": {"zone": {"enum": [f"City_{at}" for at in range(50)]}}}
+
+    grammar = grammar_of(find_format(name), [Signature(f"f{at}", schema()) for at in range(3)])
+    assert grammar.count("City_49") == 1
+
+
+@pytest.mark.parametrize("links", [1, 8])
+def test_definitions_that_refer_to_one_another_are_each_written_once(links):
+    def definition(at):
+        properties = {f"to{step}": {"$ref": f"#/$defs/T{(at + step + 1) % 150}"} for step in range(links)}
+        return {"type": "object", "properties": properties | {f"own_{at}_": INTEGER}}
+
+    schema = definition(0) | {"$defs": {f"T{at}": definition(at) for at in range(150)}}
+    grammar = grammar_of(find_format("hermes"), [Signature("f", schema)])
+    assert grammar.count("own_77_") == 1
+    takes = takes_arguments(find_format("hermes"), schema)
+    assert takes({"to0": {"to0": {"own_2_": 1}}}) and not takes({"to0": {"to0": {"own_3_": 1}}})
+
+
+def test_a_grammar_grows_in_step_with_its_tools():
+    def size(count):
+        def fields(at):
+            return {f"field_{at}_{key}": INTEGER | {"maximum": 1000 + at} for key in range(8)}
+
+        tools = [Signature(f"f{at}", {"properties": fields(at), "required": [*fields(at)][:2]}) for at in range(count)]
+        return len(rules_in(grammar_of(find_format("hermes"), tools)))
+
+    assert size(500) < 1500 * 500 and size(8) < 150_000
+
+
+def test_a_grammar_that_no_engine_could_compile_is_not_given_out(monkeypatch):
+    monkeypatch.setattr(gbnf, "_LONGEST_GRAMMAR", 100)
+    with pytest.raises(gbnf.GrammarTooLong):
+        grammar_of(find_format("hermes"))
+
+
+# What an engine with no grammars is given
 
 
 @pytest.mark.parametrize("name", ["hermes", "apertus", "llama3-json"])
@@ -252,8 +306,8 @@ def test_an_envelopes_schema_takes_each_tools_own_arguments(name):
 @pytest.mark.parametrize("naming", [{"$anchor": "zip"}, {"$dynamicAnchor": "zip"}, {"$id": "#zip"}], ids=str)
 def test_a_reference_to_an_anchor_is_followed(naming):
     schema = {"properties": {"zip": {"$ref": "#zip"}}, "$defs": {"code": {"type": "string"} | naming}}
-    grammar = Gbnf(json_grammar(schema))
-    assert grammar.accepts('{"zip": "150"}') and not grammar.accepts('{"zip": 150}')
+    judge = Judge(json_grammar(TAG, schema))
+    assert judge.accepts('{"zip": "150"}') and not judge.accepts('{"zip": 150}')
     text = write_calls(find_format("glm"), [("f", {"zip": "150"})])
     assert parse(text, "glm", tools=[{"name": "f", "parameters": schema}]).calls[0].arguments == '{"zip": "150"}'
     envelope = envelope_schema(find_format("hermes"), [Signature("f", schema)])

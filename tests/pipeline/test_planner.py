@@ -3,7 +3,6 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.support.gbnf import Gbnf
 from tests.support.samples import CLOCK, WEATHER
 from thinkgate.core.prompt import Generated, Prompt, Rendered
 from thinkgate.core.request import Grammar, JsonSchema, Tool
@@ -90,19 +89,16 @@ def test_nothing_follows_a_call_that_the_model_made_by_itself(goal):
     assert after(goal, THINK, PhaseEnd.FINISHED, CALLING) is None
 
 
-def test_a_named_call_is_opened_and_its_grammar_covers_the_closer():
+def test_a_named_call_is_opened_and_the_rest_is_held_to_a_grammar():
     calls = after(NAMED, THINK, PhaseEnd.FINISHED, OPEN, "Why.")
     assert (calls.purpose, calls.prefill) == (Purpose.CALLS, '\n</think><tool_call>\n{"name": "weather", "arguments": ')
-    assert Gbnf(calls.constraint.write()).accepts(' {"city": "Oslo", "days": 2}}\n</tool_call>')
+    assert (calls.constraint.place, calls.constraint.name) == ("named", "weather")
     assert after(NAMED, calls, PhaseEnd.FINISHED, CLOSED) is None
 
 
 @pytest.mark.parametrize("parallel", [True, False])
 def test_the_grammar_allows_a_second_call_only_if_the_client_does(parallel):
-    accepts = Gbnf(first(replace(NAMED, parallel_calls=parallel), CLOSED).constraint.write()).accepts
-    one = ' {"city": "Oslo", "days": 2}}\n</tool_call>'
-    assert accepts(one)
-    assert accepts(f'{one}\n<tool_call>\n{{"name": "weather", "arguments":{one}') == parallel
+    assert first(replace(NAMED, parallel_calls=parallel), CLOSED).constraint.parallel == parallel
 
 
 @pytest.mark.parametrize(
@@ -120,9 +116,8 @@ def test_a_free_reply_pauses_at_a_call_only_if_that_can_and_should_be_constraine
 
 
 def test_beside_a_strict_tool_the_others_keep_free_arguments():
-    accepts = Gbnf(after(STRICT, FREE, Point.CALL, CLOSED).constraint.write()).accepts
-    verdicts = [accepts(f'{{"name": "{name}", "arguments": {{"x": 1}}}}</tool_call>') for name in ("weather", "clock")]
-    assert verdicts == [False, True]
+    tools = after(STRICT, FREE, Point.CALL, CLOSED).constraint.tools
+    assert [(tool.name, tool.strict) for tool in tools] == [("weather", True), ("clock", False)]
 
 
 def test_a_call_to_a_tool_that_was_not_offered_goes_on_freely():

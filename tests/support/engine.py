@@ -38,6 +38,7 @@ class StandIn(Habits):
         self.scripts = deque()
         self.choose = lambda body: self.scripts.popleft() if self.scripts else Script("Hello.")
         self.requests, self.prompts = [], []  # one of each for every script that was begun
+        self.refused = []  # the bodies of the requests that it objected to
         self.paths, self.headers = [], []  # of all requests
         self.canned, self.relayed = {}, []  # a whole HTTP response for some paths, and the bodies that those got
         self.pack = 1  # tokens in a frame
@@ -125,6 +126,7 @@ class StandIn(Habits):
         body, images = as_completion(self.kind, path, body)
         body["images"] = images
         if objection := self.objection(path, body):
+            self.refused.append(body)
             _reply(writer, 400, {"error": objection})
             return True
         script = self._script_for(body)
@@ -155,6 +157,8 @@ class StandIn(Habits):
             return self._interrupted.pop(prompt)
         counts_so = self.kind in ("generic", "transformers") or body["images"] or "the tide goes out" in prompt
         if body.get("max_tokens") == 1 and counts_so:  # the only way to count
+            return Script("x")
+        if body.get("max_tokens") == 1 and prompt.endswith("Hello") and is_constrained(body):  # a sample of a grammar
             return Script("x")
         self.requests.append(body)
         self.prompts.append(prompt)

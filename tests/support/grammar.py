@@ -4,10 +4,12 @@ import json
 import re
 
 import jsonschema
+from llguidance import LLMatcher, grammar_from
 
 from thinkgate_parsers.integration import resolve_reference
 
-from .gbnf import Gbnf
+from .compiler import Judge, rules_in
+from .gbnf import shortest_text
 
 _UNCOMPILABLE = re.compile(
     r'"(uniqueItems|multipleOf|contains|propertyNames|patternProperties)": |\(\?[!=]|"format": "path"'
@@ -24,8 +26,11 @@ def schema_in(body):
 
 def grammar_in(body):
     """The grammar in a request, however its engine spells it."""
-    nested = body.get("structured_outputs", {}).get("grammar") or body.get("response_format", {}).get("ebnf")
-    return body.get("grammar") or body.get("ebnf") or nested
+    outputs, wanted = body.get("structured_outputs", {}), body.get("response_format", {})
+    if wanted.get("type") == "structural_tag":
+        return json.dumps(wanted)
+    tag = outputs.get("structural_tag") or body.get("structural_tag")
+    return tag or body.get("grammar") or body.get("ebnf") or outputs.get("grammar") or wanted.get("ebnf")
 
 
 def is_constrained(body):
@@ -36,11 +41,23 @@ def compiles(schema):
     return not _UNCOMPILABLE.search(json.dumps(schema))
 
 
+def backend_takes(backend, grammar):
+    """Only xgrammar from 0.1.33 on takes our structural tags. llguidance says for itself which GBNF it takes."""
+    if backend == "xgrammar":
+        return True
+    if grammar.startswith("{"):
+        return False
+    try:
+        return backend != "llguidance" or not LLMatcher.validate_grammar(grammar_from("gbnf", grammar))
+    except Exception:  # Its converter raises a plain one.
+        return False
+
+
 def constrained(text, body):
     """As much of the text as completes the request's constraint. If none does, the constraint has its way."""
-    if gbnf := grammar_in(body):
-        end = Gbnf(gbnf).longest_match(text)
-        return Gbnf(gbnf).draw(None) if end is None else text[:end]
+    if grammar := grammar_in(body):
+        end = Judge(grammar).longest_match(text)
+        return shortest_text(rules_in(grammar)) if end is None else text[:end]
     schema = schema_in(body)
     start = len(text) - len(text.lstrip())
     try:

@@ -7,7 +7,7 @@ import json
 import re
 from urllib.parse import parse_qs
 
-from .grammar import compiles, schema_in
+from .grammar import backend_takes, compiles, grammar_in, schema_in
 
 CONTEXT = 8192
 BOS = "<s>"
@@ -25,7 +25,7 @@ FIELDS = {
     for kind, fields in {
         "vllm": f"{_PENALTIES} {_EXTRA} {_SPECIAL} add_special_tokens logprobs response_format structured_outputs stop",
         "trtllm": f"{_PENALTIES} {_EXTRA} {_SPECIAL} add_special_tokens logprobs response_format",
-        "sglang": f"{_PENALTIES} {_EXTRA} skip_special_tokens logprobs json_schema ebnf stop",
+        "sglang": f"{_PENALTIES} {_EXTRA} skip_special_tokens logprobs json_schema ebnf response_format stop",
         "lmdeploy": f"{_EXTRA} {_SPECIAL}",
         "llamacpp": f"{_PENALTIES} {_LLAMACPP} top_k min_p logprobs json_schema grammar",
         "transformers": "generation_config",
@@ -35,7 +35,7 @@ FIELDS = {
 for _kind, _own in {
     "vllm": "min_tokens priority cache_salt",
     "trtllm": "min_tokens",
-    "sglang": "min_tokens lora_path cache_salt regex",
+    "sglang": "min_tokens lora_path cache_salt regex structural_tag",
     "lmdeploy": "ignore_eos",
     "llamacpp": "lora dry_multiplier",
 }.items():
@@ -82,6 +82,8 @@ class Habits:
         self.sees = True
         self.trusts_templates = True  # vLLM's --trust-request-chat-template
         self.lacks_keyword = None  # a schema keyword that only this engine's grammar refuses
+        self.grammar_backend = "xgrammar"  # or "early xgrammar", or "llguidance"
+        self.refuses_grammars_with = "\0"  # a text that makes it refuse a grammar
 
     def describe(self, target, body):
         """The status and the body for a route that does not stream."""
@@ -163,6 +165,9 @@ class Habits:
             return "too much output"
         if schema and not (compiles(schema) and f'"{self.lacks_keyword}"' not in json.dumps(schema)):
             return "no grammar for that"
+        grammar = grammar_in(body)
+        if grammar and (self.refuses_grammars_with in grammar or not backend_takes(self.grammar_backend, grammar)):
+            return "not a grammar for this engine"
         return self.weights(body) not in (*self.models, *self.adapters, *self.router) and "unknown model"
 
     def _listing(self):

@@ -42,6 +42,13 @@ def past_call(id, name, **arguments):
     return {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
 
 
+def samples_of(profile):
+    """Sample turns, as the template prints them."""
+    prober = Prober(profile.template, profile.format, profile.thinking_kwargs.kwargs(True, None, {}))
+    prober.probe_basics()
+    return TemplateSamples(prober.sample, indexed_ids=profile.format.ids == "indexed")
+
+
 def learned_alone(profile):
     """What learning makes of the template with no built-in format to try."""
     prober = Prober(profile.template, find_format("hermes"), profile.thinking_kwargs.kwargs(True, None, {}))

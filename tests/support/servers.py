@@ -88,9 +88,10 @@ def running(child, url, *, wait=60):
         child.wait()
 
 
-def llama_server(port):
-    """The real llama-server, with the model that LIVE_GGUF names and one slot."""
-    flags = ["-m", os.environ["LIVE_GGUF"], "--host", "127.0.0.1", "--port", str(port), "-c", "2048", "-np", "1"]
+def llama_server(port, *flags, gguf=None):
+    """The real llama-server with one slot, and by default with the model that LIVE_GGUF names."""
+    flags += ("-m", gguf or os.environ["LIVE_GGUF"])
+    flags += ("--host", "127.0.0.1", "--port", str(port), "-c", "2048", "-np", "1")
     child = subprocess.Popen(["llama-server", *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     return running(child, f"http://127.0.0.1:{port}")
 

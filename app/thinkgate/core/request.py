@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 from pydantic import BaseModel, Field
 
-from thinkgate_parsers import ToolCall
+from thinkgate_parsers import Format, ToolCall
 
 from .json import Json
 
@@ -92,18 +92,33 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
-class ClientGrammar(Grammar):
-    """A grammar that a client wrote. The gateway cannot check a reply against it, so it is never left out."""
+class StructuralTag:
+    """The output is a text that the tag accepts. That is xgrammar's own kind of grammar, and is written in JSON."""
+
+    json: str
 
 
 @dataclass(frozen=True, slots=True)
 class Regex:
-    """The output is a text that a client's regular expression matches whole. It is never left out either."""
+    """The output is a text that a regular expression matches whole."""
 
     pattern: str
 
 
-Constraint = JsonSchema | Grammar | Regex
+@dataclass(frozen=True, slots=True)
+class ValidCalls:
+    """The output is the rest of a run of calls to these tools. The engine chooses which kind of grammar says so."""
+
+    format: Format
+    tools: tuple["Tool", ...]  # one that is not strict may have any arguments
+    place: "CallPlace"
+    name: str  # of the first call, if that is written already
+    parallel: bool  # more calls may follow
+    in_list: bool  # the model has put its calls in brackets, in a format where it may choose
+
+
+CallPlace = Literal["opened", "before name", "named"]  # how much of the first call is written
+Constraint = JsonSchema | Grammar | StructuralTag | Regex | ValidCalls
 
 
 # The conversation.
@@ -192,9 +207,9 @@ class AnswerSchema(Struct, frozen=True):
 
 
 class AnswerGrammar(Struct, frozen=True):
-    """A grammar or a regular expression that the answer must fit."""
+    """A grammar or a regular expression that the answer must fit. The gateway cannot check it, so never drops it."""
 
-    constraint: ClientGrammar | Regex
+    constraint: Grammar | Regex
     param: str
 
 

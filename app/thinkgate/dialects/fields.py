@@ -19,8 +19,8 @@ from ..core.json import Json
 from ..core.request import (
     AnswerGrammar,
     AnswerSchema,
-    ClientGrammar,
     Effort,
+    Grammar,
     Regex,
     Request,
     SamplingFields,
@@ -155,7 +155,7 @@ class ConstraintFields(BaseModel):
         }
         for param, grammar in grammars.items():
             if grammar:
-                yield AnswerGrammar(ClientGrammar(grammar), param)
+                yield AnswerGrammar(Grammar(grammar), param)
 
         patterns = {"regex": self.regex, "guided_regex": self.guided_regex, "structured_outputs": nested.regex}
         for param, pattern in patterns.items():
@@ -168,7 +168,7 @@ class ConstraintFields(BaseModel):
                 continue
             if sum(map(len, choices)) > _LONGEST_GRAMMAR:
                 raise bad_request(f"'{param}' may hold at most {_LONGEST_GRAMMAR:,} characters.", param)
-            yield AnswerGrammar(ClientGrammar(choice_grammar(choices)), param)
+            yield AnswerGrammar(Grammar(choice_grammar(choices)), param)
 
 
 _CONSTRAINT_FIELDS = frozenset(ConstraintFields.model_fields)
@@ -192,7 +192,7 @@ def constraint_of(answer_format: Json | None, param: str) -> AnswerConstraint | 
         case "json_schema" | "json", _:
             raise bad_request(f"'{param}' of type json_schema needs a 'schema' object.", param)
         case "ebnf", {"ebnf": str(grammar)}:
-            return AnswerGrammar(ClientGrammar(grammar), param)
+            return AnswerGrammar(Grammar(grammar), param)
         case ("regex", {"regex": str(pattern)}) | ("regex_schema", {"regex_schema": str(pattern)}):
             return AnswerGrammar(Regex(pattern), param)
     raise unsupported(param, "its type must be text, json_object or json_schema")

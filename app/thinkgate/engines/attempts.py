@@ -3,7 +3,7 @@
 Two things that the gateway chose itself can be the cause:
 
 - a token limit that does not fit beside the prompt, which some releases refuse where others lower it;
-- a constraint that the engine cannot compile.
+- a JSON Schema that the engine cannot compile. For the grammar of a call, see grammars.py.
 
 The choice between them rests on counts of tokens, and not on the error's words. Each attempt asks for less than the one
 before, so the attempts come to an end.
@@ -24,7 +24,7 @@ from ..core.completion import EngineRequest
 from ..core.deadline import check_time
 from ..core.errors import OVERFLOW, ApiError
 from ..core.json import Json
-from ..core.request import Grammar, JsonSchema
+from ..core.request import JsonSchema
 from . import failures
 
 _NEARLY_FULL = 8  # tokens; engines keep up to this much of the context from the prompt
@@ -56,9 +56,7 @@ class Attempts:
         self.request = request
         self.lowered_limit = False  # the last change was to the token limit
         self._constraints: list[JsonSchema | None] = []  # those still to try, in order
-        if type(request.constraint) is Grammar:  # the gateway's own; a client's is a subclass, and is never left out
-            self._constraints = [None]
-        elif isinstance(request.constraint, JsonSchema):
+        if isinstance(request.constraint, JsonSchema):
             schemas = loosenings(request.constraint.schema, merges_all_of=merges_all_of)
             self._constraints = [*map(JsonSchema, schemas), None]
             self._take_next_constraint()

@@ -10,7 +10,7 @@ All text comes through `Engine.generate`:
     EngineRequest -> stream_request or image_request -> StreamRequest -> open_stream -> deltas
 
 If the engine refuses, `attempts.py` chooses another form of the request. A request is never sent again once it has
-given a delta.
+given a delta. The constraint of a call first goes through `grammars.py`, which writes it as a grammar.
 
 Owners and the prefix cache
 ---------------------------
@@ -30,16 +30,19 @@ from typing import ClassVar
 import msgspec
 from msgspec import structs
 
+from thinkgate_parsers.integration import GrammarForm
+
 from ..core.completion import Delta, EngineRequest, SentRequest
 from ..core.context import cache_scope
 from ..core.errors import OVERFLOW, ApiError, PromptTooLong, unsupported
 from ..core.json import Json
 from ..core.limits import offload
 from ..core.prompt import Prompt, Rendered, TemplateSource
-from ..core.request import Constraint, Grammar, Request, Sampling
+from ..core.request import Constraint, Grammar, JsonSchema, Request, Sampling, ValidCalls
 from .attempts import Attempts
 from .client import EngineClient, StreamRequest
 from .frames import CompletionsDecoder
+from .grammars import CallGrammars
 from .listing import ListedModel, list_models
 from .own_fields import OwnFields, for_phase, refuse_harmful
 
@@ -72,6 +75,7 @@ class EngineCapabilities:
     own_fields: OwnFields = field(default_factory=OwnFields)
     top_k_off: int = 0  # the value that turns top_k off
     constraints: tuple[type[Constraint], ...] = ()
+    grammar_forms: tuple[GrammarForm, ...] = ()  # those in which the grammar of a call is tried, in order
     merges_all_of: bool = False  # its grammar takes a schema's allOf with several branches
     logprobs: bool = False
 
@@ -101,6 +105,7 @@ class Engine:
     template_advice: ClassVar[str] = ""  # so that it hands out its chat template, if it can
     tokenizer_advice: ClassVar[str] = "Start it with the model's Hugging Face tokenizer"
     image_advice: ClassVar[str] = ""  # so that it takes images
+    backend_advice: ClassVar[str] = ""  # so that xgrammar applies its grammars
 
     def __init__(self, client: EngineClient, listed: ListedModel) -> None:
         self.client = client
@@ -111,6 +116,7 @@ class Engine:
         self.divides_cache = bool(self.capabilities.cache_salts)  # the salts have an effect
         self.is_suspect = False  # it has failed since it was discovered; behind a proxy, a restart looks like that
         self._adds_bos: bool | None = None  # not known until a prompt begins with one
+        self._call_grammars = CallGrammars(self._generate, self.capabilities.grammar_forms, self.backend_advice)
 
         # What it says about its chat template. Each kind says at most a part of this.
         self.model_path = listed.root or listed.id  # where the model's own files may be found
@@ -198,10 +204,15 @@ class Engine:
 
     # Generating
 
-    async def generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
+    def generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas of each read. It ends normally only after a finish reason."""
+        if isinstance(request.constraint, ValidCalls):
+            return self._call_grammars.generate(request, request.constraint)
+        return self._generate(request)
+
+    async def _generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
         plan_attempts = partial(Attempts, request, merges_all_of=self.capabilities.merges_all_of)
-        if request.constraint:
+        if isinstance(request.constraint, JsonSchema):
             attempts = await offload(0, plan_attempts)  # a client's schema may take long to loosen
         else:
             attempts = plan_attempts()

@@ -27,6 +27,10 @@ def broken(what: str) -> ApiError:
     return ApiError(502, f"The engine failed: {what}.", code="engine_error")
 
 
+def refused(what: str) -> ApiError:
+    return ApiError(400, f"The engine refused the request: {what}.", code="engine_refused")
+
+
 def overflow(what: str) -> ApiError:
     return ApiError(400, f"{OVERFLOW}: {what}.", code=OVERFLOW, param="messages")
 
@@ -57,7 +61,7 @@ def from_reply(status: int, body: bytes) -> ApiError:
     if _is_overflow(status, message, details):
         return overflow(message)
     if status in (400, 413, 422):
-        return ApiError(400, f"The engine refused the request: {message}.", code="engine_refused")
+        return refused(message)
     if status in (401, 403):
         return broken("it did not accept the gateway's key; check upstream_key")
     if status == 429:

@@ -10,19 +10,18 @@
 
 import math
 import re
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Struct, structs
 
-from thinkgate_parsers.integration import json_grammar
+from thinkgate_parsers.integration import GrammarForm
 
 from ..core.completion import Delta, EngineRequest, TokenCounts
 from ..core.deadline import check_time
 from ..core.errors import unsupported
-from ..core.isolation import isolated
 from ..core.json import Json
 from ..core.prompt import Prompt, TemplateSource
 from ..core.request import IMAGE_MARK, Grammar, JsonSchema, Sampling
@@ -30,6 +29,7 @@ from . import failures
 from .base import ALL_SAMPLING, Engine, EngineCapabilities
 from .client import StreamRequest
 from .frames import LogprobReader
+from .grammars import answer_grammar
 from .own_fields import LLAMACPP
 
 _BUILT_IN_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.0}
@@ -61,6 +61,7 @@ class LlamaCpp(Engine):
         renamed={"repetition_penalty": "repeat_penalty"},
         own_fields=LLAMACPP,
         constraints=(JsonSchema, Grammar),
+        grammar_forms=(GrammarForm.LLAMA_CPP_GBNF,),
         merges_all_of=True,
         logprobs=True,
         awaits_close=True,
@@ -124,7 +125,7 @@ class LlamaCpp(Engine):
                 body["grammar"] = gbnf
             case JsonSchema(schema) if b'"pattern"' in msgspec.json.encode(schema):
                 # Its own converter fails on escapes such as \d, and some builds then drop the whole schema in silence.
-                body["grammar"] = await isolated(partial(json_grammar, schema), "Writing a grammar for the schema")
+                body["grammar"] = await answer_grammar(schema)
             case JsonSchema(schema):
                 body["json_schema"] = schema
         return body

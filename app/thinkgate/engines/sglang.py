@@ -13,11 +13,13 @@ from contextlib import suppress
 
 import msgspec
 
+from thinkgate_parsers.integration import GrammarForm
+
 from ..core.completion import EngineRequest
 from ..core.errors import unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt
-from ..core.request import Grammar, JsonSchema, Regex, Request, Sampling
+from ..core.request import Grammar, JsonSchema, Regex, Request, Sampling, StructuralTag
 from . import failures
 from .base import ALL_SAMPLING, DEFAULT_LIMIT, Engine, EngineCapabilities, running_usage
 from .client import StreamRequest
@@ -45,11 +47,13 @@ class Sglang(Engine):
         top_k_off=-1,
         own_fields=SGLANG,
         constraints=(JsonSchema, Grammar, Regex),
+        grammar_forms=(GrammarForm.STRUCTURAL_TAG, GrammarForm.XGRAMMAR_GBNF),
         logprobs=True,
         hidden_reserve=64,  # for speculative decoding
         max_breaks=4,
         cache_salts=("cache_salt", "extra_key"),  # earlier releases have only the second on /generate
     )
+    backend_advice = "Start SGLang with --grammar-backend xgrammar"
 
     _keeps_reserve = False  # it has refused a limit that reached into the hidden reserve
     _sends_deltas = False  # a frame of /generate has only the new text
@@ -110,6 +114,8 @@ class Sglang(Engine):
         body["skip_special_tokens"] = False
         body["prompt"] = ids or await self.with_one_bos(request.prompt)  # a router may lack /tokenize
         body["max_tokens"] = limit
+        if isinstance(request.constraint, StructuralTag):  # only /generate has a field of its own for that
+            return body | {"response_format": json.loads(request.constraint.json)}
         return body | _constraint_fields(request)
 
     async def image_request(self, request: EngineRequest) -> StreamRequest:
@@ -180,6 +186,8 @@ def _constraint_fields(request: EngineRequest) -> Json:
     match request.constraint:
         case Grammar(gbnf):
             return {"ebnf": gbnf}
+        case StructuralTag(tag):
+            return {"structural_tag": tag}
         case Regex(pattern):
             return {"regex": pattern}
         case JsonSchema(schema):

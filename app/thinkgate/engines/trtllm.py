@@ -3,17 +3,28 @@
 - It refuses any field that it does not know, and null in most that it does. So a body holds only what is needed.
 - It does not publish its context size, but it lowers a token limit that does not fit.
 - Every kind of constraint goes in `response_format`.
+- It compiles a constraint only once the stream has begun, and gives a failure there no status.
 - Images go through its chat route.
 """
 
-from ..core.completion import EngineRequest
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from thinkgate_parsers.integration import GrammarForm
+
+from ..core.completion import Delta, EngineRequest
+from ..core.errors import ApiError
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Grammar, JsonSchema, Regex
+from . import failures
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
 from .chat_route import ImagesThroughChat
+from .client import StreamRequest
 from .listing import ListedModel
 from .own_fields import TRTLLM
+
+_CONSTRAINT_FAILED = "Guided decoding error"
 
 
 class Trtllm(ImagesThroughChat):
@@ -24,10 +35,12 @@ class Trtllm(ImagesThroughChat):
         ALL_SAMPLING,
         own_fields=TRTLLM,
         constraints=(JsonSchema, Grammar, Regex),
+        grammar_forms=(GrammarForm.XGRAMMAR_GBNF,),
         logprobs=True,
         reduces_limit=True,
     )
     image_advice = "For images, TRT-LLM needs --allow_request_chat_template, and no reasoning parser"
+    backend_advice = "Start TRT-LLM with guided_decoding_backend: xgrammar"
 
     @classmethod
     def recognises(cls, listed: ListedModel) -> bool:
@@ -45,7 +58,32 @@ class Trtllm(ImagesThroughChat):
                 body["response_format"] = {"type": "json", "schema": schema}  # type json_schema may lose its schema
         return body
 
+    def open_stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
+        stream = super().open_stream(request)
+        if "response_format" in request.body:
+            return _with_refusals(stream)
+        return stream
+
     async def tokenized_length(self, prompt: Prompt) -> int | None:
         text = prompt.text.removeprefix(prompt.bos)
         answer = await self.client.request_json("/_internal/tokenize", {"prompt": text})
         return answer.get("count")
+
+
+async def _with_refusals(stream: AsyncGenerator[list[Delta], None]) -> AsyncGenerator[list[Delta], None]:
+    """The same stream, in which a constraint that fails before any text is a refusal, as on other engines."""
+    async with aclosing(stream):
+        first: list[Delta] = []  # Frames with no text wait, since a request is not sent again once it has given one.
+        try:
+            async for deltas in stream:
+                first += deltas
+                if any(delta.text or delta.finish for delta in deltas):
+                    break
+        except ApiError as error:
+            _, has_failed, reason = error.message.partition(_CONSTRAINT_FAILED)
+            if has_failed:
+                raise failures.refused(_CONSTRAINT_FAILED + reason.rstrip(".")) from None
+            raise
+        yield first
+        async for deltas in stream:
+            yield deltas

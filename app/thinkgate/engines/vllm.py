@@ -4,6 +4,7 @@
 - Its default token limit is 16, so one is always sent. Earlier releases refuse a limit that does not fit beside the
   prompt. After one such refusal, the gateway counts each long prompt first.
 - It hands out its template only if it was started with a flag for that.
+- Under a grammar in GBNF it forbids every special token, so the grammar of a call goes as a structural tag.
 - Images go through its chat route, where its parsers cannot be turned off. They take calls out of the text, but leave
   the token ids whole. So if it has a parser, the gateway reads the ids, and has /detokenize turn them into text.
 """
@@ -14,11 +15,13 @@ from contextlib import aclosing
 
 from msgspec import structs
 
+from thinkgate_parsers.integration import GrammarForm
+
 from ..core.completion import Delta, EngineRequest
 from ..core.errors import unsupported
 from ..core.json import Json
 from ..core.prompt import Prompt, Rendered
-from ..core.request import Grammar, JsonSchema, Regex, Sampling
+from ..core.request import Grammar, JsonSchema, Regex, Sampling, StructuralTag
 from . import failures
 from .base import ALL_SAMPLING, DEFAULT_LIMIT, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
 from .chat_route import CHAT, ChatDecoder, ImagesThroughChat
@@ -44,6 +47,7 @@ class Vllm(ImagesThroughChat):
         top_k_off=-1,  # every release takes this; only later ones take 0
         own_fields=VLLM,
         constraints=(JsonSchema, Grammar, Regex),
+        grammar_forms=(GrammarForm.STRUCTURAL_TAG, GrammarForm.XGRAMMAR_GBNF),
         logprobs=True,
         max_breaks=4,
         cache_salts=("cache_salt",),
@@ -51,6 +55,7 @@ class Vllm(ImagesThroughChat):
     template_advice = "vLLM hands out its template when it is started with --enable-tokenizer-info-endpoint"
     tokenizer_advice = "Start vLLM with --tokenizer-mode hf, on a model that has a tokenizer.json"
     image_advice = "For images, vLLM needs --trust-request-chat-template, and for Mistral --tokenizer-mode hf"
+    backend_advice = "Start vLLM with --structured-outputs-config.backend set to auto or xgrammar"
 
     _limit_must_fit = False  # it has refused a limit that did not fit
     _prefix_ids: list[int] = []  # empty unless it has a parser, so that replies to images are read as ids
@@ -93,6 +98,8 @@ class Vllm(ImagesThroughChat):
         match request.constraint:
             case Grammar(gbnf):
                 body["structured_outputs"] = {"grammar": gbnf}
+            case StructuralTag(tag):  # in `response_format`, early releases would ignore it
+                body["structured_outputs"] = {"structural_tag": tag}
             case Regex(pattern):
                 body["structured_outputs"] = {"regex": pattern}
             case JsonSchema(schema):

@@ -20,10 +20,9 @@ from ..core.completion import EngineRequest
 from ..core.deadline import check_time
 from ..core.errors import OVERFLOW, ApiError, SetupError, bad_request, unavailable_model, unsupported
 from ..core.events import Batch, Event, Preparation, Usage
-from ..core.isolation import isolated
 from ..core.limits import Claim, offload
 from ..core.prompt import Prompt
-from ..core.request import Grammar, Request, Sampling
+from ..core.request import Request, Sampling
 from ..engines.base import Engine
 from ..models.chat_model import ChatModel
 from ..models.registry import Model
@@ -31,7 +30,7 @@ from ..templates.rendering import render
 from .checks import ReplyChecker, check_schemas
 from .filters import FilterChain
 from .media import with_media_shown
-from .planner import INTERRUPTIONS, Goal, Phase, PhaseEnd, UnwrittenGrammar, first_phase, next_phase
+from .planner import INTERRUPTIONS, Goal, Phase, PhaseEnd, first_phase, next_phase
 from .reader import Ending, ParserSettings, ReplyReader
 from .recording import Recording
 
@@ -192,7 +191,7 @@ class ChoiceRunner:
             if end is None:
                 ending: Ending | None = None
                 try:
-                    request = await self._engine_request(phase)
+                    request = self._engine_request(phase)
                     async with aclosing(self._engine.generate(request)) as stream:
                         async for deltas in stream:
                             if ending is None:
@@ -231,11 +230,9 @@ class ChoiceRunner:
             return PhaseEnd.TRUNCATED
         return None
 
-    async def _engine_request(self, phase: Phase) -> EngineRequest:
+    def _engine_request(self, phase: Phase) -> EngineRequest:
         prompt = self.reader.transcript.prompt
         constraint = phase.constraint
-        if isinstance(constraint, UnwrittenGrammar):
-            constraint = Grammar(await isolated(constraint.write, "Writing a grammar for 'tools'", prompt.size))
         # Tokenizers join a space to the word after it, so one at the end misleads the model. The gateway's own
         # constraints let the model write it again.
         if constraint and constraint is not self._goal.answer_grammar:

@@ -33,7 +33,7 @@ Example
 
 from collections.abc import Callable
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -41,13 +41,11 @@ from msgspec.structs import replace
 
 from thinkgate_parsers import Format
 from thinkgate_parsers.integration import (
-    Place,
     Point,
     Progress,
     Signature,
     Thinking,
     call_closers,
-    calls_grammar,
     end_of_call,
     end_of_reasoning,
     envelope_schema,
@@ -61,7 +59,7 @@ from thinkgate_parsers.integration import (
 
 from ..core.json import Json
 from ..core.prompt import Generated, Prompt
-from ..core.request import Constraint, Grammar, JsonSchema, Tool
+from ..core.request import CallPlace, Constraint, Grammar, JsonSchema, Tool, ValidCalls
 
 _CALL_POINTS = (Point.CALL, Point.ARGUMENTS)
 _STARTS_OF_JSON = ("{", "[", "`")  # The last opens a code fence.
@@ -132,12 +130,6 @@ class Goal(Struct, frozen=True, dict=True):
         return is_steered or self.thinking_budget is not None or self.may_stop
 
 
-class UnwrittenGrammar(Struct, frozen=True):
-    """A grammar that is still to be written. That can take long for a client's schema, so a child process does it."""
-
-    write: Callable[[], str]
-
-
 class Purpose(Enum):
     """What a phase is for."""
 
@@ -154,7 +146,7 @@ class Phase(Struct, frozen=True):
 
     purpose: Purpose
     prefill: str = ""
-    constraint: Constraint | UnwrittenGrammar | None = None
+    constraint: Constraint | None = None
     until: tuple[Point, ...] = ()  # the points at which the parser is to pause
     generates: bool = True  # otherwise the prefill is all there is
     rewinds: bool = False  # what the last phase wrote is thrown away first
@@ -289,8 +281,8 @@ def _force_call(goal: Goal, progress: Progress, text: str) -> Phase:
     if not goal.can_constrain_calls:
         return Phase(Purpose.FREE, prefill)
     if name:
-        return _constrain_call(goal, Place.NAMED, name, prefill)
-    return _constrain_call(goal, Place.BEFORE_NAME, "", prefill)
+        return _constrain_call(goal, "named", name, prefill)
+    return _constrain_call(goal, "before name", "", prefill)
 
 
 def _take_over_call(goal: Goal, outcome: Outcome) -> Phase:
@@ -300,27 +292,26 @@ def _take_over_call(goal: Goal, outcome: Outcome) -> Phase:
     name = outcome.progress.calling
     in_list = outcome.progress.in_list
     if outcome.point is not Point.ARGUMENTS or not name:
-        return _constrain_call(goal, Place.OPENED, "", "", in_list=in_list)
+        return _constrain_call(goal, "opened", "", "", in_list=in_list)
     if not any(tool.name == name for tool in goal.tools):
         return _free(goal)
-    return _constrain_call(goal, Place.NAMED, name, "", in_list=in_list)
+    return _constrain_call(goal, "named", name, "", in_list=in_list)
 
 
-def _constrain_call(goal: Goal, place: Place, name: str, prefill: str, *, in_list: bool = False) -> Phase:
+def _constrain_call(goal: Goal, place: CallPlace, name: str, prefill: str, *, in_list: bool = False) -> Phase:
     """Holds the rest of a call to a grammar if the engine takes one, and else to a schema. `name` may still be ""."""
     # A grammar limits what a tag's value may hold, so a forced call is held to its schema only if that is JSON.
     all_are_strict = goal.must_call and goal.format.writes_json
     tools = []
     for offered in goal.tools:
         is_strict = all_are_strict or goal.is_strict(offered)
-        tools.append(Signature(offered.name, goal.escape(offered.parameters), is_strict))
+        parameters = goal.escape(offered.parameters)
+        tools.append(Tool({"name": offered.name, "parameters": parameters, "strict": is_strict}))
 
     if Grammar in goal.constraints:
-        write = partial(
-            calls_grammar, goal.format, tools, place, name=name, parallel=goal.parallel_calls, in_list=in_list
-        )
-        return Phase(Purpose.CALLS, prefill, UnwrittenGrammar(write))
-    envelope = envelope_schema(goal.format, tools)
+        calls = ValidCalls(goal.format, tuple(tools), place, name, goal.parallel_calls, in_list)
+        return Phase(Purpose.CALLS, prefill, calls)
+    envelope = envelope_schema(goal.format, [Signature(tool.name, tool.parameters, tool.strict) for tool in tools])
     if envelope:
         return Phase(Purpose.CALL_JSON, prefill, JsonSchema(envelope))
     if not name:  # A schema can hold only the arguments, so the model first writes the name freely.
@@ -328,7 +319,7 @@ def _constrain_call(goal: Goal, place: Place, name: str, prefill: str, *, in_lis
     tool = next(tool for tool in tools if tool.name == name)
     if not tool.strict:
         return _free(goal)
-    return Phase(Purpose.CALL_JSON, prefill, JsonSchema(dict(tool.parameters)))
+    return Phase(Purpose.CALL_JSON, prefill, JsonSchema(tool.parameters))
 
 
 def _close_call(goal: Goal, outcome: Outcome) -> Phase | None:

@@ -7,9 +7,10 @@ understood allows any value. There are two views of a schema.
 - A grammar has to write each branch out, so `Shapes` flattens a schema into shapes: plain schemas of one type each.
 """
 
-import math
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
@@ -38,6 +39,22 @@ _NAMING_ID = re.compile(r"#[^/]+")  # an id that is a name, and not an address
 _LONGEST_INDEX = 9  # digits, in a step of a reference
 _MOST_SHAPES = 256  # of one value, since each `anyOf` under an `allOf` multiplies them
 _LARGEST_BOUND = 1e20  # a bound beyond this counts as none
+
+_CONDITIONS = ("$ref", "allOf", "anyOf", "oneOf")
+_ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", "discriminator", "$comment", "$schema")
+_DEFINITIONS = ("$defs", "definitions")
+_SAY_NOTHING_THEMSELVES = frozenset(_CONDITIONS + _ANNOTATIONS + _DEFINITIONS)
+# These may name or demand keys that `properties` does not list.
+_ADD_KEYS = ("then", "else", "dependentSchemas", "dependentRequired", "dependencies", "unevaluatedProperties")
+_ANY_SHAPES: list[Shape] = [{"type": name} for name in _ALL_TYPES]
+
+
+@dataclass(frozen=True, slots=True)
+class Bound:
+    """The least or the greatest value of a number. An exclusive one is not allowed itself."""
+
+    value: Decimal
+    is_exclusive: bool = False
 
 
 def json_type(value: object) -> str:
@@ -215,17 +232,25 @@ class ValueSchema:
 
 
 class Shapes:
-    """The shapes of each part of one tool's schema."""
+    """The shapes of each part of one tool's schema.
+
+    A schema has the same shape objects however it is reached, so that a grammar can write each once.
+    """
 
     def __init__(self, root: object) -> None:
         self._references = _Resolver(root)
         self._flattened: dict[int, list[Shape]] = {}  # by the id of the schema
+        self._by_type: dict[int, list[Shape]] = {id(ANY): _ANY_SHAPES}  # by the id of the alternative
+        self._pairs: dict[tuple[int, int], Shape] = {}  # the schemas that say "both of these", by the ids of the two
+        self._pair_ids: set[int] = set()
 
     def of(self, schema: object) -> list[Shape]:
-        """The shapes of a value. There is at least one. Each has one `type`, and a `const` if the value is fixed."""
+        """The shapes of a value. There is at least one. Each has one `type`, and an `enum` if its values are listed."""
         shapes = []
         for alternative in self._alternatives(schema):
-            shapes += _one_for_each_type(alternative)
+            if id(alternative) not in self._by_type:
+                self._by_type[id(alternative)] = _one_for_each_type(alternative)
+            shapes += self._by_type[id(alternative)]
         return shapes
 
     def _alternatives(self, schema: object) -> list[Shape]:
@@ -236,9 +261,15 @@ class Shapes:
             return self._flattened[id(schema)]
         self._flattened[id(schema)] = [ANY]  # for a reference that leads back here
         alternatives: list[Shape] = [schema]
+        if schema.keys() <= _SAY_NOTHING_THEMSELVES:
+            alternatives = [ANY]
         for condition in self._conditions(schema):
-            if len(alternatives) * len(condition) <= _MOST_SHAPES:
-                alternatives = [_merged(first, second) for first in alternatives for second in condition]
+            if alternatives == [ANY]:
+                alternatives = condition
+            elif len(alternatives) * len(condition) <= _MOST_SHAPES:
+                alternatives = [self._merged(first, second) for first in alternatives for second in condition]
+            else:  # The condition is left out, so the keys that it lists have to count as further ones.
+                alternatives = [{**first, "additionalProperties": True} for first in alternatives]
         self._flattened[id(schema)] = alternatives
         return alternatives
 
@@ -250,11 +281,33 @@ class Shapes:
         if isinstance(reference, str):
             yield self._alternatives(self._references.resolve(reference))
         for keyword in ("anyOf", "oneOf"):
-            alternatives = []
+            alternatives: dict[int, Shape] = {}  # several branches may lead to one
             for branch in _list_at(schema, keyword):
-                alternatives += self._alternatives(branch)
+                for alternative in self._alternatives(branch):
+                    alternatives[id(alternative)] = alternative
             if alternatives:
-                yield alternatives
+                yield list(alternatives.values())
+
+    def _merged(self, first: Shape, second: Shape) -> Shape:
+        """One schema for two that both apply. Their members add up, and for any other keyword the second wins."""
+        merged = {**first, **second}
+        merged["required"] = list(dict.fromkeys(_required(first) + _required(second)))
+        if "properties" in merged:
+            properties = dict(_properties(first))
+            for key, schema in _properties(second).items():
+                properties[key] = self._both(properties.get(key), schema)
+            merged["properties"] = properties
+        return merged
+
+    def _both(self, first: object, second: object) -> object:
+        """The schema of a member that has two. A pair is never paired again, or a recursive schema would not end."""
+        if first is None or first is second or id(second) in self._pair_ids:
+            return second
+        if id(first) in self._pair_ids:
+            return first
+        pair = self._pairs.setdefault((id(first), id(second)), {"allOf": [first, second]})
+        self._pair_ids.add(id(pair))
+        return pair
 
 
 def _one_for_each_type(shape: Shape) -> list[Shape]:
@@ -262,11 +315,15 @@ def _one_for_each_type(shape: Shape) -> list[Shape]:
     if "const" in shape:
         values = [shape["const"]]
     if values:
-        return [{"type": json_type(value), "const": value} for value in values]
+        by_type: dict[str, list[object]] = {}
+        for value in values:
+            by_type.setdefault(json_type(value), []).append(value)
+        return [{"type": name, "enum": of_type} for name, of_type in by_type.items()]
     types = _types_of(shape)
     if shape.get("nullable") is True:
         types.append("null")
-    return [{**shape, "type": name} for name in types]
+    keywords = {keyword: value for keyword, value in shape.items() if keyword != "enum"}
+    return [{**keywords, "type": name} for name in types]
 
 
 def _types_of(shape: Shape) -> list[str]:
@@ -282,15 +339,6 @@ def _types_of(shape: Shape) -> list[str]:
     if "items" in shape:
         return ["array"]
     return list(_ALL_TYPES)
-
-
-def _merged(first: Shape, second: Shape) -> Shape:
-    """One schema for two that both apply. Their members add up, and for any other keyword the second wins."""
-    merged = {**first, **second}
-    merged["required"] = list(dict.fromkeys(_required(first) + _required(second)))
-    if "properties" in merged:
-        merged["properties"] = {**_properties(first), **_properties(second)}
-    return merged
 
 
 # The parts of a shape
@@ -309,8 +357,8 @@ def extras_of(shape: Shape) -> object | None:
     """The schema of an object's further keys, or None if it takes none. By default, one that lists keys does not."""
     if "patternProperties" in shape:
         return ANY
-    lists_keys = bool(_properties(shape))
-    extras = shape.get("additionalProperties", not lists_keys)
+    lists_every_key = bool(_properties(shape)) and not any(shape.get(keyword) for keyword in _ADD_KEYS)
+    extras = shape.get("additionalProperties", not lists_every_key)
     if isinstance(extras, Mapping):
         return extras
     if extras:
@@ -320,10 +368,12 @@ def extras_of(shape: Shape) -> object | None:
 
 def items_of(shape: Shape) -> tuple[list[object], object | None]:
     """The schemas of an array's first items, and that of the rest, or None if it takes no more."""
-    first = _list_at(shape, "prefixItems") or _list_at(shape, "items")
+    first = _list_at(shape, "prefixItems")
     rest = shape.get("items", ANY)
-    is_full = bool(first) and count_of(shape, "maxItems") == len(first)
-    if rest is False or is_full:
+    if isinstance(rest, list):  # as up to draft 2019-09
+        first = rest
+        rest = shape.get("additionalItems", ANY)
+    if rest is False:
         return first, None
     return first, rest
 
@@ -336,32 +386,23 @@ def count_of(shape: Shape, keyword: str) -> int | None:
     return None
 
 
-def bounds_of(shape: Shape) -> tuple[float, float]:
-    """A number's least and greatest value. Only an integer's exclusive bounds are exact."""
-    above = _bound(shape, "exclusiveMinimum", -math.inf)
-    below = _bound(shape, "exclusiveMaximum", math.inf)
-    low = max(_bound(shape, "minimum", -math.inf), above)
-    high = min(_bound(shape, "maximum", math.inf), below)
-    if shape["type"] == "integer":
-        if math.isfinite(low):
-            low = math.ceil(low)
-            if low == above:
-                low += 1
-        if math.isfinite(high):
-            high = math.floor(high)
-            if high == below:
-                high -= 1
-    if low > high:
-        return -math.inf, math.inf
+def bounds_of(shape: Shape) -> tuple[Bound | None, Bound | None]:
+    """A number's least and greatest value, where it has them."""
+    lows = _bounds(shape, "minimum", "exclusiveMinimum")
+    highs = _bounds(shape, "maximum", "exclusiveMaximum")
+    low = max(lows, key=lambda bound: (bound.value, bound.is_exclusive), default=None)
+    high = min(highs, key=lambda bound: (bound.value, not bound.is_exclusive), default=None)
     return low, high
 
 
-def _bound(shape: Shape, keyword: str, default: float) -> float:
-    value: Any = shape.get(keyword)
-    if type(value) in (int, float) and abs(value) < _LARGEST_BOUND:
-        bound: float = value
-        return bound
-    return default
+def _bounds(shape: Shape, keyword: str, exclusive_keyword: str) -> list[Bound]:
+    """Those of one side. In draft 4, the second keyword only says whether the first is exclusive."""
+    bounds = []
+    for name, is_exclusive in ((keyword, shape.get(exclusive_keyword) is True), (exclusive_keyword, True)):
+        value: Any = shape.get(name)
+        if type(value) in (int, float) and abs(value) < _LARGEST_BOUND:
+            bounds.append(Bound(Decimal(repr(value)), is_exclusive))
+    return bounds
 
 
 def _required(shape: Shape) -> list[str]:

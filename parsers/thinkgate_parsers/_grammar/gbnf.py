@@ -1,20 +1,24 @@
-"""GBNF, the notation of a grammar: expressions, and the named rules that hold them.
+"""Prints a grammar's tree in the two notations that engines take.
 
-An expression is its own GBNF text, and the functions here build larger ones from smaller. The empty expression matches
-only the empty text, so a part that a format lacks can be passed as "".
+- GBNF is read by llama.cpp and by xgrammar.
+- A structural tag is xgrammar's own, and is JSON. vLLM lets a model write its special tokens only under a tag. A tag's
+  nodes cannot refer to one another, so ours holds one node: the rules in GBNF, with two of xgrammar's additions to it.
+  One says "any text but these strings", and compiles some twenty times sooner than that text spelt out. The other says
+  what follows a rule, which halves the cost of a quoted string's mask.
 
-    sequence(literal("a"), optional(one_of("bc")))     gives     "a" ([bc])?
+The same tree always gives the same text, since an engine's cache of compiled grammars goes by the text. Rules with the
+same body are printed once, so an enum that many tools repeat costs no more than one.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+import json
+from collections.abc import Iterable, Iterator
 
-GAP = "gap"  # the rule for the whitespace that may stand between two markers
-_GAP_BODY = "[ \\n]{0,4}"
-_EMPTY_LITERAL = '""'
+from .automata import ASCII, Characters
+from .tree import Choice, Concatenation, FreeText, Node, Repeat, Rule
+
 _SPECIAL_IN_LITERAL = '"\\'
 _SPECIAL_IN_CLASS = '"\\[]^-'
-_LONGEST_REPEAT = 1000  # an engine writes a bounded repeat out, and refuses long ones
-_LONGEST_GRAMMAR = 8_000_000  # characters; each use of a $ref is written out, so a short schema can make a long one
+_LONGEST_GRAMMAR = 8_000_000  # characters
 
 
 class GrammarTooLong(Exception):
@@ -23,216 +27,171 @@ class GrammarTooLong(Exception):
 
 def choice_grammar(texts: Iterable[str]) -> str:
     """A whole grammar that accepts these texts and no others."""
-    options = [literal(text) or _EMPTY_LITERAL for text in texts]
-    return "root ::= " + " | ".join(options)
+    return "root ::= " + " | ".join(map(_literal, texts))
 
 
-# Expressions
+def gbnf(root: Node) -> str:
+    """The grammar in plain GBNF."""
+    return _GbnfPrinter().grammar(root)
 
 
-def literal(text: str) -> str:
-    """Exactly this text."""
-    if not text:
-        return ""
-    return '"' + _spelt(text, _SPECIAL_IN_LITERAL) + '"'
+def structural_tag(root: Node) -> str:
+    """The grammar as a structural tag.
+
+    xgrammar before 0.1.30 would ignore the strings that a text must not hold. So the rules stand in a repeat of one,
+    which releases before 0.1.33 refuse, and those are then sent plain GBNF.
+    """
+    rules = {"type": "grammar", "grammar": _TagPrinter().grammar(root)}
+    once = {"type": "repeat", "min": 1, "max": 1, "content": rules}
+    return json.dumps({"type": "structural_tag", "format": once}, ensure_ascii=False)
 
 
-def one_of(characters: Iterable[str]) -> str:
-    """Any one of the characters."""
-    return "[" + _spelt(sorted(characters), _SPECIAL_IN_CLASS) + "]"
-
-
-def none_of(characters: Iterable[str]) -> str:
-    """Any one character but these."""
-    return "[^" + _spelt(sorted(characters), _SPECIAL_IN_CLASS) + "]"
-
-
-def _spelt(characters: Iterable[str], special: str) -> str:
-    spelt = []
-    for character in characters:
-        if character in special or not character.isprintable():
-            character = escape(character)
-        spelt.append(character)
-    return "".join(spelt)
-
-
-def escape(character: str) -> str:
-    """A character by its code, for use in a literal or in a class."""
-    code = ord(character)
-    if code <= 0xFFFF:
-        return f"\\u{code:04x}"
-    return f"\\U{code:08x}"
-
-
-def sequence(*parts: str) -> str:
-    """The parts in a row. Two gaps that meet are one."""
-    text = ""
-    for part in filter(None, parts):
-        ends_in_gap = text == GAP or text.endswith(f" {GAP}")
-        begins_with_gap = part == GAP or part.startswith(f"{GAP} ")
-        if ends_in_gap and begins_with_gap:
-            text += part.removeprefix(GAP)
-        elif text:
-            text += f" {part}"
-        else:
-            text = part
-    return text
-
-
-def choice(*options: str) -> str:
-    """Any one of the options. GBNF has no empty alternative, so an empty option makes the others optional."""
-    distinct = list(dict.fromkeys(options))
-    if len(distinct) == 1:
-        return distinct[0]
-    alternatives = " | ".join(filter(None, distinct))
-    if "" in distinct:
-        return f"({alternatives})?"
-    return f"({alternatives})"
-
-
-def repeat(part: str, least: int = 0, most: int | None = None) -> str:
-    """The part from `least` to `most` times. A count that is too large for an engine is loosened."""
-    if not part:
-        return ""
-    if most is None or most > _LONGEST_REPEAT:
-        if least == 0:
-            return f"({part})*"
-        return f"({part}){{{min(least, _LONGEST_REPEAT)},}}"
-    most = max(most, least)
-    least = min(least, _LONGEST_REPEAT)
-    if most == 0:
-        return ""
-    if least == 0 and most == 1:
-        return f"({part})?"
-    return f"({part}){{{least},{most}}}"
-
-
-def optional(part: str) -> str:
-    """The part, or nothing."""
-    return repeat(part, 0, 1)
-
-
-def marker(text: str) -> str:
-    """A format's marker. Whitespace at its ends becomes a gap, since a reader accepts any amount there."""
-    core = text.strip()
-    if core[:1].isalnum():
-        # A word keeps the whitespace before it. A gap may be empty, and the word would then run into a name.
-        expression = literal(text.rstrip())
-    elif text[:1].isspace():
-        expression = sequence(GAP, literal(core))
-    else:
-        expression = literal(core)
-    if text[-1:].isspace():
-        return sequence(expression, GAP)
-    return expression
-
-
-class Rules:
-    """The named rules of one grammar."""
+class _GbnfPrinter:
+    """The printer of one grammar. It names each rule after all those that the rule uses, so that twins can be seen."""
 
     def __init__(self) -> None:
-        self._bodies = {GAP: _GAP_BODY}
-        self._names: dict[Hashable, str] = {}
+        self._names: dict[Rule, str] = {}
+        self._names_by_body: dict[str, str] = {}
+        self._bodies: list[str] = []  # that of the rule "r7" is at 7
 
-    def named(self, key: Hashable, make: Callable[[], str]) -> str:
-        """The name of the rule for `key`. `make` gives its body the first time, and may refer to the rule itself."""
-        if key not in self._names:
-            name = f"r{len(self._names)}"
-            self._names[key] = name
-            self._bodies[name] = make() or _EMPTY_LITERAL
-        return self._names[key]
-
-    def shared(self, expression: str) -> str:
-        """A name for an expression that is used several times."""
-        if not expression:
-            return ""
-        return self.named(expression, lambda: expression)
-
-    def text_without(self, banned: Iterable[str]) -> str:
-        """Any text that holds none of the strings."""
-        strings = tuple(sorted(set(banned)))
-        return self.named(strings, lambda: _TextWithout(self, strings).body())
-
-    def grammar(self, root: str) -> str:
-        """The whole grammar, which begins with the expression `root`."""
-        bodies = {"root": root, **self._bodies}
-        text = "".join(f"{name} ::= {body}\n" for name, body in bodies.items())
+    def grammar(self, root: Node) -> str:
+        for rule in self._rules_under(root):
+            body = self._body(rule.body) + self._hint(rule)
+            if rule in self._names:  # It leads back to itself, and so was given a name early.
+                self._bodies[int(self._names[rule][1:])] = body
+            else:
+                self._names[rule] = self._name_of_body(body)
+        text = f"root ::= {self._body(root)}\n"
+        text += "".join(f"r{number} ::= {body}\n" for number, body in enumerate(self._bodies))
         if len(text) > _LONGEST_GRAMMAR:
             raise GrammarTooLong
         return text
 
+    def _rules_under(self, root: Node) -> Iterator[Rule]:
+        """Each rule once, and after those that it uses, except where they form a loop."""
+        seen: set[Rule] = set()
+        path = [(Rule(root), self._rules_in(root))]
+        while True:
+            rule, used = path[-1]
+            inner = next(used, None)
+            if inner is None:
+                path.pop()
+                if not path:
+                    return
+                yield rule
+            elif inner not in seen:
+                seen.add(inner)
+                path.append((inner, self._rules_in(inner.body)))
 
-class _TextWithout:
-    """The rules for a text that holds none of some strings. GBNF cannot negate, so they spell out a state machine.
+    def _rules_in(self, node: Node) -> Iterator[Rule]:
+        match node:
+            case Rule():
+                yield node
+            case Concatenation(children) | Choice(children):
+                for child in children:
+                    yield from self._rules_in(child)
+            case Repeat(Rule() as rule):
+                yield rule
+            case FreeText():
+                yield from self._rules_of_free_text(node)
 
-    A state is the longest start of a banned string that the text ends with. Most characters leave it empty. From any
-    other state, the text either returns to the empty one or ends, and each state has a rule for either case.
-    """
+    def _name_of_body(self, body: str) -> str:
+        if body.isalnum():  # It is only another rule's name.
+            return body
+        if body not in self._names_by_body:
+            self._names_by_body[body] = self._new_name(body)
+        return self._names_by_body[body]
 
-    def __init__(self, rules: Rules, banned: tuple[str, ...]) -> None:
-        self._rules = rules
-        self._banned = banned
-        self._states = {string[:size] for string in banned for size in range(len(string))}
+    def _new_name(self, body: str) -> str:
+        self._bodies.append(body)
+        return f"r{len(self._bodies) - 1}"
 
-    def body(self) -> str:
-        plain_character = none_of(self._continuations(""))
-        loop = repeat(choice(plain_character, *self._transitions("", returns=True)))
-        ending = choice("", *self._transitions("", returns=False))
-        return sequence(loop, ending)
+    def _body(self, node: Node) -> str:
+        if isinstance(node, Choice):
+            return " | ".join(map(self._expression, node.options))
+        return self._expression(node)
 
-    def _rule(self, state: str, *, returns: bool) -> str:
-        def make() -> str:
-            last = ""
-            if returns:
-                last = none_of(self._continuations(state))
-            return choice(last, *self._transitions(state, returns=returns))
+    def _expression(self, node: Node) -> str:
+        match node:
+            case Rule():
+                if node not in self._names:
+                    self._names[node] = self._new_name("")
+                return self._names[node]
+            case str():
+                return _literal(node.replace("\0", ""))  # A NUL in a literal aborts llama-server.
+            case Concatenation(parts):
+                return " ".join(map(self._expression, parts))
+            case Characters():
+                return _character_class(node)
+            case Choice():
+                return f"({self._body(node)})"
+            case Repeat(part, least, most):
+                return self._expression(part) + _quantifier(least, most)
+            case FreeText():
+                return self._free_text(node)
 
-        return self._rules.named((self._banned, state, returns), make)
+    # What the printer of a tag does otherwise
 
-    def _transitions(self, state: str, *, returns: bool) -> list[str]:
-        """Each character that leads to another state without finishing a banned string, and that state's rule."""
-        transitions = []
-        for character in sorted(self._continuations(state)):
-            text = state + character
-            if not text.endswith(self._banned):
-                following = next(suffix for suffix in _suffixes(text) if suffix in self._states)
-                transitions.append(sequence(literal(character), self._rule(following, returns=returns)))
-        return transitions
+    def _hint(self, rule: Rule) -> str:
+        return ""
 
-    def _continuations(self, state: str) -> set[str]:
-        """The characters that would begin or continue a banned string. Any other leads to the empty state."""
-        characters = set()
-        for suffix in _suffixes(state):
-            for string in self._banned:
-                if string.startswith(suffix) and string != suffix:
-                    characters.add(string[len(suffix)])
-        return characters
+    def _rules_of_free_text(self, text: FreeText) -> Iterator[Rule]:
+        yield text.spelt_out
 
-
-def _suffixes(text: str) -> list[str]:
-    """Every end of the text, from the whole of it to the empty one."""
-    return [text[at:] for at in range(len(text) + 1)]
+    def _free_text(self, text: FreeText) -> str:
+        return self._expression(text.spelt_out)
 
 
-def in_order(rules: Rules, members: list[tuple[str, bool]], extra: str, separator: str) -> str:
-    """Members in their own order, each given with whether it is required, and then any number of `extra`.
+class _TagPrinter(_GbnfPrinter):
+    """The printer of the rules inside a structural tag."""
 
-    The first one written has no separator before it, and it may be any member up to the first required one. So there
-    is an alternative for each way to begin. They are built from the last member backwards.
-    """
-    rest = ""  # all that may follow the member in hand
-    beginnings = [""]
-    if extra:
-        rest = repeat(sequence(separator, extra))
-        beginnings = [sequence(extra, rest), ""]
-    for member, is_required in reversed(members):
-        member = rules.shared(member)
-        rest = rules.shared(rest)
-        separated = sequence(separator, member)
-        if is_required:
-            beginnings.clear()
-        else:
-            separated = optional(separated)
-        beginnings.append(sequence(member, rest))
-        rest = sequence(separated, rest)
-    return choice(*reversed(beginnings))
+    def _hint(self, rule: Rule) -> str:
+        if rule.followed_by == "":
+            return ""
+        return f" (={self._expression(rule.followed_by)})"
+
+    def _rules_of_free_text(self, text: FreeText) -> Iterator[Rule]:
+        yield from ()
+
+    def _free_text(self, text: FreeText) -> str:
+        banned = ", ".join(map(_literal, text.banned))
+        return self._name_of_body(f"TagDispatch(loop_after_dispatch=false, excludes=({banned}))")
+
+
+def _quantifier(least: int, most: int | None) -> str:
+    if most is not None:
+        return f"{{{least},{most}}}"
+    if least:
+        return f"{{{least},}}"
+    return "*"
+
+
+def _literal(text: str) -> str:
+    return '"' + "".join(_spelt(character, _SPECIAL_IN_LITERAL) for character in text) + '"'
+
+
+def _character_class(characters: Characters) -> str:
+    """A class is negated only if all that it leaves out is ASCII. Engines misread any other negated class."""
+    left_out = ~characters
+    if left_out and not left_out - ASCII:
+        return f"[^{_ranges(left_out)}]"
+    return f"[{_ranges(characters)}]"
+
+
+def _ranges(characters: Characters) -> str:
+    text = ""
+    for first, last in characters.ranges:
+        text += _spelt(chr(first), _SPECIAL_IN_CLASS)
+        if last > first:
+            text += "-" + _spelt(chr(last), _SPECIAL_IN_CLASS)
+    return text
+
+
+def _spelt(character: str, special: str) -> str:
+    r"""The character, or else its code. A code is never written with \x, after which xgrammar reads too many digits."""
+    if character.isprintable() and character not in special:
+        return character
+    code = ord(character)
+    if code <= 0xFFFF:
+        return f"\\u{code:04x}"
+    return f"\\U{code:08x}"
