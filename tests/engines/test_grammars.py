@@ -6,7 +6,8 @@ import openai
 import pytest
 
 from tests.support.client import ask
-from tests.support.grammar import grammar_in, is_constrained
+from tests.support.compiler import Judge
+from tests.support.grammar import grammar_in, is_constrained, schema_in
 from tests.support.samples import CALLS, OSLO, tool
 from thinkgate.core.context import enter_request
 from thinkgate.core.request import Tool, ValidCalls
@@ -57,6 +58,8 @@ async def test_llguidance_is_detected_and_named_once_and_calls_are_still_checked
     with pytest.raises(openai.InternalServerError, match="does not fit its schema"):
         await ask(client, "chat", tools=[BERGEN], **FORCED)
     assert len(engine.refused) == refusals and not any(map(is_constrained, engine.requests))
+    if engine.kind != "trtllm":  # which is given no tag to refuse first
+        assert not any("weather" in grammar_in(body) for body in engine.refused if form_of(body) == "gbnf")
     (warning,) = [record.message for record in caplog.records if "only checked" in record.message]
     assert "llguidance" in warning and "xgrammar" in warning
 
@@ -104,6 +107,19 @@ async def test_on_trtllm_a_clients_own_grammar_that_fails_is_a_400_and_a_later_f
     with pytest.raises(openai.InternalServerError, match="no such rule"):
         await ask(client, "chat", tools=[STRICT], **FORCED)
     assert len(engine.requests) == 2
+
+
+@pytest.mark.parametrize("kind", ["lmdeploy"])
+async def test_an_engine_that_takes_only_a_schema_gets_one_that_allows_keys_in_any_order(client, engine):
+    stop = {"type": "object", "properties": {"at": {"type": "string"}, "n.b": {"type": "integer"}}}
+    function = tool("f", strict=True, city="string", days="integer", stop=stop)
+    function["function"]["parameters"]["required"] = ["city"]
+    engine.always_writes('{"name": "f", "arguments": {"city": "Oslo"}}')
+    await ask(client, "chat", tools=[function], parallel_tool_calls=False, **FORCED)
+    accepts = Judge(schema_in(engine.requests[0])).accepts
+    good = [{"days": 2, "city": "Oslo"}, {"stop": {"n.b": 1, "at": "a"}, "city": "Oslo", "days": 2}]
+    bad = [{}, {"city": 1}, {"city": "Oslo", "more": 1}, {"city": "Oslo", "stop": {"nxb": 1}}]
+    assert [each for each in good + bad if accepts(json.dumps({"name": "f", "arguments": each}))] == good
 
 
 # The cache

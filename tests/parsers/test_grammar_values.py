@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.compiler import Judge, RandomModel
 from tests.support.samples import EXHAUSTIVE, some_of
-from thinkgate.pipeline.schemas import json_error
+from thinkgate.pipeline.schemas import arguments_error
 from thinkgate_parsers.integration import GrammarForm, choice_grammar, json_grammar
 
 ROUNDS = 300 if EXHAUSTIVE else 20
@@ -26,7 +26,7 @@ def accepts_for(schema, form=GrammarForm.STRUCTURAL_TAG):
 
 def disagreements(schema, texts):
     accepts = accepts_for(schema)
-    return [text for text in texts if accepts(text) != (not json_error(text, schema))]
+    return [text for text in texts if accepts(text) != (not arguments_error(text, schema))]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def disagreements(schema, texts):
 def test_the_grammar_and_the_check_hold_a_value_to_its_schema(schema, good, bad):
     accepts = accepts_for(schema)
     assert [text for text in good + bad if accepts(text)] == good
-    assert [text for text in good + bad if not json_error(text, schema)] == good
+    assert [text for text in good + bad if not arguments_error(text, schema)] == good
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_pattern_allows_just_what_the_check_does():
     texts = [json.dumps("".join(text)) for length in range(5) for text in product('ab"', repeat=length)]
     for pattern in ["^a|b$", "^$", "a$|^b", *(some_pattern(random) for _ in range(ROUNDS))]:
         schema = STRING | {"pattern": pattern}
-        if not all(json_error(text, schema) for text in texts):
+        if not all(arguments_error(text, schema) for text in texts):
             assert not disagreements(schema, texts), pattern
 
 
@@ -167,7 +167,9 @@ def test_a_numbers_bounds_are_exact():
         assert not disagreements({"type": "number"} | limits, texts), limits
         model = RandomModel(json_grammar(GrammarForm.XGRAMMAR_GBNF, {"type": "number"} | limits), [])
         for text in (model.write(random) for _ in range(5)):
-            assert not json_error(text, {"type": "number"} | limits) or not 1e-300 < abs(float(text)) < 1e300, limits
+            assert not arguments_error(text, {"type": "number"} | limits) or not 1e-300 < abs(float(text)) < 1e300, (
+                limits
+            )
         if high - low > 2:
             assert not disagreements(INTEGER | limits, {str(int(Decimal(text))) for text in texts}), limits
 
@@ -219,4 +221,4 @@ def test_a_larger_object_takes_any_order_and_needs_its_required_keys_at_a_modest
 def test_the_check_refuses_the_repeated_key_that_a_large_objects_grammar_lets_through():
     _, schema = an_object(1, 30)
     assert accepts_for(schema)(written(["r0", "o1", "o1"]))
-    assert "gives the key 'o1' twice" in json_error(written(["r0", "o1", "o1"]), schema)
+    assert "gives the key 'o1' twice" in arguments_error(written(["r0", "o1", "o1"]), schema)

@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.parsing import read
 from tests.support.samples import CALLS, tool
-from thinkgate_parsers import CallArguments, Parser
+from thinkgate_parsers import CallArguments, Parser, parse
+from thinkgate_parsers.integration import find_format, write_calls
 
 DEFINITIONS = {"Count": {"type": "integer"}, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"type": "boolean"}]}}
 
@@ -90,3 +91,9 @@ def test_nested_tags_become_lists_and_objects():
     schema = {"type": "array", "items": tool("_", n="integer", s="string")["function"]["parameters"]}
     calls = read(tags.replace("~", "]<]minimax[>["), "minimax-m3", tools=tools_for(schema))[2]
     assert calls == [("f", {"v": [{"n": 1, "s": "2"}]})]
+
+
+@pytest.mark.parametrize(("label", "value"), [("false", None), ("true", "None")])
+def test_a_label_says_whether_none_is_a_word(label, value):
+    text = write_calls(find_format("deepseek-v4"), [("f", {"a": "None"})]).replace('"true"', f'"{label}"')
+    assert json.loads(parse(text, "deepseek-v4").calls[0].arguments) == {"a": value}

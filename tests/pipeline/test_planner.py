@@ -11,7 +11,7 @@ from thinkgate_parsers.integration import Point, Progress, Thinking, find_format
 
 TOOLS = (Tool(WEATHER["function"]), Tool(CLOCK["function"]))
 STRICT_TOOLS = (Tool(WEATHER["function"] | {"strict": True}), TOOLS[1])
-PARAMETERS, SCHEMA = JsonSchema(WEATHER["function"]["parameters"]), {"type": "object"}
+PARAMETERS, SCHEMA = JsonSchema(WEATHER["function"]["parameters"], any_order=True), {"type": "object"}
 OPEN, CLOSED, UNDECIDED = Progress(Thinking.OPEN), Progress(Thinking.CLOSED), Progress(Thinking.UNDECIDED)
 CALLING = Progress(Thinking.CLOSED, calling="weather", has_reply=True)
 THINK, FREE = Phase(Purpose.THINK), Phase(Purpose.FREE)

@@ -34,8 +34,10 @@ def load_xgrammar():
 
 
 def compile_for(vocabulary, grammar):
-    """A grammar, in GBNF or as a structural tag, compiled for xgrammar's description of a vocabulary."""
+    """GBNF, a structural tag or a JSON Schema, compiled for xgrammar's description of a vocabulary."""
     compiler = load_xgrammar().GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
+    if isinstance(grammar, dict):
+        return compiler.compile_json_schema(json.dumps(grammar))
     if grammar.startswith("{"):
         return compiler.compile_structural_tag(grammar)
     return compiler.compile_grammar(grammar)

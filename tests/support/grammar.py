@@ -37,8 +37,11 @@ def is_constrained(body):
     return bool(schema_in(body) or grammar_in(body))
 
 
-def compiles(schema):
-    return not _UNCOMPILABLE.search(json.dumps(schema))
+def compiles(schema, kind="vllm"):
+    text = json.dumps(schema)
+    if kind == "lmdeploy":  # It has no list of its own of what xgrammar may get wrong.
+        text = text.replace("patternProperties", "")
+    return not _UNCOMPILABLE.search(text)
 
 
 def backend_takes(backend, grammar):
@@ -75,6 +78,9 @@ def _simplest(schema, root):
         return _simplest(schema["anyOf"][0], root)
     if "enum" in schema or "const" in schema:
         return schema["enum"][0] if "enum" in schema else schema["const"]
+    if "patternProperties" in schema:
+        members = [*schema["patternProperties"].items()][: schema["minProperties"]]
+        return {pattern.strip("^$"): _simplest(member, root) for pattern, member in members}
     if schema.get("type", "object") == "object":
         return {key: _simplest(schema["properties"][key], root) for key in schema.get("required", ())}
     return _SIMPLEST[schema["type"]]

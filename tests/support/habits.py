@@ -35,7 +35,7 @@ FIELDS = {
 for _kind, _own in {
     "vllm": "min_tokens priority cache_salt",
     "trtllm": "min_tokens",
-    "sglang": "min_tokens lora_path cache_salt regex structural_tag",
+    "sglang": "min_tokens lora_path cache_salt regex",
     "lmdeploy": "ignore_eos",
     "llamacpp": "lora dry_multiplier",
 }.items():
@@ -139,7 +139,7 @@ class Habits:
         limit, room = body.get("max_tokens", 16), CONTEXT - len(tokens(self.prompt(body)))
         if (
             unknown := body.keys()
-            - {"images"}
+            - ({"images", "structural_tag"} if (kind, path) == ("sglang", GENERATE) else {"images"})
             - (_LMDEPLOY_FIELDS if kind == "lmdeploy" else {}).get(path, FIELDS[kind])
         ):
             return f"unknown fields {unknown}"
@@ -163,7 +163,7 @@ class Habits:
             return "too much output"
         if kind == "sglang" and limit > room - self.is_old - self.reserve:
             return "too much output"
-        if schema and not (compiles(schema) and f'"{self.lacks_keyword}"' not in json.dumps(schema)):
+        if schema and not (compiles(schema, kind) and f'"{self.lacks_keyword}"' not in json.dumps(schema)):
             return "no grammar for that"
         grammar = grammar_in(body)
         if grammar and (self.refuses_grammars_with in grammar or not backend_takes(self.grammar_backend, grammar)):

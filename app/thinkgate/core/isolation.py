@@ -46,7 +46,7 @@ _LONGEST_WAIT = 60
 _WAIT_FACTORS = (1, 2, 4, 8)  # Each is one try of a process that does not answer.
 
 
-class _Lane:
+class _ProcessLane:
     """A queue for so many processes, of which each owner may use only its `share`."""
 
     def __init__(self, processes: int, share: int) -> None:
@@ -62,16 +62,20 @@ class _Lane:
             yield
 
 
-class _Lanes(NamedTuple):
-    quick: _Lane
-    slow: _Lane
-    large: _Lane
+class _ProcessLanes(NamedTuple):
+    """The three lanes of one event loop."""
+
+    quick: _ProcessLane
+    slow: _ProcessLane
+    large: _ProcessLane
 
 
-_lanes = RunVar[_Lanes]("lanes")  # for each event loop
+_lanes = RunVar[_ProcessLanes]("lanes")  # for each event loop
 
 
 class _NoResult(Enum):
+    """Stands where the work gave no result, since None may be one."""
+
     OUT_OF_TIME = "out of time"
 
 
@@ -107,10 +111,12 @@ async def isolated(work: Callable[[], T], what: str, size: int = 0) -> T:
     raise too_costly(f"{what} takes more than {all_seconds:.1f} seconds. Use a simpler schema.")
 
 
-def _running_lanes() -> _Lanes:
+def _running_lanes() -> _ProcessLanes:
     lanes = _lanes.get(None)
     if lanes is None:
-        lanes = _Lanes(quick=_Lane(3, share=2), slow=_Lane(2, share=1), large=_Lane(2, share=1))
+        lanes = _ProcessLanes(
+            quick=_ProcessLane(3, share=2), slow=_ProcessLane(2, share=1), large=_ProcessLane(2, share=1)
+        )
         _lanes.set(lanes)
     return lanes
 

@@ -82,6 +82,7 @@ class JsonSchema:
     """The output is one JSON value that fits the schema."""
 
     schema: Json
+    any_order: bool = False  # its keys must not be held to the schema's order, as an engine's own grammar holds them
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,7 @@ _NEARLY_FULL = 8  # tokens; engines keep up to this much of the context from the
 # The keywords that hold further schemas, by the shape in which they do
 _ONE_SCHEMA = ("items", "additionalProperties")
 _SCHEMA_LISTS = ("items", "prefixItems", "anyOf", "allOf")
-_NAMED_SCHEMAS = ("properties", "$defs", "definitions")
+_NAMED_SCHEMAS = ("properties", "$defs", "definitions", "patternProperties")
 _STRUCTURE = {"type", "enum", "const", "required", "$ref", *_ONE_SCHEMA, *_SCHEMA_LISTS, *_NAMED_SCHEMAS}
 
 # xgrammar, which vLLM, SGLang, TRT-LLM and LMDeploy use, refuses or ignores these keywords, and so does llama.cpp.
@@ -47,6 +47,7 @@ _FORMATS_IN_GRAMMARS = (
 )
 # In a pattern: lookaround, flags, back-references, word boundaries and Unicode classes.
 _BEYOND_A_GRAMMAR = re.compile(r"\(\?(?!:)|\\[1-9bBkpPAZz]")
+_PLAIN_KEY = re.compile(r"[\w .-]+")  # It is the same in JSON, and in a pattern once its dots are escaped.
 
 
 class Attempts:
@@ -58,6 +59,10 @@ class Attempts:
         self._constraints: list[JsonSchema | None] = []  # those still to try, in order
         if isinstance(request.constraint, JsonSchema):
             schemas = loosenings(request.constraint.schema, merges_all_of=merges_all_of)
+            if request.constraint.any_order:
+                unordered = _rewritten(schemas[0], _in_any_order)
+                if unordered != schemas[0]:
+                    schemas.insert(0, unordered)
             self._constraints = [*map(JsonSchema, schemas), None]
             self._take_next_constraint()
 
@@ -114,6 +119,26 @@ def _rewritten(schema: Any, rewrite: Callable[[Json], Json]) -> Any:
 
 def _structure(schema: Json) -> Json:
     return {key: value for key, value in schema.items() if key in _STRUCTURE}
+
+
+def _in_any_order(schema: Json) -> Json:
+    """One level of a schema, in which xgrammar lets the keys come in any order.
+
+    It holds `properties` to their order, so a model cannot go back for an optional key that it has passed. It has no
+    order for `patternProperties`, but then it can only count the keys, and not see which are required.
+    """
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return dict(schema)
+    may_lose_a_key = len(properties) > max(len(required), 1)
+    lists_every_key = not any(schema.get(keyword) for keyword in ("additionalProperties", "anyOf", "allOf", "$ref"))
+    has_plain_keys = all(map(_PLAIN_KEY.fullmatch, properties)) and all(str(key) in properties for key in required)
+    if not (may_lose_a_key and lists_every_key and has_plain_keys):
+        return dict(schema)
+    node = {keyword: value for keyword, value in schema.items() if keyword not in ("properties", "required")}
+    node["patternProperties"] = {"^" + key.replace(".", r"\.") + "$": member for key, member in properties.items()}
+    return node | {"type": schema.get("type", "object"), "additionalProperties": False, "minProperties": len(required)}
 
 
 def _portable(schema: Json, merges_all_of: bool) -> Json:

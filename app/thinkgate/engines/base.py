@@ -75,7 +75,7 @@ class EngineCapabilities:
     own_fields: OwnFields = field(default_factory=OwnFields)
     top_k_off: int = 0  # the value that turns top_k off
     constraints: tuple[type[Constraint], ...] = ()
-    grammar_forms: tuple[GrammarForm, ...] = ()  # those in which the grammar of a call is tried, in order
+    grammar_forms: tuple[GrammarForm, ...] = (GrammarForm.XGRAMMAR_GBNF,)  # for a call, if it takes a Grammar
     merges_all_of: bool = False  # its grammar takes a schema's allOf with several branches
     logprobs: bool = False
 
@@ -105,7 +105,7 @@ class Engine:
     template_advice: ClassVar[str] = ""  # so that it hands out its chat template, if it can
     tokenizer_advice: ClassVar[str] = "Start it with the model's Hugging Face tokenizer"
     image_advice: ClassVar[str] = ""  # so that it takes images
-    backend_advice: ClassVar[str] = ""  # so that xgrammar applies its grammars
+    backend_advice: ClassVar[str] = "Start it with xgrammar as its grammar backend"
 
     def __init__(self, client: EngineClient, listed: ListedModel) -> None:
         self.client = client
@@ -116,7 +116,9 @@ class Engine:
         self.divides_cache = bool(self.capabilities.cache_salts)  # the salts have an effect
         self.is_suspect = False  # it has failed since it was discovered; behind a proxy, a restart looks like that
         self._adds_bos: bool | None = None  # not known until a prompt begins with one
-        self._call_grammars = CallGrammars(self._generate, self.capabilities.grammar_forms, self.backend_advice)
+        self._call_grammars = CallGrammars(
+            self._generate, listed.id, self.capabilities.grammar_forms, self.backend_advice
+        )
 
         # What it says about its chat template. Each kind says at most a part of this.
         self.model_path = listed.root or listed.id  # where the model's own files may be found

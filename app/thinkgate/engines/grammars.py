@@ -4,9 +4,8 @@ An engine lists the forms that it may take, best first. If it refuses one, the n
 goes on with no grammar, and is only checked.
 
 A refusal may be due to this one grammar, or to its form: an early release takes no structural tag, and a backend other
-than xgrammar cannot apply these grammars at all. A tiny sample of the form tells the two apart. A form whose sample is
-refused is left out for a while. So llguidance, which misreads valid calls where it does compile such a grammar, is
-never sent one after it has refused a tag.
+than xgrammar cannot apply these grammars at all. So the engine is then sent a tiny sample of each form, and those that
+it refuses are left out for a while. That also keeps GBNF from llguidance, whose lexer would forbid valid calls.
 
 A grammar is written in a child process, and then kept. An agent sends the same tools on every turn.
 """
@@ -21,6 +20,7 @@ from cachetools import LRUCache, TTLCache
 from msgspec.json import encode
 from msgspec.structs import replace
 
+from thinkgate_parsers import Format
 from thinkgate_parsers.integration import GrammarForm, Place, Signature, calls_grammar, json_grammar
 
 from ..core.completion import Delta, EngineRequest
@@ -42,6 +42,11 @@ _SAMPLES: dict[GrammarForm, Grammar | StructuralTag] = {
     # Only xgrammar's GBNF has a look-ahead.
     GrammarForm.XGRAMMAR_GBNF: Grammar('root ::= first "b"\nfirst ::= "a" (="b")\n'),
 }
+_UNCOMPILABLE = "The engine of %r could not compile the grammar for a request's tools, so its calls are only checked."
+_NOT_XGRAMMAR = (
+    "The grammar backend of the engine of %r is not xgrammar, so strict and forced calls are only checked. "
+    "llguidance and outlines cannot apply the gateway's grammars. %s."
+)
 
 _written = LRUCache[object, str](_CACHE_SIZE, getsizeof=len)
 
@@ -49,7 +54,8 @@ _written = LRUCache[object, str](_CACHE_SIZE, getsizeof=len)
 class CallGrammars:
     """Generates one engine's calls. `generate` sends a request whose constraint the engine can spell."""
 
-    def __init__(self, generate: Generate, forms: tuple[GrammarForm, ...], backend_advice: str) -> None:
+    def __init__(self, generate: Generate, model: str, forms: tuple[GrammarForm, ...], backend_advice: str) -> None:
+        self._model = model
         self._generate = generate
         self._forms = forms
         self._backend_advice = backend_advice
@@ -57,7 +63,7 @@ class CallGrammars:
 
     async def generate(self, request: EngineRequest, calls: ValidCalls) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas of the first form that the engine takes."""
-        refusal = ""  # of the last form that the engine knows
+        is_uncompilable = False  # The engine knows a form, and has refused this grammar in it.
         for form in (*self._forms, None):
             if form in self._left_out:
                 continue
@@ -68,21 +74,24 @@ class CallGrammars:
             try:
                 async with aclosing(self._generate(replace(request, constraint=constraint))) as stream:
                     async for deltas in stream:
-                        if refusal and not form and not has_begun:
-                            log.warning("A call got no grammar, and is only checked. %s", refusal)
+                        if is_uncompilable and not (form or has_begun):
+                            log.warning(_UNCOMPILABLE, self._model)
                         has_begun = True
                         yield deltas
                 return
             except ApiError as error:
                 if has_begun or error.code != "engine_refused" or not form:
                     raise
-                if await self._takes(form):
-                    refusal = f"The engine could not compile one for these {len(calls.tools)} tools."
+                await self._leave_out_unknown_forms()
+                is_uncompilable = form not in self._left_out
 
-    async def _takes(self, form: GrammarForm) -> bool:
-        """Whether the engine takes a sample of the form. If not, the form is left out."""
-        if form not in _SAMPLES:
-            return True
+    async def _leave_out_unknown_forms(self) -> None:
+        unknown = [form for form in self._forms if form in _SAMPLES and not await self._takes_sample(form)]
+        if GrammarForm.XGRAMMAR_GBNF in unknown and GrammarForm.XGRAMMAR_GBNF not in self._left_out:
+            log.warning(_NOT_XGRAMMAR, self._model, self._backend_advice)
+        self._left_out.update(dict.fromkeys(unknown, True))
+
+    async def _takes_sample(self, form: GrammarForm) -> bool:
         sample = EngineRequest(Prompt((Rendered("Hello"),)), max_tokens=1, constraint=_SAMPLES[form])
         try:
             async for _ in self._generate(sample):
@@ -90,13 +99,6 @@ class CallGrammars:
         except ApiError as error:
             if error.code != "engine_refused":
                 raise
-            if form is GrammarForm.XGRAMMAR_GBNF and form not in self._left_out:
-                log.warning(
-                    "The engine's grammar backend is not xgrammar, so strict and forced calls are only checked. "
-                    "llguidance and outlines cannot apply the gateway's grammars. %s.",
-                    self._backend_advice,
-                )
-            self._left_out[form] = True
             return False
         return True
 
@@ -109,7 +111,6 @@ async def answer_grammar(schema: Json) -> str:
 
 async def _grammar_of(calls: ValidCalls, form: GrammarForm) -> Grammar | StructuralTag:
     tools = [Signature(tool.name, tool.parameters, tool.strict) for tool in calls.tools]
-    options = {"name": calls.name, "parallel": calls.parallel, "in_list": calls.in_list}
     write = partial(
         calls_grammar,
         form,
@@ -120,7 +121,7 @@ async def _grammar_of(calls: ValidCalls, form: GrammarForm) -> Grammar | Structu
         parallel=calls.parallel,
         in_list=calls.in_list,
     )
-    text = await _cached(write, "'tools'", [form.name, calls.format.model_dump(), tools, calls.place, options])
+    text = await _cached(write, "'tools'", [form.name, calls])
     if form is GrammarForm.STRUCTURAL_TAG:
         return StructuralTag(text)
     return Grammar(text)
@@ -131,7 +132,7 @@ async def _cached(write: Callable[[], str], what: str, source: object) -> str:
 
     Each owner has its own entries, or the speed of a reply would show which tools another owner uses.
     """
-    encoded = encode(source)
+    encoded = encode(source, enc_hook=Format.model_dump)
     key = (cache_scope(), hashlib.sha256(encoded).digest())
     text = _written.get(key)
     if text is None:

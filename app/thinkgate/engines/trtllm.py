@@ -10,8 +10,6 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from thinkgate_parsers.integration import GrammarForm
-
 from ..core.completion import Delta, EngineRequest
 from ..core.errors import ApiError
 from ..core.json import Json
@@ -35,7 +33,6 @@ class Trtllm(ImagesThroughChat):
         ALL_SAMPLING,
         own_fields=TRTLLM,
         constraints=(JsonSchema, Grammar, Regex),
-        grammar_forms=(GrammarForm.XGRAMMAR_GBNF,),
         logprobs=True,
         reduces_limit=True,
     )

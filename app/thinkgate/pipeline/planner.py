@@ -313,13 +313,13 @@ def _constrain_call(goal: Goal, place: CallPlace, name: str, prefill: str, *, in
         return Phase(Purpose.CALLS, prefill, calls)
     envelope = envelope_schema(goal.format, [Signature(tool.name, tool.parameters, tool.strict) for tool in tools])
     if envelope:
-        return Phase(Purpose.CALL_JSON, prefill, JsonSchema(envelope))
+        return Phase(Purpose.CALL_JSON, prefill, JsonSchema(envelope, any_order=True))
     if not name:  # A schema can hold only the arguments, so the model first writes the name freely.
         return Phase(Purpose.FREE, prefill, until=(Point.ARGUMENTS,))
     tool = next(tool for tool in tools if tool.name == name)
     if not tool.strict:
         return _free(goal)
-    return Phase(Purpose.CALL_JSON, prefill, JsonSchema(tool.parameters))
+    return Phase(Purpose.CALL_JSON, prefill, JsonSchema(tool.parameters, any_order=True))
 
 
 def _close_call(goal: Goal, outcome: Outcome) -> Phase | None:

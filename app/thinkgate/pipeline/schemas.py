@@ -66,7 +66,7 @@ class _InvalidSchema(Exception):
 
 
 class _RepeatedKey(Exception):
-    """An object has one key twice, so that a client would lose one of the values. The message is that key."""
+    """An object has one key twice. The message is that key."""
 
 
 def schema_error(schemas: list[Json]) -> str:
@@ -83,9 +83,6 @@ def json_error(text: str, schema: Json) -> str:
     """How a text fails to fit a schema that `schema_error` has passed, or "" if it fits."""
     try:
         value = msgspec.json.decode(text)
-        json.loads(text, object_pairs_hook=_refuse_repeated_keys)
-    except _RepeatedKey as error:
-        return f"gives the key {error} twice."
     except (ValueError, RecursionError) as error:
         return f"is not valid JSON: {error}."
     usual_frames = sys.getrecursionlimit()
@@ -104,7 +101,16 @@ def json_error(text: str, schema: Json) -> str:
 
 
 def arguments_error(text: str, schema: Json) -> str:
-    """As `json_error`, for a tool's schema. That may be one that is not valid, and then any arguments pass."""
+    """As `json_error`, for a tool's schema. That may be one that is not valid, and then any values pass.
+
+    No key may come twice, since the tool would be given only one of its values.
+    """
+    try:
+        json.loads(text, object_pairs_hook=_refuse_repeated_keys)
+    except _RepeatedKey as error:
+        return f"gives the key {error} twice."
+    except (ValueError, RecursionError):
+        pass  # `json_error` says what is wrong.
     try:
         return json_error(text, schema)
     except _InvalidSchema:

@@ -14,7 +14,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from .automata import ASCII, Characters
-from .tree import Choice, Concatenation, FreeText, Node, Repeat, Rule
+from .tree import Alternation, Concatenation, FreeText, Node, Repeat, Rule
 
 _SPECIAL_IN_LITERAL = '"\\'
 _SPECIAL_IN_CLASS = '"\\[]^-'
@@ -87,7 +87,7 @@ class _GbnfPrinter:
         match node:
             case Rule():
                 yield node
-            case Concatenation(children) | Choice(children):
+            case Concatenation(children) | Alternation(children):
                 for child in children:
                     yield from self._rules_in(child)
             case Repeat(Rule() as rule):
@@ -107,7 +107,7 @@ class _GbnfPrinter:
         return f"r{len(self._bodies) - 1}"
 
     def _body(self, node: Node) -> str:
-        if isinstance(node, Choice):
+        if isinstance(node, Alternation):
             return " | ".join(map(self._expression, node.options))
         return self._expression(node)
 
@@ -123,7 +123,7 @@ class _GbnfPrinter:
                 return " ".join(map(self._expression, parts))
             case Characters():
                 return _character_class(node)
-            case Choice():
+            case Alternation():
                 return f"({self._body(node)})"
             case Repeat(part, least, most):
                 return self._expression(part) + _quantifier(least, most)

@@ -34,7 +34,7 @@ class Concatenation:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class Alternation:
     """Any one of the options."""
 
     options: tuple["Node", ...]
@@ -60,9 +60,9 @@ class FreeText:
     spelt_out: Rule
 
 
-Node = str | Characters | Rule | Concatenation | Choice | Repeat | FreeText
+Node = str | Characters | Rule | Concatenation | Alternation | Repeat | FreeText
 
-NOTHING = Choice(())  # stands for no text at all, not even the empty one
+NOTHING = Alternation(())  # stands for no text at all, not even the empty one
 
 # The whitespace that may stand between two markers. It is bounded, so that a model that is lost still comes to an end.
 GAP = Rule(Repeat(one_of(" \n"), 0, 8))
@@ -99,13 +99,13 @@ def choice(*options: Node) -> Node:
     """Any one of the options."""
     distinct: dict[Node, None] = {}
     for option in options:
-        if isinstance(option, Choice):
+        if isinstance(option, Alternation):
             distinct |= dict.fromkeys(option.options)
         else:
             distinct[option] = None
     if len(distinct) == 1:
         return next(iter(distinct))
-    return Choice(tuple(distinct))
+    return Alternation(tuple(distinct))
 
 
 def optional(part: Node) -> Node:
