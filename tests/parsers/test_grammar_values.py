@@ -43,6 +43,7 @@ def disagreements(schema, texts):
         (STRING | {"pattern": "^[^潮]$"}, ['"é"', '"🌊"'], ['"潮"']),
         ({"type": "number"}, ["-0.5e+10", "1" * 40, "25E-8"], ["01", "1.", ".5"]),
         (INTEGER | {"exclusiveMinimum": 0}, ["1", "9" * 78], ["0", "-1", "1.5", "01"]),
+        (INTEGER | {"minimum": -20, "maximum": 3000}, ["3e3", "9E+02", "-2e1"], ["4e3", "-3e1", "1e-1"]),
         (INTEGER | {"exclusiveMinimum": 0.5, "exclusiveMaximum": 2.5}, ["1", "2"], ["0", "3"]),
         ({"type": ["boolean", "null"]}, ["true", "null"], ["0", "True"]),
         (STRING | {"nullable": True}, ['"a"', "null"], ["0"]),

@@ -1,19 +1,22 @@
 """Grammars for the numbers between two bounds. They are exact, also where a bound has a fraction or is exclusive.
 
-A range is split by its digits: 7 to 1234 is 7-9, 10-999 and 1000-1234. An integer is written with digits alone. Any
-other number may have a fraction and an exponent. If it has a bound, one digit stands before the point of its
-exponent's form, as in `2.5e-07`, since no grammar can compare `25e-8` and all its like with a bound.
+A range is split by its digits: 7 to 1234 is 7-9, 10-999 and 1000-1234. An integer has no point, but may be one digit
+and an exponent, as in `1e6`. Any other number may have a fraction and an exponent. If it has both a bound and an
+exponent, one digit stands before its point, as in `2.5e-07`: no grammar can compare `25e-8` and its like with a bound.
 """
 
+from collections import defaultdict
 from decimal import Decimal
+from itertools import product
 
 from .._format.json_schema import Bound
 from .automata import DIGITS, between, one_of
-from .tree import NOTHING, Node, choice, optional, repeat, sequence
+from .tree import NOTHING, Node, Rule, choice, optional, repeat, sequence
 
 # Of the fraction of a number that has a bound. A model that wants 0, where that is forbidden, would add zeros for ever.
 _MOST_DECIMALS = 24
 _LARGEST_EXPONENT = 308  # of a double
+_MOST_ZEROS = 15  # that an integer's exponent may stand for; a double holds all such integers exactly
 
 _ZERO = Bound(Decimal(0))
 _ONE = Bound(Decimal(1))
@@ -43,8 +46,8 @@ def integers(low: Bound | None, high: Bound | None) -> Node:
             last -= 1
     numerals = _signed_integers(first, last)
     if numerals == NOTHING:
-        return _signed_integers(None, None)
-    return numerals
+        return integers(None, None)
+    return choice(numerals, _round_integers(first, last))
 
 
 def decimals(low: Bound | None, high: Bound | None) -> Node:
@@ -80,6 +83,23 @@ def _signed_integers(first: int | None, last: int | None, before_digits: Node = 
         furthest_negative = -first
     negative = _naturals(nearest_negative, furthest_negative)
     return choice(sequence(before_digits, not_negative), sequence("-", before_digits, negative))
+
+
+def _round_integers(first: int | None, last: int | None) -> Node:
+    """Those from `first` to `last` that are a digit and an exponent. A model that is refused 1e6 would write 1."""
+    digits: defaultdict[tuple[str, int, int], str] = defaultdict(str)  # by the sign, and the range of the exponent
+    for sign, digit in product(("", "-"), "123456789"):
+        exponents = []
+        for exponent in range(1, _MOST_ZEROS + 1):
+            value = int(sign + digit) * 10**exponent
+            if (first is None or first <= value) and (last is None or value <= last):
+                exponents.append(exponent)
+        if exponents:
+            digits[sign, exponents[0], exponents[-1]] += digit
+    options = []
+    for (sign, least, greatest), alike in digits.items():
+        options.append(sequence(sign, one_of(alike), Rule(_exponents(least, greatest))))
+    return choice(*options)
 
 
 def _naturals(first: int, last: int | None) -> Node:
