@@ -219,6 +219,13 @@ def test_a_larger_object_takes_any_order_and_needs_its_required_keys_at_a_modest
         assert not accepts(written(order))
 
 
+def test_an_open_object_with_very_many_keys_is_still_held_to_its_required_ones():
+    properties = {f"{at}_has_a_long_name": STRING for at in range(50)} | {"id": INTEGER}
+    accepts = accepts_for({"properties": properties, "required": ["id"], "additionalProperties": INTEGER})
+    assert accepts('{"7_has_a_long_name": "a", "more": 1, "id": 1}')
+    assert not accepts('{"7_has_a_long_name": "a"}') and not accepts('{"id": "a"}')
+
+
 def test_the_check_refuses_the_repeated_key_that_a_large_objects_grammar_lets_through():
     _, schema = an_object(1, 30)
     assert accepts_for(schema)(written(["r0", "o1", "o1"]))

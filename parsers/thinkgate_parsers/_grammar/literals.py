@@ -6,6 +6,7 @@ reader takes without a slip is allowed, such as both `True` and `true` outside J
 
 import json
 from functools import partial
+from typing import NamedTuple
 
 from .._format.description import Notation
 from .._format.json_schema import ANY, Shape, Shapes, bounds_of, extras_of, members_of
@@ -21,6 +22,14 @@ SPACE = Rule(choice("", " ", sequence("\n", repeat(one_of(" \t"), 0, 32))))
 _COMMA = sequence(",", SPACE)
 
 
+class Keys(NamedTuple):
+    """The keys that an object may have."""
+
+    listed: list[tuple[str, object, bool]]  # each with its schema, and whether it is required
+    added: Automaton | None = None  # those that the model may add, if it may add any
+    added_schema: object = None
+
+
 class GrammarParts:
     """What all the values of one grammar share. `longest_string` is the greatest length that one is held to."""
 
@@ -34,20 +43,23 @@ class GrammarParts:
         self.rules.make_bodies()
         self.objects.make_bodies()
 
-    def keys_of(self, shape: Shape, *, bare: bool) -> tuple[list[tuple[str, object, bool]], Automaton | None]:
-        """An object's members, and the keys that the model may add, if it may add any.
+    def keys_of(self, shape: Shape, *, bare: bool) -> Keys:
+        """The keys of an object. `bare` says that they have no quotes.
 
-        Where the two cannot be kept apart, a member that the object lists could pass for an added one. An engine would
-        then follow both readings of each, so none is listed.
+        A key that the model adds must differ from the listed ones, or an engine would follow two readings of each. If
+        that takes too many states, fewer are listed, and the others count as added keys with any value.
         """
         members = members_of(shape)
-        if extras_of(shape) is None:
-            return members, None
-        if members:
-            other_keys = self.strings.keys_other_than([key for key, _, _ in members], bare=bare)
-            if other_keys:
-                return members, other_keys
-        return [], self.strings.any_key(bare=bare)
+        added_schema = extras_of(shape)
+        if added_schema is None:
+            return Keys(members)
+        required = [(key, schema, is_required) for key, schema, is_required in members if is_required]
+        for listed in (members, required):
+            added = self.strings.keys_other_than([key for key, _, _ in listed], bare=bare)
+            if added:
+                return Keys(listed, added, added_schema)
+            added_schema = ANY
+        return Keys([], self.strings.any_key(bare=bare), ANY)
 
 
 class LiteralGrammar:
@@ -100,19 +112,19 @@ class LiteralGrammar:
         return self._constant(None)
 
     def _members(self, shape: Shape, assign: str, *, bare_keys: bool) -> Node:
-        listed, other_keys = self._parts.keys_of(shape, bare=bare_keys)
+        keys = self._parts.keys_of(shape, bare=bare_keys)
         members = []
-        for key, schema, is_required in listed:
+        for key, schema, is_required in keys.listed:
             member = sequence(self._key(key, bare=bare_keys), assign, SPACE, self.value(schema))
             members.append((member, is_required))
 
         extra: Node = NOTHING
-        if other_keys:
+        if keys.added:
             if bare_keys:
-                key_and_sign = self._strings.bare(other_keys, assign)
+                key_and_sign = self._strings.bare(keys.added, assign)
             else:
-                key_and_sign = sequence(self._string(other_keys), assign)
-            extra = sequence(key_and_sign, SPACE, self.value(schema_of_extras(shape, listed)))
+                key_and_sign = sequence(self._string(keys.added), assign)
+            extra = sequence(key_and_sign, SPACE, self.value(keys.added_schema))
         return self._parts.objects.in_any_order(members, extra, _COMMA)
 
     def _key(self, key: str, *, bare: bool) -> Node:
@@ -165,13 +177,6 @@ class LiteralGrammar:
             if len(quote) == 1:
                 spellings += [_quoted(text, quote, only_ascii=False), _quoted(text, quote, only_ascii=True)]
         return spellings
-
-
-def schema_of_extras(shape: Shape, listed: list[tuple[str, object, bool]]) -> object:
-    """The schema of the keys that a model adds. If the object's own keys are not `listed`, they are among those."""
-    if listed or not members_of(shape):
-        return extras_of(shape)
-    return ANY
 
 
 def _between(opener: str, inner: Node, closer: str) -> Node:

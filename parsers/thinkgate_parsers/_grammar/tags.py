@@ -13,7 +13,7 @@ from .._format.json_schema import ANY, Shape, Shapes, members_of
 from .._format.writer import write_key, write_label
 from .automata import ANY_TEXT, Automaton
 from .containers import items
-from .literals import GrammarParts, LiteralGrammar, schema_of_extras
+from .literals import GrammarParts, LiteralGrammar
 from .strings import is_bare_key
 from .tree import GAP, NOTHING, Node, Rule, choice, optional, repeat, sequence
 
@@ -73,11 +73,11 @@ class TagGrammar:
         return optional(sequence(member, repeat(sequence(self._separator, member))))
 
     def _members(self, shape: Shape, separator: Node) -> Node:
-        listed, other_keys = self._parts.keys_of(shape, bare=True)
-        members = [(self._member(key, schema), is_required) for key, schema, is_required in listed]
+        keys = self._parts.keys_of(shape, bare=True)
+        members = [(self._member(key, schema), is_required) for key, schema, is_required in keys.listed]
         extra: Node = NOTHING
-        if other_keys:
-            extra = self._extra_member(other_keys, schema_of_extras(shape, listed))
+        if keys.added:
+            extra = self._extra_member(keys.added, keys.added_schema)
         return self._parts.objects.in_any_order(members, extra, separator)
 
     def _member(self, key: str, schema: object) -> Node:
