@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 Shape = Mapping[str, Any]
@@ -55,6 +55,14 @@ class Bound:
 
     value: Decimal
     is_exclusive: bool = False
+
+
+class Member(NamedTuple):
+    """One key of an object, with the schema of its value."""
+
+    key: str
+    schema: object
+    is_required: bool
 
 
 def json_type(value: object) -> str:
@@ -344,13 +352,13 @@ def _types_of(shape: Shape) -> list[str]:
 # The parts of a shape
 
 
-def members_of(shape: Shape) -> list[tuple[str, object, bool]]:
-    """An object's keys in order, each with its schema and whether it is required."""
+def members_of(shape: Shape) -> list[Member]:
+    """The members that an object lists or requires."""
     schemas = {key: schema for key, schema in _properties(shape).items() if schema is not False}
     required = dict.fromkeys(_required(shape))
     for key in required:
         schemas.setdefault(key, ANY)
-    return [(key, schema, key in required) for key, schema in schemas.items()]
+    return [Member(key, schema, key in required) for key, schema in schemas.items()]
 
 
 def extras_of(shape: Shape) -> object | None:

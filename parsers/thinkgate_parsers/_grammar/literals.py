@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .._format.description import Notation
-from .._format.json_schema import ANY, Shape, Shapes, bounds_of, extras_of, members_of
+from .._format.json_schema import ANY, Member, Shape, Shapes, bounds_of, extras_of, members_of
 from .._format.writer import has_bare_inner_keys, write_literal
 from .automata import ANY_TEXT, Automaton, one_of
 from .containers import Objects, items
@@ -25,7 +25,7 @@ _COMMA = sequence(",", SPACE)
 class Keys(NamedTuple):
     """The keys that an object may have."""
 
-    listed: list[tuple[str, object, bool]]  # each with its schema, and whether it is required
+    listed: list[Member]
     added: Automaton | None = None  # those that the model may add, if it may add any
     added_schema: object = None
 
@@ -53,9 +53,9 @@ class GrammarParts:
         added_schema = extras_of(shape)
         if added_schema is None:
             return Keys(members)
-        required = [(key, schema, is_required) for key, schema, is_required in members if is_required]
+        required = [member for member in members if member.is_required]
         for listed in (members, required):
-            added = self.strings.keys_other_than([key for key, _, _ in listed], bare=bare)
+            added = self.strings.keys_other_than([member.key for member in listed], bare=bare)
             if added:
                 return Keys(listed, added, added_schema)
             added_schema = ANY
