@@ -49,6 +49,15 @@ async def test_a_release_that_takes_no_tag_gets_gbnf_and_is_not_asked_again(clie
     assert "only checked" not in caplog.text
 
 
+async def test_an_engine_that_knows_tags_and_fails_is_not_asked_again(client, engine):
+    engine.writes(status=500, error={"error": "out of memory"})
+    with pytest.raises(openai.InternalServerError, match="out of memory"):
+        await ask(client, "chat", tools=[STRICT], **FORCED)
+    engine.writes(ARGUMENTS)
+    await ask(client, "chat", tools=[STRICT], **FORCED)
+    assert [*map(form_of, engine.requests)] == ["tag", "tag"]
+
+
 @pytest.mark.parametrize("kind", ["vllm", "sglang", "trtllm"])
 async def test_llguidance_is_detected_and_named_once_and_calls_are_still_checked(client, engine, caplog):
     engine.grammar_backend = "llguidance"

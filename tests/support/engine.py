@@ -127,7 +127,8 @@ class StandIn(Habits):
         body["images"] = images
         if objection := self.objection(path, body):
             self.refused.append(body)
-            _reply(writer, 400, {"error": objection})
+            fails = self.kind == "vllm" and self.grammar_backend == "early xgrammar" and "grammar" in objection
+            _reply(writer, 500 if fails else 400, {"error": objection})
             return True
         script = self._script_for(body)
         if script.status != 200:

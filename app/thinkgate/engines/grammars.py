@@ -80,10 +80,12 @@ class CallGrammars:
                         yield deltas
                 return
             except ApiError as error:
-                if has_begun or error.code != "engine_refused" or not form:
+                if has_begun or not form or error.code not in _signs_of_refusal(form):
                     raise
                 await self._leave_out_unknown_forms()
                 is_uncompilable = form not in self._left_out
+                if is_uncompilable and error.code != "engine_refused":
+                    raise  # The engine knows the form, so it has really failed.
 
     async def _leave_out_unknown_forms(self) -> None:
         unknown = [form for form in self._forms if form in _SAMPLES and not await self._takes_sample(form)]
@@ -97,10 +99,17 @@ class CallGrammars:
             async for _ in self._generate(sample):
                 pass
         except ApiError as error:
-            if error.code != "engine_refused":
+            if error.code not in _signs_of_refusal(form):
                 raise
             return False
         return True
+
+
+def _signs_of_refusal(form: GrammarForm) -> tuple[str, ...]:
+    """The codes of the errors by which an engine may refuse a form. vLLM 0.15 fails on a tag that it does not know."""
+    if form is GrammarForm.STRUCTURAL_TAG:
+        return "engine_refused", "engine_error"
+    return ("engine_refused",)
 
 
 async def answer_grammar(schema: Json) -> str:
