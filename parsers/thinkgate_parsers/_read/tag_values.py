@@ -43,6 +43,7 @@ _ANY_TYPE = frozenset({"string", "null", "boolean", "integer", "number", "object
 _KEYWORDS = {"null": ("null", "None"), "boolean": ("true", "false", "True", "False")}
 _NUMERIC = re.compile(r"-?[0-9.eE+-]*")
 _WHOLE_NUMBER = re.compile(r"(?P<digits>-?[0-9]+)(\.0+)?")
+_ROUND_NUMBER = re.compile(r"(?P<digits>-?[1-9][0-9]*)[eE]\+?(?P<zeros>[0-9]{1,3})")  # such as 1e6
 _TYPES_BY_FIRST_CHARACTER = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 _UNDECIDED_FOR = 64  # characters; a value whose type is still undecided then waits for its end
 
@@ -139,6 +140,9 @@ class TagValue:
         whole_number = _WHOLE_NUMBER.fullmatch(value)
         if whole_number and "integer" in self._types and "number" not in self._types:
             return whole_number["digits"]
+        round_number = _ROUND_NUMBER.fullmatch(value)
+        if round_number and "integer" in self._types and not self._types & {"number", "string"}:
+            return round_number["digits"] + "0" * int(round_number["zeros"])
         type_name = _TYPES_BY_FIRST_CHARACTER.get(value[0], "number")
         if type_name == "string" or type_name not in self._types:
             return encode_basestring(text)
