@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from .._format.description import ID, INDEX, JSON, NAME, NUMBER, Envelope, Format, canonical, stripped
+from .._format.description import ID, INDEX, JSON, NAME, NUMBER, Envelope, Format, canonical
 from .._format.json_schema import ANY, Shapes, is_anchor
 from .._format.writer import envelope_of
 from .automata import DIGITS, WORD, one_of
@@ -174,7 +174,7 @@ class _CallGrammar:
 
         Some models then close their answer, or begin a new line. If that were refused, they might make another call.
         """
-        answer_closers = [sequence(closer, GAP) for closer in stripped(*self._format.answer.close)]
+        answer_closers = [sequence(closer, GAP) for closer in self._format.answer.close]
         return sequence(self._section_close(), GAP, choice("", *answer_closers))
 
     def _call_in_same_message(self, calls: Iterable[_Call]) -> Node:

@@ -22,7 +22,7 @@ SPACE = Rule(choice("", " ", sequence("\n", repeat(one_of(" \t"), 0, 32))))
 _COMMA = sequence(",", SPACE)
 
 
-class Keys(NamedTuple):
+class ObjectKeys(NamedTuple):
     """The keys that an object may have."""
 
     listed: list[Member]
@@ -43,7 +43,7 @@ class GrammarParts:
         self.rules.make_bodies()
         self.objects.make_bodies()
 
-    def keys_of(self, shape: Shape, *, bare: bool) -> Keys:
+    def keys_of(self, shape: Shape, *, bare: bool) -> ObjectKeys:
         """The keys of an object. `bare` says that they have no quotes.
 
         A key that the model adds must differ from the listed ones, or an engine would follow two readings of each. If
@@ -52,14 +52,14 @@ class GrammarParts:
         members = members_of(shape)
         added_schema = extras_of(shape)
         if added_schema is None:
-            return Keys(members)
+            return ObjectKeys(members)
         required = [member for member in members if member.is_required]
         for listed in (members, required):
             added = self.strings.keys_other_than([member.key for member in listed], bare=bare)
             if added:
-                return Keys(listed, added, added_schema)
+                return ObjectKeys(listed, added, added_schema)
             added_schema = ANY
-        return Keys([], self.strings.any_key(bare=bare), ANY)
+        return ObjectKeys([], self.strings.any_key(bare=bare), ANY)
 
 
 class LiteralGrammar:
