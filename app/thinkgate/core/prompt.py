@@ -46,6 +46,7 @@ class Prompt(Struct, frozen=True):
     lacks_bos: bool = False  # the template prints a BOS but could not spell it, so the engine has to add it
     escaped: bool = False  # it holds a marker that the gateway has escaped, which the model may copy
     images: tuple[Image, ...] = ()  # in the order of their placeholders in the text
+    question_start: int = 0  # where the text of a user's message begins, if one ends the conversation
 
     @property
     def text(self) -> str:

@@ -62,6 +62,7 @@ LOOP = [ASK, calling(0), result(0)]
 _LATE_SYSTEM = TextTurn("system", "ZQlate")
 _SECOND_REPLY = TextTurn("assistant", "ZQmore")
 _UP_TO_A_CALL = [ASK, calling(0)]
+_CLOSER_LENGTH = 4  # characters; what follows later may depend on the request
 
 
 class Prober:
@@ -95,6 +96,11 @@ class Prober:
         """The prompt that offers one tool with these parameters."""
         definition = completed_definition({"name": "zq_tool", "description": "A tool.", "parameters": parameters})
         return self.render([ASK], [{"type": "function", "function": definition}])
+
+    def question_closer(self) -> str:
+        """The start of what the template prints after a user's message."""
+        _, _, after = self.render([ASK]).rpartition(ASK.content)
+        return after[:_CLOSER_LENGTH]
 
     def probe_basics(self) -> None:
         """Finds what it takes to print a sample call, which needs no format."""

@@ -71,6 +71,7 @@ class TemplateProfile:
     capabilities: TemplateCapabilities
     thinking_kwargs: "ThinkingKwargs"
     off_word: str  # system text that turns thinking off, for a template with no kwarg to do it
+    question_closer: str  # the start of what it prints after a user's message
     escaper: Escaper
     listing: ToolListing
     images: ImageStyle
@@ -161,6 +162,7 @@ def _build(
         capabilities=capabilities,
         thinking_kwargs=thinking_kwargs,
         off_word=off_word,
+        question_closer=prober.question_closer(),
         escaper=Escaper(words),
         listing=ToolListing(prober.show_schema),
         images=images,

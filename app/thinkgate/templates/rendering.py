@@ -66,7 +66,18 @@ def render(profile: TemplateProfile, request: Request) -> Prompt:
         lacks_bos=profile.lacks_bos,
         escaped=profile.escaper.has_escaped(rendering.conversation + rendering.prefill),
         images=tuple([images[number] for number in rendering.image_numbers]),
+        question_start=_start_of_question(profile, turns[-1], rendering.conversation),
     )
+
+
+def _start_of_question(profile: TemplateProfile, last: TextTurn, conversation: str) -> int:
+    """Where the last turn's text begins, or 0 if it is no user's message, or the template has changed it."""
+    if last.role != "user" or not last.content.strip():
+        return 0
+    question = profile.escaper.close_seams(profile.escaper.turn(last).content)
+    as_given = conversation.rfind(question + profile.question_closer)
+    trimmed = conversation.rfind(question.strip() + profile.question_closer)
+    return max(as_given, trimmed, 0)
 
 
 def _render_turns(
