@@ -162,6 +162,7 @@ class ModelConfig(Settings):
     context_size: Count | None = None
     max_tokens: Count | None = None
     thinking_budget: int | None = Field(default=None, ge=0)
+    break_loops: bool = True
     sampling: SamplingDefaults = SamplingDefaults()
     timeouts: Timeouts = Timeouts()
 
