@@ -163,6 +163,11 @@ class Generation:
         """The kind of each slip that was recovered, in any choice."""
         return [str(recovery.kind) for runner in self._runners for recovery in runner.reader.parser.recoveries]
 
+    @property
+    def broken_loops(self) -> int:
+        """How many times reasoning was closed because it went round in a circle, in any choice."""
+        return sum(runner.reader.broken_circles for runner in self._runners)
+
 
 class ChoiceRunner:
     """Runs one choice. `base` is the engine request that each phase makes its own changes to."""
@@ -209,7 +214,7 @@ class ChoiceRunner:
                 finally:
                     reader.counter.end_phase()
                 end = await self._end_of_stream(ending)
-            if not self._goal.may_continue:
+            if not self._goal.may_continue and end is not PhaseEnd.CIRCLING:
                 break
             phase = await offload(0, partial(next_phase, self._goal, phase, reader.outcome(end)))
 
@@ -336,6 +341,7 @@ def _goal(chat: ChatModel, request: Request) -> Goal:
         answer_grammar=answer_grammar,
         stop=request.stop,
         thinking_budget=thinking_budget,
+        breaks_circles=chat.config.break_loops,
         first_call_index=next_index(past_call_ids),
         strict_tools=chat.config.strict_tools,
         constraints=chat.engine.capabilities.constraints,

@@ -17,10 +17,10 @@ The planner is two pure functions: `first_phase`, and `next_phase`, which is tol
     both tools and it  THINK -> PREAMBLE -> ANSWER    if the model begins with prose, and no call follows
 
 THINK is left out when the prompt has closed the reasoning. An engine with no grammars gets CALL_JSON and then FREE in
-place of CALLS, and one with no constraints gets FREE. A phase whose thinking budget runs out is repeated, with a
-prefill that closes the reasoning. A token limit or a stop string ends the reply in any phase. The first phase also
-names breaks: strings at which an engine may end the stream itself, and so give its full counts. If the phase was not
-over there, it is simply resumed.
+place of CALLS, and one with no constraints gets FREE. A phase whose reasoning spends its budget, or goes round in
+a circle, is repeated, with a prefill that closes the reasoning. A token limit or a stop string ends the reply in any
+phase. The first phase also names breaks: strings at which an engine may end the stream itself, and so give its full
+counts. If the phase was not over there, it is simply resumed.
 
 Example
 -------
@@ -78,6 +78,7 @@ class Goal(Struct, frozen=True, dict=True):
     answer_grammar: Constraint | None = None
     stop: tuple[str, ...] = ()
     thinking_budget: int | None = None
+    breaks_circles: bool = False
     first_call_index: int = 0
     constraints: tuple[type[Constraint], ...] = ()  # the kinds that the engine takes
     expects_thought: bool = True  # the model may open reasoning that the prompt has not
@@ -125,7 +126,7 @@ class Goal(Struct, frozen=True, dict=True):
 
     @property
     def may_continue(self) -> bool:
-        """Whether the reply can take more than one phase."""
+        """Whether the reply can take more than one phase, even if its reasoning does not go round in a circle."""
         is_steered = self.must_call or self.constrains_answer or bool(self.call_points)
         return is_steered or self.thinking_budget is not None or self.may_stop
 
@@ -152,7 +153,7 @@ class Phase(Struct, frozen=True):
     rewinds: bool = False  # what the last phase wrote is thrown away first
     budget: int | None = None  # for all of the reply's reasoning, not only this phase's
     breaks: tuple[str, ...] = ()  # strings near which it is likely to be interrupted
-    follows_budget: bool = False  # its prefill closes reasoning that had spent the budget
+    closes_reasoning: bool = False  # its prefill does, since that had spent the budget or gone round in a circle
 
     @property
     def may_be_interrupted(self) -> bool:
@@ -167,13 +168,20 @@ class PhaseEnd(Enum):
     TRUNCATED = auto()  # the token limit or the context ran out
     PAUSED = auto()  # the parser reached one of the phase's points
     BUDGET_SPENT = auto()  # the reasoning has used all its tokens
+    CIRCLING = auto()  # the reasoning goes round in a circle
     STOPPED = auto()  # a stop string came, or the one call that is allowed is over
     PREAMBLE_TOO_LONG = auto()  # so no call is likely to follow it
     BROKEN_OFF = auto()  # the engine ended the stream at a break, and none of the above applied there
 
 
 # The ends that the gateway brings about, as opposed to the engine.
-INTERRUPTIONS = (PhaseEnd.PAUSED, PhaseEnd.BUDGET_SPENT, PhaseEnd.STOPPED, PhaseEnd.PREAMBLE_TOO_LONG)
+INTERRUPTIONS = (
+    PhaseEnd.PAUSED,
+    PhaseEnd.BUDGET_SPENT,
+    PhaseEnd.CIRCLING,
+    PhaseEnd.STOPPED,
+    PhaseEnd.PREAMBLE_TOO_LONG,
+)
 
 
 class Outcome(Struct, frozen=True):
@@ -215,7 +223,7 @@ def next_phase(goal: Goal, last: Phase, outcome: Outcome) -> Phase | None:
         return None
     if outcome.end is PhaseEnd.BROKEN_OFF:
         return replace(last, prefill="", breaks=())
-    if outcome.end is PhaseEnd.BUDGET_SPENT:
+    if outcome.end in (PhaseEnd.BUDGET_SPENT, PhaseEnd.CIRCLING):
         return _close_reasoning(goal, last, outcome.progress, outcome.prompt.text)
     following = _successor(goal, last.purpose, outcome)
     if following is None:
@@ -362,11 +370,11 @@ def _close_reasoning(goal: Goal, phase: Phase, progress: Progress, text: str) ->
     if it has tools. After a second time the budget is lifted, so that a reply always comes to an end.
     """
     prefill = _reasoning_closer(goal, progress, text)
-    may_choose = bool(goal.tools) and not phase.follows_budget
+    may_choose = bool(goal.tools) and not phase.closes_reasoning
     if not goal.must_call and not may_choose:
         prefill += rule_out_reasoning(goal.format, text + prefill)
-    if not phase.follows_budget:
-        return replace(phase, prefill=prefill, breaks=(), follows_budget=True)
+    if not phase.closes_reasoning:
+        return replace(phase, prefill=prefill, breaks=(), closes_reasoning=True)
     until = tuple(point for point in phase.until if point is not Point.REASONING)
     return replace(phase, prefill=prefill, budget=None, until=until)
 

@@ -11,6 +11,7 @@ to `outcome` or `finish`. These calls append their events to a list of the calle
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from io import StringIO
 
 from msgspec import Struct, structs
 
@@ -25,6 +26,7 @@ from ..core.events import Event, Logprobs, Raw, Usage
 from ..core.json import Json
 from ..core.prompt import Generated, Prefilled, Prompt
 from ..core.request import Request
+from .circles import CircleWatch
 from .filters import FilterChain
 from .planner import Goal, Outcome, Phase, PhaseEnd, Purpose
 
@@ -66,13 +68,15 @@ class ReplyReader:
             self._logprobs = LogprobMatcher(request.logprobs)
         self._chars_left = max_chars
         self._sends_raw_text = request.inspected
-        # A reply of one phase keeps none of its text, so that a long stream takes no more memory than a short one.
-        self._keeps_text = goal.may_continue or request.recorded
+        self._keeps_all_text = goal.may_continue or request.recorded
         self._may_stop = goal.may_stop
+        self._breaks_circles = goal.breaks_circles
+        self.broken_circles = 0
 
         # These belong to the current phase.
         self._may_interrupt = False  # whether the gateway may end it before the engine does
         self._budget: int | None = None
+        self._circle_watch: CircleWatch | None = None  # until the reasoning is over
         self._preamble: list[ParserEvent] | None = None  # held until a call follows it
 
     @property
@@ -89,6 +93,9 @@ class ReplyReader:
                 self._logprobs.discard_waiting()
         self._may_interrupt = self._may_stop or phase.may_be_interrupted
         self._budget = phase.budget
+        self._circle_watch = None
+        if self._breaks_circles and self.parser.thinking is not _CLOSED:
+            self._circle_watch = CircleWatch()
         self._preamble = None
         if phase.purpose is Purpose.PREAMBLE:
             self._preamble = []
@@ -199,6 +206,11 @@ class ReplyReader:
             self.counter.mark_reasoning(answer_tokens)
             if self._budget is not None and parser.can_close_reasoning and self.counter.reasoning >= self._budget:
                 end = PhaseEnd.BUDGET_SPENT
+        if parser.thinking is _CLOSED:
+            self._circle_watch = None
+        elif self._circle_watch and self._circle_watch.add(text) and parser.can_close_reasoning and not end:
+            end = PhaseEnd.CIRCLING
+            self.broken_circles += 1
         if self._logprobs:
             given = self._logprobs.attach(logprobs, given)
             if parser.pause:
@@ -217,7 +229,8 @@ class ReplyReader:
             parsed = self.parser.write(text)
 
         end = None
-        if self._keeps_text:  # This is so in every reply that can pause.
+        # Text is kept only while another phase may need it, so that a long answer takes no more memory than a short one.
+        if self._keeps_all_text or self._circle_watch:
             if by_model:
                 self.transcript.add(text)
             pause = self.parser.pause
@@ -294,20 +307,20 @@ class Transcript:
 
     def __init__(self, prompt: Prompt) -> None:
         self._prompt = prompt
-        self._generated: list[str] = []  # since the last prefill or engine request began
+        self._generated = StringIO()  # since the last prefill or engine request began
         self.dropped_tail = ""  # what `drop_tail` last removed
 
     @property
     def prompt(self) -> Prompt:
         """The prompt with the reply so far. Each engine request's text is a segment of its own."""
-        return self._prompt.extended(Generated("".join(self._generated)))
+        return self._prompt.extended(Generated(self._generated.getvalue()))
 
     def begin_phase(self, prefill: str) -> None:
         self._prompt = self.prompt.extended(Prefilled(prefill))
-        self._generated = []
+        self._generated = StringIO()
 
     def add(self, text: str) -> None:
-        self._generated.append(text)
+        self._generated.write(text)
 
     def drop_tail(self, length: int) -> None:
         """Removes the last characters, which the model wrote beyond a pause."""
@@ -316,11 +329,11 @@ class Transcript:
         if length:
             self.dropped_tail = prompt.reply[-length:]
         self._prompt = prompt.without_tail(length)
-        self._generated = []
+        self._generated = StringIO()
 
     def rewind(self) -> None:
         """Removes what the last engine request wrote."""
-        self._generated = []
+        self._generated = StringIO()
 
 
 class UsageCounter:
