@@ -229,7 +229,7 @@ class ReplyReader:
             parsed = self.parser.write(text)
 
         end = None
-        # Text is kept only while another phase may need it, so that a long answer takes no more memory than a short one.
+        # Text is kept only while another phase may need it, so a long answer takes no more memory than a short one.
         if self._keeps_all_text or self._circle_watch:
             if by_model:
                 self.transcript.add(text)
