@@ -4,6 +4,7 @@
 # api_keys:
 #   - {name: ci, key: "${CI_KEY}"}   # ${NAME} is read from the environment
 # traces: failures                   # record each request that goes wrong
+# remember_reasoning: false          # store nothing of a tool loop's reasoning, not even encrypted
 
 models:
   qwen3:                             # the name that clients ask for

@@ -79,8 +79,7 @@ async def test_a_tool_loop(client, engine, library, way):
     engine.always_writes(lambda prompt: turns["RESULT" in prompt])
     assert await library(client, way.startswith("chat"), way.endswith("stream")) == "Sunny."
     assert "RESULT for Oslo" in engine.prompts[-1]
-    if way.startswith("responses") or library is with_pydantic_ai:  # the others send no reasoning back
-        assert engine.prompts[-1].count("THOUGHT") == 1
+    assert engine.prompts[-1].count("THOUGHT") == 1  # on Chat, only pydantic-ai sends it back itself
 
 
 @pytest.mark.parametrize("is_chat", [True, False], ids=["chat", "responses"])

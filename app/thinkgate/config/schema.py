@@ -24,6 +24,7 @@ EngineKind = Literal["auto", "vllm", "lmdeploy", "trtllm", "llamacpp", "sglang",
 Seconds = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Megabytes = Annotated[float, Field(gt=0)]
+Hours = Annotated[float, Field(gt=0)]
 Days = Annotated[float, Field(gt=0)]
 
 # These tags tell the branches of a union apart, and are left out of error messages.
@@ -198,11 +199,13 @@ class Limits(Settings):
 
 
 class StoreConfig(Settings):
-    """Where responses are stored, and for how long."""
+    """Where responses and remembered reasoning are stored, and for how long."""
 
     url: Annotated[str, AfterValidator(_store_url)] | None = Field(default=None, repr=False)
     retention_days: Days = 30
     max_mb: Megabytes = 1024
+    reasoning_hours: Hours = 12
+    reasoning_mb: Megabytes = 256
 
 
 class TraceConfig(Settings):
@@ -248,6 +251,7 @@ class Config(Settings):
     cors_origins: list[str] = []
     reasoning_field: Literal["reasoning_content", "reasoning", "both"] = "reasoning_content"
     responses_reasoning: Literal["both", "summary"] = "both"
+    remember_reasoning: bool = True
     store: Annotated[StoreConfig, _short_for("url")] = StoreConfig()
     traces: Annotated[TraceConfig, _short_for("keep")] = TraceConfig(keep="none")
     limits: Limits = Limits()

@@ -16,6 +16,8 @@ from typing import ClassVar, Generic, TypeVar
 
 from msgspec import Struct
 
+from thinkgate_parsers import ToolCall
+
 from ..core.errors import ApiError
 from ..core.events import Event, Preparation, Usage
 from ..core.json import Json
@@ -70,6 +72,10 @@ class Encoder(ABC):
         """The whole reply, if this API reports the failure in a reply. With None, the failure is an HTTP status."""
         return None
 
+    def as_sent_back(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
+        """The calls of a choice that has ended, as the dialect will decode them when the client sends them back."""
+        return calls
+
 
 class StreamEncoder(Encoder):
     """An encoder that can also give a stream of server-sent events."""
@@ -94,6 +100,7 @@ class Exchange(Struct, frozen=True):
     encoder: Encoder
     is_stored: bool = False  # the reply will have to be stored
     skipped: Sequence[str] = ()  # the kinds of hosted tool, and of their items, that the model is not shown
+    may_be_remembered: bool = False  # the reply will come back as a turn, and the client lets its reasoning be kept
 
 
 class Dialect(ABC, Generic[Body]):
@@ -118,6 +125,10 @@ class Dialect(ABC, Generic[Body]):
 
     def check_reply(self, body: Body) -> None:
         """Refuses what no reply can honour, though a count of the prompt's tokens may ignore it."""
+
+    def allows_keeping(self, body: Body) -> bool:
+        """Whether the client lets anything of the reply be kept. `store: false` forbids that on every API."""
+        return getattr(body, "store", None) in (None, True)
 
     def count_document(self, tokens: int) -> Json:
         """The answer to a request that asks only for a count of its prompt's tokens."""

@@ -3,8 +3,9 @@
 1. Receive the body, and have its dialect read it.
 2. Fetch the stored items that it refers to.
 3. Have the dialect decode both to a request and an encoder.
-4. Prepare the generation, and send what the encoder makes of each batch of its events.
-5. Store the response, if its API does that, and only then send its end.
+4. Restore the reasoning that the client dropped from its tool loops.
+5. Prepare the generation, and send what the encoder makes of each batch of its events.
+6. Save the reply's reasoning, and store the response if its API does that. Only then send its end.
 
 Dialects are pure, so this module holds them to the limits: it offloads their work, and claims the memory that it takes.
 A failure never looks like an ending. It is an HTTP status, or in a stream that has opened, the API's own error event.
@@ -22,15 +23,17 @@ from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..core.errors import ApiError
+from ..core.errors import OVERFLOW, ApiError
 from ..core.events import Usage
 from ..core.json import Json
 from ..core.limits import offload
+from ..core.request import Request as ModelRequest
 from ..dialects import ChatDialect, CompactionDialect, MessagesDialect, ResponsesDialect
 from ..dialects.base import Dialect, Exchange, StoredItems, StreamEncoder
 from ..models.registry import Model
 from ..pipeline.generation import Generation
 from .context import RequestContext
+from .memory import LoopMemory, with_thoughts
 from .stored import fetch_items
 
 log = logging.getLogger("thinkgate")
@@ -106,7 +109,8 @@ async def _count(http: Request, path: str) -> Response:
     exchange = await decode_body(context, dialect, data, only_counts=True)
     model = await gateway.models.find(exchange.request.model)
     context.log.model = model.name
-    generation = await Generation.prepare(model, exchange.request, gateway.config.limits, context.claim)
+    request = await with_thoughts(context, model, exchange)
+    generation = await Generation.prepare(model, request, gateway.config.limits, context.claim)
     tokens = await context.while_connected(generation.count_prompt(), http.receive)
     return JSONResponse(dialect.count_document(tokens))
 
@@ -134,7 +138,7 @@ async def decode_body(
 
 
 class Reply(Response):
-    """The response to an exchange, streamed or whole. It generates while it is being sent: steps 4 and 5."""
+    """The response to an exchange, streamed or whole. It generates while it is being sent: steps 4 to 6."""
 
     def __init__(self, context: RequestContext, model: Model, exchange: Exchange) -> None:
         self.background = None  # FastAPI reads this of every response
@@ -144,6 +148,7 @@ class Reply(Response):
         self._encoder = exchange.encoder
         if context.traced_body is not None:
             self._request = replace(self._request, recorded=True)
+        self._exchange = replace(exchange, request=self._request)
         context.log.model = model.name
         context.log.stream = self._request.stream
         context.log.reply_id = self._encoder.reply_id
@@ -167,27 +172,45 @@ class Reply(Response):
             await Response(ending, media_type="application/json")(scope, receive, send)
 
     async def _generate(self, stream: "EventStream | None") -> Usage:
-        context = self._context
-        encoder = self._encoder
         try:
-            limits = context.gateway.config.limits
-            generation = await Generation.prepare(self._model, self._request, limits, context.claim)
-            context.log.generation = generation
-            encoder.prepared(generation.preparation)
-            async with aclosing(generation.batches()) as batches:
-                async for index, events in batches:
-                    if context.log.first_token is None:
-                        context.log.record_first_token()
-                    if stream and not stream.is_open:
-                        await stream.open(stream.encoder.open() + encoder.encode(index, events))
-                        continue
-                    data = encoder.encode(index, events)
-                    if stream and data:
-                        await stream.write(data)
-            return generation.usage
+            memory = await LoopMemory.of(self._context, self._model, self._exchange)
+            request = self._request
+            if memory:
+                request = await memory.restore()
+            try:
+                return await self._run(request, memory, stream)
+            except ApiError as error:
+                has_begun = self._context.log.first_token is not None
+                if error.code != OVERFLOW or request is self._request or has_begun:
+                    raise
+            # The client cannot shorten what it did not send, and its own conversation may still fit the context.
+            return await self._run(self._request, memory, stream)
         finally:
             if stream:
                 stream.stop_heartbeats()
+
+    async def _run(self, request: ModelRequest, memory: LoopMemory | None, stream: "EventStream | None") -> Usage:
+        context = self._context
+        encoder = self._encoder
+        generation = await Generation.prepare(self._model, request, context.gateway.config.limits, context.claim)
+        context.log.generation = generation
+        encoder.prepared(generation.preparation)
+        async with aclosing(generation.batches()) as batches:
+            async for index, events in batches:
+                if context.log.first_token is None:
+                    context.log.record_first_token()
+                has_ended = memory and memory.follow(index, events)
+                if stream and not stream.is_open:
+                    await stream.open(stream.encoder.open() + encoder.encode(index, events))
+                    continue
+                data = encoder.encode(index, events)
+                if memory and has_ended and stream:  # a client may be back as soon as it has seen its choice end
+                    await stream.write_after(memory.save(index), data)
+                elif memory and has_ended:
+                    await memory.save(index)
+                elif stream and data:
+                    await stream.write(data)
+        return generation.usage
 
     async def _store(self) -> None:
         finished = self._encoder.to_store
@@ -225,6 +248,7 @@ class EventStream:
     def __init__(self, context: RequestContext, send: Send, encoder: StreamEncoder) -> None:
         self.encoder = encoder
         self.is_open = False
+        self._is_holding = False  # events that are encoded, and not yet sent
         self._send_head = send
         self._send_body = context.send_body
         self._heartbeat_seconds = context.gateway.config.heartbeat
@@ -239,6 +263,14 @@ class EventStream:
     def write(self, data: bytes) -> Awaitable[None]:
         self._is_quiet = False
         return self._send_body({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def write_after(self, work: Awaitable[None], data: bytes) -> None:
+        """Holds events back until the work is done. They may be numbered, so no heartbeat overtakes them."""
+        self._is_holding = True
+        await work
+        self._is_holding = False
+        if data:
+            await self.write(data)
 
     def stop_heartbeats(self) -> None:
         self._next_beat.cancel()
@@ -255,7 +287,7 @@ class EventStream:
     async def _beat(self) -> None:
         if not self.is_open:
             await self.open(self.encoder.open())
-        elif self._is_quiet:
+        elif self._is_quiet and not self._is_holding:
             await self.write(self.encoder.heartbeat())
         self._is_quiet = True
         self._next_beat = self._schedule_beat()

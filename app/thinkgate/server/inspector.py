@@ -25,6 +25,7 @@ from ..pipeline.generation import Generation
 from .context import RequestContext, shutting_down
 from .generate import decode_body
 from .log import CLIENT_LEFT
+from .memory import with_thoughts
 
 router = APIRouter()
 
@@ -64,9 +65,10 @@ async def inspect(http: Request, route: str = "", model: str = "") -> Response:
         raise bad_request(f"'route' must be one of {', '.join(gateway.dialects)}.", "route")
 
     exchange = await decode_body(context, gateway.dialects[route], data, model=model)
-    request = structs.replace(exchange.request, inspected=True, recorded=True, n=1)
-    found = await gateway.models.find(request.model)
+    found = await gateway.models.find(exchange.request.model)
     context.log.model = found.name
+    request = await with_thoughts(context, found, exchange)
+    request = structs.replace(request, inspected=True, recorded=True, n=1)
     context.log.stream = request.stream
     generation = await Generation.prepare(found, request, gateway.config.limits, context.claim)
     context.log.generation = generation

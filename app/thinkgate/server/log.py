@@ -163,9 +163,13 @@ class Metrics:
             "thinkgate_failed_tool_calls", "Calls that went wrong", ["model", "reason"], registry=registry
         )
         recoveries = Counter("thinkgate_recoveries", "Slips that were read", ["model", "kind"], registry=registry)
+        thoughts = Counter(
+            "thinkgate_thoughts", "Reasoning that was saved or looked for", ["model", "outcome"], registry=registry
+        )
 
         self.open_streams = cache(open_streams.labels)
         self.first_token = cache(first_token.labels)
+        self.thoughts = cache(thoughts.labels)
         self._requests = cache(requests.labels)
         self._tokens = cache(tokens.labels)
         self._failed_calls = cache(failed_calls.labels)

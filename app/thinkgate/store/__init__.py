@@ -1,1 +1,1 @@
-"""Stored responses and traces. docs/storage.md describes the layout, which users' data depends on."""
+"""Stored responses, traces and thoughts. docs/storage.md describes the layout, which users' data depends on."""

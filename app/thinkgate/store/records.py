@@ -43,7 +43,7 @@ class Sweep:
 
 
 class StoreBackend(Protocol):
-    """A place to keep responses. What is older than `since` has expired. Any method may raise `unavailable`."""
+    """A place to keep responses. What is older than `since` has expired. Any method may raise StoreUnavailable."""
 
     async def check(self) -> None:
         """Raises if the store cannot be reached, or has a newer schema."""
@@ -115,6 +115,31 @@ class TraceBackend(Protocol):
     async def close(self) -> None: ...
 
 
+@dataclass(frozen=True, slots=True)
+class SealedThought:
+    """The reasoning of one reply, encrypted. Its id has its owner's in front."""
+
+    id: str
+    used: float  # when it was saved, or last renewed
+    sealed: bytes
+
+
+class ThoughtBackend(Protocol):
+    """A place to keep thoughts. One that was last used before `since` has expired, and the oldest is evicted first."""
+
+    async def save(self, thought_id: str, sealed: bytes, now: float) -> None:
+        """Replaces any thought that has this id."""
+
+    async def find(self, ids: list[str], since: float, most_bytes: int) -> list[SealedThought]:
+        """Those that are there, in the order of the ids, up to the first that would go beyond `most_bytes`."""
+
+    async def renew(self, ids: list[str], now: float) -> None: ...
+
+    async def sweep(self, since: float, max_bytes: int) -> Sweep: ...
+
+    async def close(self) -> None: ...
+
+
 def owned(owner: str, name: str) -> str:
     """An id as a backend is given it."""
     return f"{owner}:{name}"
@@ -140,9 +165,13 @@ def chain_of(owner: str, items: list[Json]) -> list[Node]:
     return nodes
 
 
-def unavailable(reason: object) -> ApiError:
-    message = f"The response store is unavailable ({reason}). A request with store: false does not need it."
-    return ApiError(503, message, code="store_unavailable")
+class StoreUnavailable(ApiError):
+    """A backend that cannot be used now."""
+
+    def __init__(self, reason: object) -> None:
+        message = f"The response store is unavailable ({reason}). A request with store: false does not need it."
+        super().__init__(503, message, code="store_unavailable")
+        self.reason = str(reason)
 
 
 def check_version(found: int, where: str) -> None:

@@ -1,7 +1,7 @@
 """The store for several replicas, in Redis.
 
-Every operation is one call of a Lua script, and so is atomic across replicas. The scripts are store.lua and traces.lua,
-each with sweeping.lua in front of it. This module only passes arguments to them, and decodes what they return.
+Every operation is one call of a Lua script, and so is atomic across replicas. The scripts are store.lua, traces.lua
+and thoughts.lua, each with sweeping.lua in front of it. This module only passes arguments, and decodes the results.
 """
 
 from importlib.resources import files
@@ -12,12 +12,13 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from .records import VERSION, Node, Sweep, TraceRecord, check_version, unavailable
+from .records import VERSION, Node, SealedThought, StoreUnavailable, Sweep, TraceRecord, check_version
 
 # The names of the Redis keys, in the order in which the scripts unpack them. They are part of the stored format.
 _SWEEP_NAMES = "size ages holdings counted scan"
 _NAMES = f"{_SWEEP_NAMES} version bodies parents uses item_ids items documents heads by_owner former_owners"
 _TRACE_NAMES = f"{_SWEEP_NAMES} documents summaries labels by_owner by_name deleted_replies"
+_THOUGHT_NAMES = f"{_SWEEP_NAMES} sealed by_owner"
 _TIMEOUT = 5  # seconds
 
 
@@ -38,7 +39,7 @@ class _LuaScript:
         try:
             return await self._script(keys=self._keys, args=arguments)
         except (RedisError, OSError) as error:
-            raise unavailable(type(error).__name__) from None  # Its message would show clients the address.
+            raise StoreUnavailable(type(error).__name__) from None  # Its message would show clients the address.
 
     async def sweep(self, since: float | str, max_bytes: int) -> Sweep:
         has_more, evicted_from = await self("sweep", since, max_bytes)
@@ -130,6 +131,29 @@ class RedisTraces:
 
     async def erase_deleted(self) -> None:
         """Redis's own settings decide when its files are written anew."""
+
+    async def close(self) -> None:
+        await self._run.close()
+
+
+class RedisThoughts:
+    """Thoughts in Redis."""
+
+    def __init__(self, url: str) -> None:
+        self._run = _LuaScript(url, "thoughts.lua", [f"thinkgate:thoughts:{name}" for name in _THOUGHT_NAMES.split()])
+
+    async def save(self, thought_id: str, sealed: bytes, now: float) -> None:
+        await self._run("save", thought_id, sealed, now)
+
+    async def find(self, ids: list[str], since: float, most_bytes: int) -> list[SealedThought]:
+        found = await self._run("find", since, most_bytes, *ids)
+        return [SealedThought(thought_id.decode(), float(used), sealed) for thought_id, used, sealed in found]
+
+    async def renew(self, ids: list[str], now: float) -> None:
+        await self._run("renew", now, *ids)
+
+    async def sweep(self, since: float, max_bytes: int) -> Sweep:
+        return await self._run.sweep(since, max_bytes)
 
     async def close(self) -> None:
         await self._run.close()

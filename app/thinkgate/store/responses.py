@@ -1,4 +1,4 @@
-"""The store as the server sees it: responses, traces, and who owns them.
+"""The store as the server sees it: responses, traces, and who owns them. thoughts.py has the rest.
 
 Each response and each trace belongs to the owner of the API key that made it, and a look-up finds only the caller's
 own. Retention and the caps on size are applied here, the same for every backend. A sweep runs once a minute, and also
@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,8 +25,9 @@ from ..core.context import Owner, id_of_key
 from ..core.errors import ApiError, SetupError, unsupported
 from ..core.json import Json
 from ..core.limits import offload
-from .records import StoreBackend, Sweep, TraceBackend, TraceRecord, chain_of, owned, unavailable
-from .sqlite import SqliteBackend, SqliteTraces
+from .records import StoreBackend, StoreUnavailable, Sweep, ThoughtBackend, TraceBackend, TraceRecord, chain_of, owned
+from .sqlite import SqliteBackend, SqliteThoughts, SqliteTraces
+from .thoughts import ThoughtStore
 
 log = logging.getLogger("thinkgate")
 
@@ -41,13 +43,17 @@ _AFTER_EVERY_KEY = "~"
 
 
 class Store:
-    """The responses in a backend, with their retention and their size cap. `traces` are kept beside them."""
+    """The responses in a backend, with their retention and their size cap. Beside them are `traces` and `thoughts`."""
 
     def __init__(self, config: StoreConfig, traces: TraceConfig) -> None:
         self._config = config
-        self._backend, trace_backend = _backends(config.url)
+        self._backend, trace_backend, thought_backend = _backends(config.url)
         self.owners = StoredOwners(self._backend)
         self.traces = TraceStore(trace_backend, traces, self.owners)
+        self.thoughts: ThoughtStore | None = None
+        if thought_backend:
+            log_evictions = partial(self.owners.log_evictions, records="thoughts", limit="store.reasoning_mb")
+            self.thoughts = ThoughtStore(thought_backend, config, log_evictions)
         self._max_bytes = int(config.max_mb * MB)
         self._unswept = 0  # bytes written since the last sweep that writing brought about
 
@@ -70,7 +76,7 @@ class Store:
         try:
             await self._backend.check()
         except SetupError as error:
-            raise unavailable(error) from None
+            raise StoreUnavailable(error) from None
         return self._backend
 
     async def save(self, owner: Owner, items: list[Json], size: int, response: Json) -> None:
@@ -118,7 +124,18 @@ class Store:
 
     async def sweep_forever(self) -> None:
         """The store's background task. If the store is down, it simply tries again at the next round."""
-        while self._backend:
+        if self.thoughts:
+            await asyncio.gather(self._sweep_each_minute(), self.thoughts.sweep_forever())
+
+    async def close(self) -> None:
+        if self._backend:
+            await self._backend.close()
+        await self.traces.close()
+        if self.thoughts:
+            await self.thoughts.close()
+
+    async def _sweep_each_minute(self) -> None:
+        while True:
             try:
                 backend = await self.ready("store")
                 await self.owners.adopt()
@@ -129,11 +146,6 @@ class Store:
             except (ApiError, SetupError) as error:
                 log.debug("%s", error)
             await asyncio.sleep(_SWEEP_EVERY)
-
-    async def close(self) -> None:
-        if self._backend:
-            await self._backend.close()
-        await self.traces.close()
 
     async def _find(self, owner: Owner, name: str, look_up: Callable[[str], Awaitable[T | None]]) -> T | None:
         """Looks a name up under each of the owner's ids."""
@@ -153,19 +165,19 @@ class Store:
         return time.time() - self._config.retention_days * _DAY
 
 
-def _backends(url: str | None) -> tuple[StoreBackend | None, TraceBackend | None]:
-    """The backends for responses and for traces that a store's URL stands for."""
+def _backends(url: str | None) -> tuple[StoreBackend | None, TraceBackend | None, ThoughtBackend | None]:
+    """The backends for responses, traces and thoughts that a store's URL stands for."""
     if url == "none":
-        return None, None
+        return None, None, None
     if url is None or "://" not in url:
         path = Path(url or user_data_path("thinkgate", appauthor=False) / "responses.db")
-        return SqliteBackend(path), SqliteTraces(path.parent / f"{path.name}.traces")
+        return SqliteBackend(path), SqliteTraces(Path(f"{path}.traces")), SqliteThoughts(Path(f"{path}.thoughts"))
     try:
-        from .redis import RedisBackend, RedisTraces
+        from .redis import RedisBackend, RedisThoughts, RedisTraces
     except ImportError:
         raise SetupError('a Redis store needs the redis extra: pip install ".[redis]" in the checkout') from None
     try:
-        return RedisBackend(url), RedisTraces(url)
+        return RedisBackend(url), RedisTraces(url), RedisThoughts(url)
     except ValueError:
         raise SetupError("store: this is not a valid Redis URL") from None
 

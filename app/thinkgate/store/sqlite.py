@@ -1,6 +1,6 @@
 """The default store, in SQLite. All workers share its files.
 
-Responses are in one file. Traces are in another, so they neither delay responses nor count against their size. Each
+Responses, traces and thoughts each have a file, so that no kind delays another or counts against its size. Each
 operation is one transaction, in a thread, so the event loop never waits for the disk. The tables are a stored format:
 a table or an index may be added, and is then made when an older file is opened.
 
@@ -10,6 +10,7 @@ file that was written without it.
 """
 
 import asyncio
+import json
 import os
 import sqlite3
 import time
@@ -17,14 +18,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .records import VERSION, Node, Sweep, TraceRecord, check_version, owner_of, unavailable
+from .records import VERSION, Node, SealedThought, StoreUnavailable, Sweep, TraceRecord, check_version, owner_of
 
 T = TypeVar("T")
 
 _BUSY_SECONDS = 10  # for which another process's lock is waited for
+_THOUGHTS_BUSY_SECONDS = 1  # No request waits as long for a thought, and a shutdown should not either.
 _BATCH = 100  # records that one sweep removes, so that no transaction is long
 _HOLDINGS = "CREATE TABLE holdings (owner TEXT PRIMARY KEY, size INTEGER NOT NULL, records INTEGER NOT NULL)"
 
@@ -103,6 +106,27 @@ _KEYS = """
     AND (:owner IS NULL OR owner = :owner) ORDER BY key DESC LIMIT 100
 """
 _SUMMARIES = "SELECT key, summary FROM traces WHERE owner = ? AND key >= ? AND key < ? ORDER BY key DESC LIMIT ?"
+
+
+# The SQL for thoughts.
+
+_THOUGHT_SIZE = f"length(sealed) + {_ROW_SIZE}"
+_THOUGHTS_SCHEMA = (
+    "CREATE TABLE thoughts (id TEXT PRIMARY KEY, used REAL NOT NULL, sealed BLOB NOT NULL)",
+    "CREATE INDEX thoughts_by_age ON thoughts (used)",
+    f"CREATE INDEX thoughts_by_owner ON thoughts ({_OWNER}, used)",
+    _HOLDINGS,
+)
+_THOUGHTS_SWEEP = _SweepQueries(
+    expired="SELECT id FROM thoughts WHERE used < ? ORDER BY used",
+    newest="SELECT id FROM thoughts ORDER BY used DESC LIMIT 1",
+    oldest_of_owner=f"SELECT id FROM thoughts WHERE {_OWNER} = ? ORDER BY used LIMIT 1",
+    count="SELECT count(*) FROM thoughts",
+    holdings=f"SELECT {_OWNER}, sum({_THOUGHT_SIZE}), count(*) FROM thoughts GROUP BY 1",
+)
+# A cross join keeps the order of the ids.
+_FIND = "SELECT thoughts.* FROM json_each(?) CROSS JOIN thoughts ON thoughts.id = value WHERE used >= ?"
+_RENEW = "UPDATE thoughts SET used = ? WHERE id IN (SELECT value FROM json_each(?))"
 
 
 class SqliteBackend:
@@ -242,7 +266,7 @@ class SqliteTraces:
         await self._database.close()
 
     def exists(self) -> bool:
-        return os.path.exists(self._database.path)  # noqa: PTH110 (Path.exists raises if the folder is closed to us)
+        return self._database.exists()
 
     async def _rows(self, query: str, values: Any) -> list[Any]:
         if not self.exists():
@@ -254,6 +278,51 @@ class SqliteTraces:
         db.execute("DELETE FROM traces WHERE key = ?", (key,))
         _charge(db, owner, -size, -1)
         self._database.note_deletion()
+
+
+class SqliteThoughts:
+    """The thoughts in one file, which is made only when a request first needs it."""
+
+    def __init__(self, path: Path) -> None:
+        self._database = _Database(path, _THOUGHTS_SCHEMA, _THOUGHTS_BUSY_SECONDS)
+
+    async def save(self, thought_id: str, sealed: bytes, now: float) -> None:
+        def save(db: sqlite3.Connection) -> None:
+            self._remove(db, thought_id)
+            db.execute("INSERT INTO thoughts VALUES (?, ?, ?)", (thought_id, now, sealed))
+            _charge(db, owner_of(thought_id), len(sealed) + _ROW_SIZE, 1)
+
+        await self._database.write(save)
+
+    async def find(self, ids: list[str], since: float, most_bytes: int) -> list[SealedThought]:
+        def find(db: sqlite3.Connection) -> list[SealedThought]:
+            found = []
+            size = 0
+            for thought_id, used, sealed in db.execute(_FIND, (json.dumps(ids), since)):
+                size += len(sealed)
+                if size > most_bytes:
+                    break
+                found.append(SealedThought(thought_id, used, sealed))
+            return found
+
+        return await self._database.read(find)
+
+    async def renew(self, ids: list[str], now: float) -> None:
+        await self._database.write(lambda db: db.execute(_RENEW, (now, json.dumps(ids))).close())
+
+    async def sweep(self, since: float, max_bytes: int) -> Sweep:
+        if not self._database.exists():
+            return Sweep(has_more=False, evicted_from=[])
+        return await self._database.write(lambda db: _sweep(db, _THOUGHTS_SWEEP, self._remove, since, max_bytes))
+
+    async def close(self) -> None:
+        await self._database.close()
+
+    def _remove(self, db: sqlite3.Connection, thought_id: str) -> None:
+        size = _value(db, f"SELECT {_THOUGHT_SIZE} FROM thoughts WHERE id = ?", thought_id)
+        if size is not None:
+            db.execute("DELETE FROM thoughts WHERE id = ?", (thought_id,))
+            _charge(db, owner_of(thought_id), -size, -1)
 
 
 def _charge(db: sqlite3.Connection, owner: str, size: int, records: int) -> None:
@@ -325,11 +394,15 @@ class _Database:
     Reads and writes each have a connection and a thread, so a read never waits behind a write.
     """
 
-    def __init__(self, path: Path, schema: Sequence[str]) -> None:
-        self.path = path
-        self._reader = _Session(path, schema)
-        self._writer = _Session(path, schema)
+    def __init__(self, path: Path, schema: Sequence[str], busy_seconds: float = _BUSY_SECONDS) -> None:
+        self._path = path
+        connect = partial(_open, path, schema, busy_seconds)
+        self._reader = _Session(connect)
+        self._writer = _Session(connect)
         self._has_deleted = True  # An earlier process may have.
+
+    def exists(self) -> bool:
+        return os.path.exists(self._path)  # noqa: PTH110 (Path.exists raises if the folder is closed to us)
 
     async def check(self) -> None:
         if not self._reader.is_open:
@@ -362,9 +435,8 @@ class _Database:
 class _Session:
     """A connection, and the one thread that uses it."""
 
-    def __init__(self, path: Path, schema: Sequence[str]) -> None:
-        self._path = path
-        self._schema = schema
+    def __init__(self, connect: Callable[[], sqlite3.Connection]) -> None:
+        self._connect = connect
         self._thread = ThreadPoolExecutor(1, "thinkgate-store")
         self._db: sqlite3.Connection | None = None
 
@@ -377,7 +449,7 @@ class _Session:
 
         def in_transaction() -> T:
             if self._db is None:
-                self._db = _open(self._path, self._schema)
+                self._db = self._connect()
             with self._db:
                 self._db.execute(begin)
                 return work(self._db)
@@ -385,7 +457,7 @@ class _Session:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, in_transaction)
         except (sqlite3.Error, OSError) as error:
-            raise unavailable(getattr(error, "strerror", None) or error) from None
+            raise StoreUnavailable(getattr(error, "strerror", None) or error) from None
 
     async def close(self) -> None:
         def close() -> None:
@@ -397,14 +469,14 @@ class _Session:
         self._thread.shutdown()
 
 
-def _open(path: Path, schema: Sequence[str]) -> sqlite3.Connection:
+def _open(path: Path, schema: Sequence[str], busy_seconds: float) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):  # Closing a file that SQLite has open would drop its locks.
         path.touch(mode=0o600, exist_ok=False)  # It holds users' conversations.
-    db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
+    db = sqlite3.connect(path, timeout=busy_seconds, isolation_level=None)
     try:
         check_version(_value(db, "PRAGMA user_version"), str(path))
-        _use_wal(db)
+        _use_wal(db, busy_seconds)
         db.execute("PRAGMA secure_delete = ON")  # Otherwise a deleted conversation stays readable in free pages.
         if _missing_parts(db, schema):
             with db:
@@ -429,9 +501,9 @@ def _missing_parts(db: sqlite3.Connection, schema: Sequence[str]) -> list[str]:
     return missing
 
 
-def _use_wal(db: sqlite3.Connection) -> None:
+def _use_wal(db: sqlite3.Connection, busy_seconds: float) -> None:
     """Switches to WAL, so that a commit survives a kill. The switch ignores the busy time-out, so it is retried."""
-    deadline = time.monotonic() + _BUSY_SECONDS
+    deadline = time.monotonic() + busy_seconds
     while True:
         try:
             db.execute("PRAGMA journal_mode = WAL")

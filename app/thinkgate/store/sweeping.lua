@@ -1,4 +1,4 @@
--- Keeps Redis within its retention and its size, for responses and traces alike. It is put in front of each script.
+-- Keeps Redis within its retention and its size, for every kind of record alike. It is put in front of each script.
 --
 -- When there is too much, the owner who holds most loses its oldest record, so no owner can push out a smaller one.
 --

@@ -2,7 +2,7 @@
 
 from ...core.errors import ApiError
 from ...core.json import Json
-from ..base import Dialect, Exchange, StoredItems
+from ..base import Dialect, Encoder, Exchange, StoredItems
 from ..openai import error_document
 from .decode import ChatBody, decode
 from .encode import ChunkEncoder, CompletionEncoder, ReplyStyle
@@ -30,9 +30,12 @@ class ChatDialect(Dialect[ChatBody]):
             custom_tools=body.custom_tools(),
             include_usage=bool(body.stream_options.include_usage),
         )
+        encoder: Encoder
         if request.stream:
-            return Exchange(request, ChunkEncoder(request, style))
-        return Exchange(request, CompletionEncoder(request, style))
+            encoder = ChunkEncoder(request, style)
+        else:
+            encoder = CompletionEncoder(request, style)
+        return Exchange(request, encoder, may_be_remembered=self.allows_keeping(body))
 
     def error_document(self, error: ApiError) -> Json:
         return error_document(error)

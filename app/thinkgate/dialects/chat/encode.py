@@ -23,7 +23,8 @@ from ...core.json import Json
 from ...core.request import Request
 from ..base import Encoder, StreamEncoder
 from ..openai import error_document, logprob_entries
-from ..tools import custom_input, last_fragment
+from ..tools import INPUT, custom_input, last_fragment
+from ..turns import json_text
 
 _DONE = b"data: [DONE]\n\n"
 _UNFINISHED = b'},"logprobs":null,"finish_reason":null}]}\n\n'
@@ -41,6 +42,13 @@ class ReplyStyle(Struct, frozen=True):
         if self.as_function_call and finish.reason == "tool_calls":
             return "function_call"
         return finish.reason
+
+    def as_sent_back(self, call: ToolCall) -> ToolCall:
+        if self.as_function_call:
+            return ToolCall("", call.name, call.arguments)
+        if call.name in self.custom_tools:
+            return ToolCall(call.id, call.name, json_text({INPUT: custom_input(call.arguments)}))
+        return call
 
 
 class ChunkEncoder(StreamEncoder):
@@ -119,6 +127,9 @@ class ChunkEncoder(StreamEncoder):
             parts += self._abandon_call(index)
         parts += (_frame(error_document(error)), _DONE)
         return b"".join(parts)
+
+    def as_sent_back(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
+        return tuple(map(self._style.as_sent_back, calls))
 
     def _start_call(self, index: int, event: CallStart) -> bytes:
         """The delta that gives a call's id and name."""
@@ -200,6 +211,9 @@ class CompletionEncoder(Encoder):
     def close(self, usage: Usage) -> bytes:
         choices = [self._choice(index, events) for index, events in enumerate(self._events)]
         return encode(self._identity | {"choices": choices, "usage": _usage(usage)})
+
+    def as_sent_back(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
+        return tuple(map(self._style.as_sent_back, calls))
 
     def _choice(self, index: int, events: list[Event]) -> Json:
         finish = next(event for event in reversed(events) if isinstance(event, Finish))

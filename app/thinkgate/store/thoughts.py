@@ -1,0 +1,149 @@
+"""The sealed thoughts in a backend. They are a cache, so whatever becomes of the store, no request fails for them.
+
+A request waits for a backend only briefly. Once one has waited in vain, the others do not wait at all, until a probe in
+the background is answered in time. Reads and writes stall apart, since a store that is locked can still be read.
+
+Thoughts have a cap of their own, so they push out no response. Within it, the owner who holds most loses first.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from ..config.schema import MB, StoreConfig
+from ..core.errors import SetupError
+from .records import StoreUnavailable, Sweep, ThoughtBackend, owned
+
+log = logging.getLogger("thinkgate")
+
+T = TypeVar("T")
+
+_HOUR = 3600
+_PATIENCE = 0.5  # seconds that a request waits for a read, or for a write
+_SECONDS_BETWEEN_WARNINGS = 60.0
+_RENEWALS = 24  # in a thought's lifetime, at most. So a read seldom brings a write with it.
+_SWEEP_EVERY = 60.0  # seconds
+_SWEEPS_PER_CAP = 100
+
+
+class ThoughtStore:
+    """Finds and saves sealed thoughts, within their lifetime and their cap. `on_sweep` is told what was evicted."""
+
+    def __init__(self, backend: ThoughtBackend, config: StoreConfig, on_sweep: Callable[[Sweep], None]) -> None:
+        self._backend = backend
+        self._on_sweep = on_sweep
+        self._lifetime = config.reasoning_hours * _HOUR
+        self._max_bytes = int(config.reasoning_mb * MB)
+        self._unswept = 0  # bytes written since the last sweep
+        self._sweep_is_due = asyncio.Event()
+        self._warned_at = -math.inf
+        self._reads = _Guard(lambda: backend.find([], since=0, most_bytes=0), self._warn)
+        self._writes = _Guard(lambda: backend.renew([], now=0), self._warn)
+
+    async def find(self, owner_id: str, names: list[str], most_bytes: int) -> dict[str, bytes]:
+        """Those of the named thoughts that are kept, by name. They are taken in order, for as long as they fit."""
+        now = time.time()
+        names_by_id = {owned(owner_id, name): name for name in names}
+        found = await self._reads.ask(lambda: self._backend.find([*names_by_id], now - self._lifetime, most_bytes))
+        if not found:
+            return {}
+        if min(thought.used for thought in found) < now - self._lifetime / _RENEWALS:
+            await self._writes.ask(lambda: self._backend.renew([thought.id for thought in found], now))
+        return {names_by_id[thought.id]: thought.sealed for thought in found}
+
+    async def save(self, owner_id: str, name: str, sealed: bytes) -> bool:
+        """Says whether the thought is now in the store."""
+
+        async def save() -> bool:
+            await self._backend.save(owned(owner_id, name), sealed, time.time())
+            return True
+
+        if len(sealed) > self._max_bytes or not await self._writes.ask(save):
+            return False
+        self._unswept += len(sealed)
+        if self._unswept > self._max_bytes // _SWEEPS_PER_CAP:
+            self._sweep_is_due.set()
+        return True
+
+    async def sweep_forever(self) -> None:
+        """Sweeps once a minute, and whenever a hundredth of the cap has been written. No request waits for it."""
+        while True:
+            self._unswept = 0
+            self._sweep_is_due.clear()
+            try:
+                await self._sweep()
+            except (StoreUnavailable, SetupError) as error:
+                log.debug("%s", error)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SWEEP_EVERY):
+                    await self._sweep_is_due.wait()
+
+    async def close(self) -> None:
+        self._reads.close()
+        self._writes.close()
+        await self._backend.close()
+
+    async def _sweep(self) -> None:
+        has_more = True
+        while has_more:
+            sweep = await self._backend.sweep(time.time() - self._lifetime, self._max_bytes)
+            self._on_sweep(sweep)
+            has_more = sweep.has_more
+
+    def _warn(self, reason: object) -> None:
+        if time.monotonic() - self._warned_at >= _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = time.monotonic()
+            log.warning("warning: reasoning is not remembered while the store is unavailable (%s)", reason)
+
+
+class _Guard:
+    """Stands between requests and one kind of operation. `probe` is one of that kind that does nothing."""
+
+    def __init__(self, probe: Callable[[], Awaitable[object]], warn: Callable[[object], None]) -> None:
+        self._probe = probe
+        self._warn = warn
+        self._probing: asyncio.Task[None] | None = None  # while the store is stalled
+        self._is_failing = False
+
+    async def ask(self, operation: Callable[[], Awaitable[T]]) -> T | None:
+        """The operation's result, or None if it fails, takes too long or is not tried."""
+        if self._probing:
+            return None
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                result = await operation()
+        except TimeoutError:
+            self._fail(f"no answer in {_PATIENCE:g} s")
+            if not self._probing:
+                self._probing = asyncio.create_task(self._probe_until_quick())
+        except StoreUnavailable as error:  # This cost no wait, so the next request may try again.
+            self._fail(error.reason)
+        except SetupError as error:
+            self._fail(error)
+        else:
+            self._is_failing = False
+            return result
+        return None
+
+    def close(self) -> None:
+        if self._probing:
+            self._probing.cancel()
+
+    def _fail(self, reason: object) -> None:
+        if not self._is_failing:
+            self._warn(reason)
+        self._is_failing = True
+
+    async def _probe_until_quick(self) -> None:
+        """It needs no pause, since it goes on only while each probe is slow."""
+        seconds = math.inf
+        while seconds > _PATIENCE:
+            started = time.monotonic()
+            with suppress(StoreUnavailable, SetupError):
+                await self._probe()
+            seconds = time.monotonic() - started
+        self._probing = None
