@@ -13,7 +13,7 @@ from tests.support.client import as_items, ask, every_way, followed_by
 from tests.support.habits import CONTEXT
 from tests.support.messages import WEATHER_TOOL, Asker, sdk_for, user
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER, hermes, tool
-from tests.support.servers import call, eventually
+from tests.support.servers import call, eventually, serving
 from thinkgate.server import memory
 from thinkgate.store import thoughts
 from thinkgate.store.sqlite import SqliteThoughts
@@ -277,6 +277,17 @@ async def test_store_false_saves_nothing_and_still_restores(client, engine, aske
 async def test_it_can_be_turned_off(start, engine, tmp_path, settings):
     assert not await remembers(await start(settings), engine)
     assert [*tmp_path.glob("*.thoughts")] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "is_on"), [(["--no-remember-reasoning"], "", False), ([], "1", False), ([], "false", True)]
+)
+async def test_a_flag_or_its_variable_overrules_the_file(engine, tmp_path, flags, variable, is_on):
+    path = tmp_path / "config.yaml"
+    models = {"m": {"upstream": engine.url, "template": str(CHATML)}}
+    path.write_text(json.dumps({"models": models, "remember_reasoning": not is_on}))
+    async with serving("--config", path, *flags, env={"THINKGATE_NO_REMEMBER_REASONING": variable}) as (_, client):
+        assert await remembers(client, engine) == is_on
 
 
 async def test_a_conversation_that_fits_the_context_only_without_its_thoughts(client, engine):

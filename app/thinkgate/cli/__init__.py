@@ -50,6 +50,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "api-key": {"metavar": "KEY", "help": "the key that clients must send"},
     "no-auth": {"action": "store_const", "const": True, "help": "serve anyone, at any address and under any name"},
     "store": {"metavar": "URL", "help": "where responses are stored: a file, a redis:// URL or none"},
+    "no-remember-reasoning": {"action": "store_const", "const": True, "help": "keep no reasoning of tool loops"},
     "traces": {"metavar": "WHICH", "help": "which requests to record: none (default), failures or all"},
     "host": {"default": "127.0.0.1", "help": "default: 127.0.0.1"},
     "port": {"type": int, "default": 8080, "help": "default: 8080"},
@@ -98,7 +99,7 @@ def _argument_parser() -> argparse.ArgumentParser:
 
     serve = commands.add_parser("serve", help="run the gateway", epilog=_DESCRIPTION)
     _add_flags(serve, *_MODEL_FLAGS, "local", "tool-calls", "api-key", "no-auth", "store", "traces")
-    _add_flags(serve, "host", "port", "workers", "log-level")
+    _add_flags(serve, "no-remember-reasoning", "host", "port", "workers", "log-level")
 
     check = commands.add_parser("check", help="report what the gateway makes of a template and an engine")
     _add_flags(check, *_MODEL_FLAGS, "model")

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from ..config.file import Location, describe, read_config
 from ..config.schema import EVERY_MODEL, Config, StoreConfig
@@ -28,6 +28,8 @@ def configure(
     given = {**vars(arguments), **(local or {})}
     model = {key: given[key] for key in _MODEL_KEYS if given.get(key)}
     settings: Json = {key: given[key] for key in _GATEWAY_KEYS if given.get(key)}
+    if given.get("no_remember_reasoning"):
+        settings["remember_reasoning"] = not _is_on("--no-remember-reasoning", given["no_remember_reasoning"])
     api_key = given.get("api_key")
     if api_key is not None:
         if not api_key.strip():
@@ -68,7 +70,17 @@ def _from_file(path: Path, settings: Json) -> Config:
         changes["traces"] = config.traces.model_copy(update={"keep": flags.traces.keep})
     if "no_auth" in settings:
         changes["no_auth"] = flags.no_auth
+    if "remember_reasoning" in settings:
+        changes["remember_reasoning"] = flags.remember_reasoning
     return config.model_copy(update=changes)
+
+
+def _is_on(flag: str, value: object) -> bool:
+    """Reads a flag that takes no value, or its variable."""
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError as invalid:
+        raise SetupError(f"{flag}: {describe(invalid.errors()[0])}") from None
 
 
 def _from_flags(model: Json, settings: Json) -> Config:
