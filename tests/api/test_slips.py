@@ -19,6 +19,14 @@ async def test_a_slip_arrives_as_a_good_call_and_is_counted_by_kind(client, engi
     assert json.loads(caplog.records[0].message)["recoveries"] == {"comma": 1, "bracket": 1}
 
 
+async def test_reasoning_that_was_closed_for_circling_is_counted(client, engine, caplog):
+    caplog.set_level(logging.INFO, "thinkgate.requests")
+    engine.writes(["<think>", *["Wait, let me check that whole sum once again. "] * 400])
+    assert (await ask(client, "chat")).content == "Hello."
+    assert 'thinkgate_broken_loops_total{model="m"} 1' in (await call(client, "GET", "/metrics")).text
+    assert json.loads(caplog.records[0].message)["broken_loops"] == 1
+
+
 async def test_with_recovery_off_it_is_text(start, engine):
     engine.writes(SLIP)
     assert (await ask(await start(recover=False), "chat", tools=[WEATHER])).summary == ("", SLIP, [], "stop")

@@ -210,6 +210,18 @@ async def test_the_inspector_restores_and_saves_nothing(client, engine, asked):
     assert asked == ["save", "find"]
 
 
+async def test_a_trace_says_that_its_prompt_has_restored_reasoning(start, engine):
+    client = await start({"traces": "all"})
+    reply_id = (await ask(client, "chat", await first_step(client, engine))).events[0].id
+
+    async def is_traced():
+        return (await call(client, "GET", f"/traces/{reply_id}")).is_success
+
+    await eventually(is_traced)
+    trace = (await call(client, "GET", f"/traces/{reply_id}")).json()
+    assert trace["restored_thoughts"] == 1 and "THOUGHT" in trace["prompt"] and "THOUGHT" not in trace["request_text"]
+
+
 async def test_compaction_restores_and_saves_nothing(client, engine, asked):
     items = as_items(await first_step(client, engine))
     engine.writes("<think>More.</think>A summary.")

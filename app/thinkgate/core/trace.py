@@ -43,6 +43,8 @@ class LogLine(Struct, kw_only=True, omit_defaults=True):
     cut_calls: int = 0
     off_schema_calls: int = 0
     recoveries: dict[str, int] = {}  # how often each kind of slip was recovered
+    broken_loops: int = 0  # how often reasoning was closed because it went round in a circle
+    restored_thoughts: int = 0  # turns whose reasoning is in the prompt, though the client did not send it
     reply_id: str = ""
     finish: str = ""
     ignored_fields: list[str] = []

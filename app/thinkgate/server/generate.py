@@ -184,6 +184,7 @@ class Reply(Response):
                 if error.code != OVERFLOW or request is self._request or has_begun:
                     raise
             # The client cannot shorten what it did not send, and its own conversation may still fit the context.
+            self._context.log.restored_thoughts = 0
             return await self._run(self._request, memory, stream)
         finally:
             if stream:

@@ -48,6 +48,7 @@ class RequestLog:
     reply_id: str = ""
     stream: bool = False
     generation: Generation | None = None  # once it is prepared
+    restored_thoughts: int = 0
     relayed_usage: Usage = field(default_factory=Usage)
     first_token: float | None = None  # seconds after the start
     _failures: list[BaseException] = field(default_factory=list)
@@ -104,6 +105,7 @@ class RequestLog:
             key=self.key_name,
             error=self.error_code,
             model=self.model,
+            restored_thoughts=self.restored_thoughts,
             reply_id=self.reply_id,
         )
         if self.model:
@@ -125,6 +127,7 @@ def _add_outcome(line: LogLine, generation: Generation) -> None:
     line.off_schema_calls = failed_calls.count("off_schema")
     for kind in generation.recoveries:
         line.recoveries[kind] = line.recoveries.get(kind, 0) + 1
+    line.broken_loops = generation.broken_loops
     for name in generation.ignored_fields[:_MOST_IGNORED_FIELDS]:
         line.ignored_fields.append(name[:_LONGEST_FIELD_NAME])
 
@@ -163,6 +166,7 @@ class Metrics:
             "thinkgate_failed_tool_calls", "Calls that went wrong", ["model", "reason"], registry=registry
         )
         recoveries = Counter("thinkgate_recoveries", "Slips that were read", ["model", "kind"], registry=registry)
+        broken_loops = Counter("thinkgate_broken_loops", "Circling reasoning, closed", ["model"], registry=registry)
         thoughts = Counter(
             "thinkgate_thoughts", "Reasoning that was saved or looked for", ["model", "outcome"], registry=registry
         )
@@ -174,6 +178,7 @@ class Metrics:
         self._tokens = cache(tokens.labels)
         self._failed_calls = cache(failed_calls.labels)
         self._recoveries = cache(recoveries.labels)
+        self._broken_loops = cache(broken_loops.labels)
 
     def count(self, route: str, line: LogLine) -> None:
         """Adds a request that has ended."""
@@ -190,6 +195,8 @@ class Metrics:
                 self._failed_calls(line.model, reason).inc(count)
         for kind, count in line.recoveries.items():
             self._recoveries(line.model, kind).inc(count)
+        if line.broken_loops:
+            self._broken_loops(line.model).inc(line.broken_loops)
 
     def report(self) -> bytes:
         """The text for /metrics."""

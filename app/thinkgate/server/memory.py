@@ -91,6 +91,7 @@ class LoopMemory:
         with suppress(ApiError):  # A request that has no room for its thoughts goes on without them.
             self._context.claim.add(size)
             thoughts = await offload(size, partial(_opened, seals, found), is_light=True)
+        self._context.log.restored_thoughts = len(thoughts)
         self._count("restored", len(thoughts))
         self._count("missed", len(seals) - len(thoughts))
         if not thoughts:
