@@ -16,7 +16,7 @@ from typing import Literal, assert_never
 import msgspec
 from msgspec.json import encode
 
-from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text
+from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text, ToolCall
 
 from ...core.errors import OVERFLOW, AnswerOffSchema, ApiError, PromptTooLong, bad_output
 from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Usage
@@ -85,6 +85,7 @@ class MessageEncoder(StreamEncoder):
         self._block: OpenBlock | None = None
         self._block_index = -1
         self._held: HeldCall | None = None
+        self._call_ids: list[str] = []  # as they went out, which need not be as the model wrote them
         self._content: list[Json] = []  # the finished blocks of a reply that is not streamed
         self._unsent: list[bytes] = []  # the events of one that is
         self._stop_reason = "max_tokens"
@@ -153,6 +154,10 @@ class MessageEncoder(StreamEncoder):
         self._stop_sequence = None
         return self._end(usage)
 
+    def as_sent_back(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
+        pairs = zip(self._call_ids, calls, strict=False)
+        return tuple(ToolCall(call_id, call.name, call.arguments) for call_id, call in pairs)
+
     def _has_filled_context(self, usage: Usage) -> bool:
         """Engines give one finish reason for the limit and for the context, so the counts have to tell them apart."""
         if self._context_size is None:
@@ -208,7 +213,9 @@ class MessageEncoder(StreamEncoder):
             self._content.append(fields)
 
     def _start_call(self, start: CallStart) -> None:
-        self._start_block("tool_use", {"id": _usable_id(start.id), "name": start.name, "input": {}})
+        call_id = _usable_id(start.id)
+        self._call_ids.append(call_id)
+        self._start_block("tool_use", {"id": call_id, "name": start.name, "input": {}})
 
     def _end_call(self) -> None:
         if self._held:

@@ -1,7 +1,5 @@
 """The Responses API. It is the only one whose bodies refer to the store, and whose replies are kept there."""
 
-from thinkgate_parsers import ToolCall
-
 from ...core.errors import ApiError
 from ...core.json import Json
 from ..base import Dialect, Exchange, StoredItems, StoredReferences
@@ -9,16 +7,6 @@ from ..openai import error_document
 from .compaction import CompactionEncoder, summary_request
 from .decode import ResponsesBody, decode
 from .encode import ResponseEncoder
-from .items import kind_of, to_turns
-
-
-class _ResponseEncoderWithCalls(ResponseEncoder):
-    """Reads its calls back from its own output, since each kind of tool has an item of its own."""
-
-    def as_sent_back(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
-        items = [item for item in self._output if "call_id" in item]
-        turns, _ = to_turns(items, [*map(kind_of, items)], 0)
-        return tuple(call for turn in turns for call in turn.calls)
 
 
 class ResponsesDialect(Dialect[ResponsesBody]):
@@ -43,7 +31,7 @@ class ResponsesDialect(Dialect[ResponsesBody]):
         items = body.all_items(stored)
         request, toolbox, skipped = decode(body, items, size)
         is_stored = body.store and self._can_store
-        encoder = _ResponseEncoderWithCalls(body, toolbox, reasoning_as_text=self._reasoning_as_text)
+        encoder = ResponseEncoder(body, toolbox, reasoning_as_text=self._reasoning_as_text)
         if is_stored:
             encoder.store_after(items)
         return Exchange(request, encoder, is_stored, skipped, may_be_remembered=self.allows_keeping(body))

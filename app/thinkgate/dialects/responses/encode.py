@@ -11,7 +11,7 @@ from typing import assert_never
 
 from msgspec.json import encode
 
-from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text
+from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text, ToolCall
 from thinkgate_parsers.integration import MessageStart
 
 from ...core.errors import OVERFLOW, ApiError
@@ -21,6 +21,7 @@ from ...core.request import Sampling
 from ..base import FinishedResponse, StreamEncoder
 from ..openai import error_document, logprob_entries
 from .decode import ResponsesBody, TextOptions
+from .items import kind_of, to_turns
 from .output import (
     ClientToolCallItem,
     CustomCallItem,
@@ -139,6 +140,12 @@ class ResponseEncoder(StreamEncoder):
         self._writer.send("error", {**nested["error"], "type": "error", **nested})
         self._writer.send("response.failed", {"response": response})
         return self._writer.take()
+
+    def as_sent_back(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
+        """They are read from the output, since each kind of tool has an item of its own."""
+        items = [item for item in self._output if "call_id" in item]
+        turns, _ = to_turns(items, [*map(kind_of, items)], 0)
+        return tuple(call for turn in turns for call in turn.calls)
 
     def _start_reasoning(self) -> Item:
         self._close_item()
