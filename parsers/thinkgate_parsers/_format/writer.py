@@ -16,6 +16,7 @@ from .json_schema import json_type
 
 _SHORT_ID_LENGTH = 9
 _SHORT_ID = re.compile(rf"[A-Za-z0-9]{{{_SHORT_ID_LENGTH}}}")
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,32}")
 _INDEXED_ID = re.compile(r".*:(?P<index>[0-9]{1,9})")
 
 
@@ -218,6 +219,11 @@ def _json(value: object) -> str:
 def new_id(format: Format, name: str, index: int) -> str:
     """An id for a call that the model has just made."""
     return native_id(format, f"call_{secrets.token_hex(12)}", name, index)
+
+
+def is_usable_id(format: Format, call_id: str) -> bool:
+    """Whether an id that the model wrote suits clients, and would be printed as it is in the next prompt."""
+    return _PLAIN_ID.fullmatch(call_id) is not None and native_id(format, call_id, "", 0) == call_id
 
 
 def native_id(format: Format, call_id: str, name: str, index: int) -> str:

@@ -10,7 +10,7 @@ import re
 from functools import lru_cache
 
 from .._events import Slip
-from .._format.description import KEY, NAME, PLACEHOLDERS, Head, Tags, stripped
+from .._format.description import ID, KEY, NAME, PLACEHOLDERS, Head, Tags, stripped
 from .cursor import SPACE, Malformed, Step, drop
 from .state import ReaderState, is_tag
 
@@ -50,7 +50,9 @@ class HeadReader:
                 written = yield from self._name(_word_pattern(following))
                 name = self.accept(written, marked=marked)
             elif part in PLACEHOLDERS:
-                yield from cursor.read_while(_word_pattern(following))
+                word = yield from cursor.read_while(_word_pattern(following))
+                if part == ID and not self._takes_any_name:
+                    self._state.written_id = word
             elif part.strip():
                 yield from self._literal(part.strip())
         return name

@@ -290,6 +290,7 @@ class _EnvelopeReader:
         self._held: str | None = None  # their JSON, if they were not
         self._tolerated: list[Slip] = []
         self._other_keys: set[str] = set()
+        self._written_id = ""
         self.ends_with_arguments = False
 
     def read(self) -> Step[str]:
@@ -302,6 +303,8 @@ class _EnvelopeReader:
             raise Malformed  # an argument stands beside the arguments, and would be lost
         if self._streamed is None:
             self._emit_held_call()
+        if self._state.format.ids == "nine":  # Other models write no id, unless they have strayed from their format.
+            self._state.output.calls.give_late_id(self._written_id)
         for kind in self._tolerated:
             self._state.tolerate(kind)
         return self._name
@@ -354,7 +357,9 @@ class _EnvelopeReader:
                 self._other_keys.add(key)
             if self._other_keys and not (self._marked or self._has_arguments):
                 raise Malformed  # an answer in JSON, which should not be held back any longer
-            yield from self._value()
+            value = yield from self._value()
+            if key == "id":
+                self._written_id = value.strip('"')
 
     def _arguments(self) -> Step[None]:
         cursor = self._cursor

@@ -14,7 +14,7 @@ import msgspec
 from .._events import CallAbort, CallArguments, CallEnd, CallStart, Event, MessageStart, Reasoning, Recovery, Slip, Text
 from .._format.description import Format
 from .._format.json_schema import ValueSchema
-from .._format.writer import new_id
+from .._format.writer import is_usable_id, new_id
 from .cursor import MarkerSet
 from .quotes import Quotes
 
@@ -194,7 +194,7 @@ class WrappedArguments:
 class _CallBuffer:
     """Emits the events of calls. They go straight out, unless `hold` was called or calls are sent whole."""
 
-    __slots__ = ("_events", "_format", "_target", "_whole_calls", "_wrapped", "index", "name", "was_sent")
+    __slots__ = ("_events", "_format", "_target", "_whole_calls", "_wrapped", "index", "name", "taken_ids", "was_sent")
 
     def __init__(self, events: list[Event], format: Format, *, whole_calls: bool) -> None:
         self._events = events
@@ -204,6 +204,7 @@ class _CallBuffer:
         self._wrapped: WrappedArguments | None = None  # while the arguments may be inside a wrapper
         self.index = 0  # of the next call, over the whole conversation
         self.name = ""  # of the call being read
+        self.taken_ids: set[str] | None = None  # those in the conversation, if the model's own ids are to be kept
         self.was_sent = False  # its start has gone out, and cannot be taken back
 
     @property
@@ -216,7 +217,7 @@ class _CallBuffer:
         if not self.is_holding:
             self._target = []
 
-    def start(self, name: str, wrapped: WrappedArguments | None) -> None:
+    def start(self, name: str, written_id: str, wrapped: WrappedArguments | None) -> None:
         """Starts a call. With `wrapped`, its arguments are unwrapped if they need it."""
         if self._whole_calls:
             self.hold()
@@ -224,8 +225,26 @@ class _CallBuffer:
             self.was_sent = True
         self.name = name
         self._wrapped = wrapped
-        self._target.append(CallStart(new_id(self._format, name, self.index), name))
+        call_id = written_id
+        if not self._takes_id(written_id):
+            call_id = new_id(self._format, name, self.index)
+        self._target.append(CallStart(call_id, name))
         self.index += 1
+
+    def give_late_id(self, written_id: str) -> None:
+        """Takes an id that the model wrote after a call's arguments. It is too late if the call's start has gone out."""
+        if self.was_sent or not self._takes_id(written_id):
+            return
+        for at in reversed(range(len(self._target))):
+            if type(self._target[at]) is CallStart:
+                self._target[at] = CallStart(written_id, self.name)
+                return
+
+    def _takes_id(self, written_id: str) -> bool:
+        if self.taken_ids is None or written_id in self.taken_ids or not is_usable_id(self._format, written_id):
+            return False
+        self.taken_ids.add(written_id)
+        return True
 
     def arguments(self, text: str) -> None:
         """Takes a fragment of the call's JSON."""

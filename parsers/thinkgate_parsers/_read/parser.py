@@ -163,6 +163,13 @@ class SteerableParser(Parser):
         """Sets the index of the reply's first call, for a format whose ids count over the whole conversation."""
         self._output.calls.index = index
 
+    def keep_written_ids(self, taken: Iterable[str]) -> None:
+        """Gives a call the id that the model wrote for it, unless that is `taken` or clients could not use it.
+
+        The next prompt then shows the call as the model wrote it, and so the engine's cache holds.
+        """
+        self._output.calls.taken_ids = set(taken)
+
     def prefill_in_pieces(self, pieces: Iterable[str]) -> None:
         """As `prefill`, for a caller that may want to give up between two pieces."""
         self._prefill(pieces)
@@ -187,6 +194,13 @@ class SteerableParser(Parser):
     def can_close_reasoning(self) -> bool:
         """Whether the reply is in its reasoning, and not in the middle of a marker or of a call."""
         return self._state.thinking is Thinking.OPEN and not self._state.in_draft_call and not self._cursor.unread
+
+    @property
+    def certain_call(self) -> str:
+        """The name of the call being read, even if its events are held back. It is "" for one that may be an example."""
+        if self._state.in_draft_call:
+            return ""
+        return self._output.calls.name
 
     @property
     def since_reasoning(self) -> int:

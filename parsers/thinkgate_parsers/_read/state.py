@@ -87,6 +87,7 @@ class ReaderState:
 
     # The call being read.
     call_name: str = ""  # its name, or that of the one just before it in its section
+    written_id: str = ""  # the id in its head, until it has started
     in_draft_call: bool = False  # it is a draft: it counts only if it ends the turn
     in_list: bool = False  # it stands in brackets
     opener_confirmed: bool = False  # a second marker has followed the first, as it would not in prose
@@ -117,7 +118,8 @@ class ReaderState:
         wrapped = None
         if self.recover and name in self.tools and not self.in_prefill:
             wrapped = WrappedArguments(self.tools[name])
-        self.output.calls.start(name, wrapped)
+        self.output.calls.start(name, self.written_id, wrapped)
+        self.written_id = ""
 
     # Steering
 
