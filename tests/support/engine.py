@@ -109,7 +109,7 @@ class StandIn(Habits):
                     if b"connection: keep-alive" not in canned:
                         return
                 elif not body.get("stream"):
-                    _reply(writer, *self.describe(path, body))
+                    await self._answer(path, body, writer)
                 elif not await self._complete(path, body, reader, writer):
                     return
         except (asyncio.IncompleteReadError, OSError, asyncio.CancelledError):
@@ -117,6 +117,13 @@ class StandIn(Habits):
         finally:
             self._tasks.discard(task)
             writer.close()
+
+    async def _answer(self, path, body, writer):
+        _reply(writer, *self.describe(path, body))
+
+    def _take_prompt(self, path, body):
+        """How many of its tokens were cached, and the frames that come before the reply."""
+        return 1, []
 
     async def _complete(self, path, body, reader, writer):
         """Says whether the connection stays open."""
@@ -197,6 +204,9 @@ class StandIn(Habits):
         prompt_size = len(tokens(self.prompt(body))) + IMAGE_TOKENS * len(body["images"]) * self.sees
         is_stopped, is_cumulative = len(ending) > 1, (self.kind, path) == ("sglang", GENERATE)
         writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")
+        cached, reports = self._take_prompt(path, body)
+        for report in reports:
+            send_frame(report)
         await asyncio.sleep(script.wait)
         for at in range(0, len(pieces), self.pack):
             packed = pieces[at : at + self.pack]
@@ -217,7 +227,7 @@ class StandIn(Habits):
             send_frame(self._frame(path, body, pieces * is_cumulative, ending, prompt_size, len(pieces)))
             if self.reports_usage and path not in (GENERATE, NATIVE):
                 usage = {"prompt_tokens": prompt_size, "completion_tokens": len(pieces)}
-                cache = {"prompt_tokens_details": {"cached_tokens": 1}}
+                cache = {"prompt_tokens_details": {"cached_tokens": cached}}
                 has_cache = self.kind != "lmdeploy" or path == CHAT
                 send_frame({"choices": [], "usage": usage | cache if has_cache else usage})
             send(b"data: [DONE]\n\n")

@@ -19,7 +19,7 @@ _COMMON = "model prompt stream stream_options max_tokens temperature top_p seed"
 _PENALTIES = "presence_penalty frequency_penalty logit_bias"
 _SPECIAL = "skip_special_tokens spaces_between_special_tokens"
 _EXTRA = "top_k min_p repetition_penalty"
-_LLAMACPP = "repeat_penalty preserved_tokens timings_per_token"
+_LLAMACPP = "repeat_penalty preserved_tokens timings_per_token return_progress"
 FIELDS = {
     kind: set(f"{_COMMON} {fields}".split())
     for kind, fields in {
@@ -37,7 +37,7 @@ for _kind, _own in {
     "trtllm": "min_tokens",
     "sglang": "min_tokens lora_path cache_salt regex",
     "lmdeploy": "ignore_eos",
-    "llamacpp": "lora dry_multiplier",
+    "llamacpp": "lora dry_multiplier cache_prompt n_cache_reuse",
 }.items():
     FIELDS[_kind] |= set(_own.split())
 _LMDEPLOY_FIELDS = {
@@ -62,7 +62,7 @@ def tokens(text):
     return re.findall(rf"{CONTROL}|</?\w+>|\s?\w+|.", text, re.DOTALL)
 
 
-def _ids(text):
+def ids_of(text):
     return [_VOCABULARY.setdefault(token, len(_VOCABULARY)) for token in tokens(text)]
 
 
@@ -72,7 +72,7 @@ class Habits:
     def __init__(self, kind, template, models):
         self.kind, self.template, self.models = kind, template, models
         self.adapters = ()
-        self.is_old = False  # vLLM 0.15, SGLang 0.5, or an LMDeploy with only /v1/completions
+        self.is_old = False  # vLLM 0.15, SGLang 0.5, llama.cpp 9222, or an LMDeploy with only /v1/completions
         self.reserve = 0  # tokens of the context that SGLang keeps for speculative decoding
         self.adds_bos = True  # Qwen's tokenizer adds none
         self.hands_out_template = False  # vLLM's --enable-tokenizer-info-endpoint
@@ -104,12 +104,12 @@ class Habits:
             case "/server_info", "sglang":
                 return 200, {"max_req_input_len": CONTEXT - 6}
             case "/tokenize", "llamacpp" if not self.router or "model" in body:
-                return 200, {"tokens": _ids(BOS * (body["add_special"] and self.adds_bos) + body["content"])}
+                return 200, {"tokens": ids_of(BOS * (body["add_special"] and self.adds_bos) + body["content"])}
             case ("/tokenize", "vllm" | "sglang") | ("/_internal/tokenize", "trtllm"):
-                ids = _ids(self.prompt(body))
+                ids = ids_of(self.prompt(body))
                 return 200, {"tokens": ids, "count": len(ids)}
             case "/v1/encode", "lmdeploy":
-                return 200, {"input_ids": _ids(self.prompt({"prompt": body["input"]}))}
+                return 200, {"input_ids": ids_of(self.prompt({"prompt": body["input"]}))}
             case "/v1/chat/completions", "lmdeploy" if not self.is_old:
                 details = {"reasoning_tokens": 0} if self.has_reasoning_parser else None
                 return 200, {"usage": {"prompt_tokens": len(body["input_ids"]), "completion_tokens_details": details}}

@@ -3,6 +3,7 @@
 These types are the same for every kind of engine. An engine's own routes, fields and frames stay in `engines/`.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -23,6 +24,14 @@ class SentRequest(Struct):
     error: str | None = None
 
 
+class PromptProgress(Struct, frozen=True):
+    """How far an engine has got in reading a prompt, in tokens."""
+
+    total: int
+    cache: int  # those that it did not have to read
+    processed: int  # with the cached ones
+
+
 class EngineRequest(Struct, frozen=True):
     """A request to continue a prompt."""
 
@@ -40,6 +49,7 @@ class EngineRequest(Struct, frozen=True):
     # "break", since some say how much of the prompt was cached only at a proper end.
     breaks: tuple[str, ...] = ()
     sent: list[SentRequest] | None = None  # where each attempt is noted, if it is recorded
+    on_progress: Callable[[PromptProgress], None] | None = None  # for an engine that can report it
 
 
 class TokenLogprob(Struct, frozen=True):

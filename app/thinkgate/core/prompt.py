@@ -82,6 +82,10 @@ class Prompt(Struct, frozen=True):
             return self
         return structs.replace(self, segments=(*self.segments, segment))
 
+    def first(self, length: int) -> "Prompt":
+        """The first `length` characters of the conversation, as a prompt with no images."""
+        return Prompt((Rendered(self.conversation[:length]),), self.bos, self.lacks_bos)
+
     def without_tail(self, length: int) -> "Prompt":
         """The prompt without its last `length` characters."""
         segments = list(self.segments)

@@ -40,8 +40,9 @@ _DATA = b"data:"
 _DATA_LENGTH = len(_DATA)
 _IGNORED_LINES = (b":", b"event:", b"id:", b"retry:")
 
-# Turns one frame's JSON into a delta. It raises ApiError for an error frame, and ValueError for anything unreadable.
-FrameDecoder = Callable[[bytes], Delta]
+# Turns one frame's JSON into a delta, or into None if it is no part of the reply. It raises ApiError for an error
+# frame, and ValueError for anything unreadable.
+FrameDecoder = Callable[[bytes], Delta | None]
 
 # An engine has only a few routes, and parsing a URL costs more than all else in making a request.
 _parsed_url = lru_cache(maxsize=1024)(httpx.URL)
@@ -252,6 +253,8 @@ class FrameReader:
                 except ApiError as error:
                     self.error = error
                 else:
+                    if delta is None:
+                        continue
                     deltas.append(delta)
                     if delta.finish:
                         self.finished = True

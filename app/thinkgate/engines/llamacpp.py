@@ -3,6 +3,7 @@
 - /props gives its template, its context size and its sampling settings.
 - It hides control tokens from its output, unless a request lists them in `preserved_tokens`.
 - A prefix is cached in one slot, and a continuation gets that slot only once the last stream has let go of it.
+- Some models can resume a cached prompt only at a checkpoint. checkpoints.py sees that there is one.
 - Some grammars abort or hang the whole server, so a client's grammar is checked first.
 - Images go through its native /completion, which has its own frames.
 - In router mode it serves several models, and loads one on the first request that names it.
@@ -10,6 +11,7 @@
 
 import math
 import re
+from collections.abc import AsyncGenerator
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlencode
@@ -27,6 +29,7 @@ from ..core.prompt import Prompt, TemplateSource
 from ..core.request import IMAGE_MARK, Grammar, JsonSchema, Sampling
 from . import failures
 from .base import ALL_SAMPLING, Engine, EngineCapabilities
+from .checkpoints import Checkpoints, ServerFacts, without_progress
 from .client import StreamRequest
 from .frames import LogprobReader
 from .grammars import answer_grammar
@@ -71,6 +74,7 @@ class LlamaCpp(Engine):
     )
 
     _own_sampling: tuple[str, ...] = ()  # the settings that its flags or its model's file have changed
+    _checkpoints: Checkpoints | None = None
 
     async def discover(self) -> None:
         props = await self._props()
@@ -82,13 +86,19 @@ class LlamaCpp(Engine):
             tool_text=props.get("chat_template_tool_use") or "",
             tokens={key: props[key] for key in ("bos_token", "eos_token") if isinstance(props.get(key), str)},
         )
+        slots = props.get("total_slots")
+        if isinstance(slots, int) and self.context_size:
+            # A build's number may be missing. This property is newer than the abort's repair.
+            server = ServerFacts(slots, self.context_size, aborts_on_repeat="model_ftype" not in props)
+            self._checkpoints = Checkpoints(self.client, self.model, self._prompt_ids, server)
 
     async def fingerprint(self) -> object:
         """The model's file and settings. An alias in the listing may stay the same for any model."""
         props = await self._props()
         size = _generation_settings(props).get("n_ctx")
         model = [props.get(key) for key in ("model_alias", "model_path", "chat_template", "bos_token")]
-        return size, model, self._changed_sampling(props)
+        server = [props.get(key) for key in ("build_info", "total_slots")]
+        return size, model, server, self._changed_sampling(props)
 
     def sampling_defaults(self, from_model: Sampling) -> Sampling:
         """The model's defaults, without the settings for which the server has values of its own."""
@@ -111,8 +121,15 @@ class LlamaCpp(Engine):
         return bool(await self._ids(""))
 
     async def tokenized_length(self, prompt: Prompt) -> int | None:
-        text = await self.with_one_bos(prompt)
-        return len(await self._ids(text))
+        return len(await self._prompt_ids(prompt))
+
+    def generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
+        if self._checkpoints and self._checkpoints.are_wanted:
+            return self._checkpoints.generate(request, self.extra_body, super().generate)
+        return super().generate(request)
+
+    async def stream_request(self, request: EngineRequest) -> StreamRequest:
+        return _with_progress(await super().stream_request(request), request)
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request)
@@ -143,7 +160,8 @@ class LlamaCpp(Engine):
         for name, native_name in _NATIVE_NAMES.items():
             if name in body:
                 body[native_name] = body.pop(name)
-        return StreamRequest("/completion", body, _native_delta, awaits_close=request.may_continue)
+        prepared = StreamRequest("/completion", body, _native_delta, awaits_close=request.may_continue)
+        return _with_progress(prepared, request)
 
     def _changed_sampling(self, props: Json) -> tuple[str, ...]:
         params = _generation_settings(props).get("params") or {}
@@ -153,6 +171,9 @@ class LlamaCpp(Engine):
             if isinstance(value, int | float) and not math.isclose(value, built_in, abs_tol=1e-6):
                 changed.append(name)
         return tuple(changed)
+
+    async def _prompt_ids(self, prompt: Prompt) -> list[int]:
+        return await self._ids(await self.with_one_bos(prompt))
 
     async def _ids(self, text: str) -> list[int]:
         body = {"model": self.model, "content": text, "add_special": True}
@@ -169,6 +190,14 @@ class LlamaCpp(Engine):
 
 def _generation_settings(props: Json) -> Json:
     return props.get("default_generation_settings") or {}
+
+
+def _with_progress(prepared: StreamRequest, request: EngineRequest) -> StreamRequest:
+    """Asks for reports of progress as well, if the request wants them."""
+    if request.on_progress is None:
+        return prepared
+    body = prepared.body | {"return_progress": True}
+    return structs.replace(prepared, body=body, decode=without_progress(prepared.decode, request.on_progress))
 
 
 @lru_cache(maxsize=256)
