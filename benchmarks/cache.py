@@ -28,6 +28,10 @@ _TOKENS_READ = re.compile(r"^llamacpp:prompt_tokens_total (\S+)", re.MULTILINE)
 _TASK = "Read the file part_0.txt, and then each file that it leads to."
 _REPORT = "Here is a report. " + " ".join(f"On day {day} the build took {day * 7 % 50} minutes." for day in range(70))
 _SCHEMA = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
+_CONTROLS = {
+    '`tool_choice: "none"`': {"tool_choice": "none"},
+    "an answer schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}}},
+}
 
 
 class Route:
@@ -50,7 +54,8 @@ class Route:
         metrics = httpx.get(f"{self._engine_url}/metrics", timeout=60, trust_env=False).text
         read = round(float(_TOKENS_READ.search(metrics)[1])) - self.read_tokens
         prompt, cached = reply["usage"]["prompt_tokens"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-        if cached > max(prompt - read, 0) and not fields.keys() & {"tool_choice", "response_format"}:
+        may_take_phases = fields.keys() & {"tool_choice", "response_format"}  # A later one reads more than the prompt.
+        if cached > max(prompt - read, 0) and not may_take_phases:
             raise SystemExit(f"{self._url} claims {cached} of {prompt} tokens as cached, but {read} were read")
         self.last = prompt, read
         self.prompt_tokens += prompt
@@ -97,11 +102,11 @@ def breaks_of_loop(route, messages):
     yield "The user speaks after the loop", route.cost([*answered, _user("Thank you. Which part was the longest?")])
     yield "The user edits that message", route.cost([*answered, _user("How many parts did you read in all?")])
     yield "A new conversation after the loop", route.cost([_user("Is there a file named notes.txt?")])
-    route.cost(messages)
-    yield 'A step again, with `tool_choice: "none"`', route.cost(messages, tool_choice="none")
-    route.cost(messages)
-    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": _SCHEMA}}
-    yield "A step again, with an answer schema", route.cost(messages, response_format=schema)
+    replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    for name, fields in _CONTROLS.items():
+        route.cost(messages[: replies[-2]])
+        yield f"A step with {name}", route.cost(messages[: replies[-1]], **fields)
+        yield f"The step after one with {name}", route.cost(messages)
 
 
 def new_conversations(route):
@@ -164,7 +169,7 @@ def main():
     parser.add_argument("gguf")
     parser.add_argument("--tiny", choices=KINDS, help="the kind of attention")
     parser.add_argument("--template", type=Path, help="for --tiny; its prompt must end inside <think>")
-    parser.add_argument("--steps", type=int, default=10, help="of the loop")
+    parser.add_argument("--steps", type=int, default=10, help="of the loop, at least 2")
     parser.add_argument("--rules", type=int, default=130, help="in the system text, of about 15 tokens each")
     options, flags = parser.parse_known_args()
     if bool(options.tiny) != bool(options.template):

@@ -9,8 +9,8 @@ Theory of operation
 Every prompt gets a checkpoint four tokens before its end. So a *primer* is sent first: the prompt's own tokens, as far
 as four past the place, with nothing to generate. The request itself then goes on from where the primer ended.
 
-    system text and tools <|im_start|>user | \\n What is the | weather in Oslo? <|im_end|> ...
-                                checkpoint ^   primer's end ^
+    system text and tools <|im_start|>user\\n What is the weather in Oslo? <|im_end|> ...
+                               checkpoint ^             ^ the primer's end
 
 The server does not say whether it keeps checkpoints, but its reports of progress show it: to make one, it pauses four
 tokens before the end. Until a request has shown that, the answer is taken to be yes.
@@ -48,7 +48,7 @@ from .grammars import Generate
 
 # Tokens
 _TAIL = 4  # between a prompt's last checkpoint and its end
-_SPACING = 64  # Older builds make no checkpoint this near to the last, or to the start.
+_SPACING = 64  # within which older builds make no second checkpoint, and no first
 _OPENING = 16  # of a question, by which it is told from others
 
 _LEAST_SHARE = 0.1  # of a prompt that a slot must hold, for the server to choose it among several
