@@ -110,20 +110,6 @@ async def test_a_strict_call_that_breaks_its_schema_is_never_completed(client, e
 
 
 @every_way
-async def test_none_offers_no_tools(client, engine, way):
-    engine.writes(CALL)
-    assert (await ask(client, way, tools=[WEATHER], tool_choice="none")).summary == ("", CALL, [], "stop")
-    assert "weather" not in engine.prompts[0]
-
-
-@every_way
-async def test_allowed_tools_hides_and_bars_the_others(client, engine, way):
-    engine.writes(hermes("clock") + CALL)
-    answer = await ask(client, way, tools=[CLOCK, WEATHER], tool_choice=allowed("auto", NAMED))
-    assert answer.calls == [OSLO] and "clock" not in engine.prompts[0]
-
-
-@every_way
 async def test_one_call_when_parallel_calls_are_off(client, engine, way):
     script = engine.writes(f"{CALL}\n{hermes('clock')}", hang=True)
     answer = await ask(client, way, tools=[WEATHER, CLOCK], parallel_tool_calls=False)

@@ -61,7 +61,7 @@ async def test_every_format_reaches_the_client_as_a_call(start, engine, format):
         assert (await ask(client, way, tools=[WEATHER])).summary == ("", "", [OSLO], "tool_calls")
 
 
-@pytest.mark.parametrize(("format", "pattern"), [("mistral", "[a-z0-9]{9}"), ("kimi-k2", "functions.weather:[01]")])
+@pytest.mark.parametrize(("format", "pattern"), [("mistral", "[A-Za-z0-9]{9}"), ("kimi-k2", "functions.weather:[01]")])
 async def test_ids_have_the_models_form_and_never_recur(start, engine, format, pattern):
     client, history, ids = await start(parser=format), list(HELLO), []
     for _ in range(2):

@@ -44,6 +44,14 @@ async def test_check_describes_a_template():
     )
 
 
+async def test_check_says_whether_a_loops_prompts_only_grow(write):
+    calls = "{% for call in calls %}<tool_call>{{ call | tojson }}</tool_call>{% endfor %}"
+    asks_last = template(calls).replace("<|assistant|>", "<|system|>Go on.<|stop|><|assistant|>")
+    sound, broken = [await run("check", "--template", write("t.jinja", text)) for text in (template(calls), asks_last)]
+    assert "tool loop     each prompt begins with the one before" in sound.stdout
+    assert "does not begin with the one before" in broken.stdout and "Go on." in broken.stdout
+
+
 async def test_check_prints_a_learned_format_that_can_be_pasted(write, engine):
     own = write("own.jinja", template("{% for c in calls %}<do>{{ c | tojson }}</do>{% endfor %}"))
     printed = (await run("check", "--template", own)).stdout

@@ -10,6 +10,7 @@ import pytest
 import redis
 
 from tests.support.client import ask
+from tests.support.loops import RUNNING
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER
 from tests.support.servers import call, eventually, root_of, run, sdk, serving
 from thinkgate.core.context import cache_scope
@@ -31,6 +32,7 @@ FAILURES = [
     ({"text": CALL.replace("}}", ",}}")}, ["recovered"]),
     ({"text": CALL.replace("2}", '"two"}')}, ["off_schema"]),
     ({"text": CALL.replace("weather", "other")}, ["off_schema"]),
+    ({"text": ["<think>", *["Once more, from the very start. " * 10] * 20]}, ["circle"]),
     ({"text": "Half", "drop": True, "gap": 0.005}, ["error"]),
     ({"status": 500, "error": {}}, ["error"]),
 ]
@@ -319,3 +321,13 @@ async def test_the_operator_prints_a_trace_and_replays_its_case(engine, url, tmp
 async def test_traces_need_a_store(engine):
     result = await run("serve", "--upstream", engine.url, "--store", "none", "--traces", "all", "--port", 0)
     assert result.returncode == 1 and "store: none" in result.stderr
+
+
+async def test_a_trace_has_each_attempt_after_a_forbidden_call(start, engine):
+    client = await start({"traces": "failures"})
+    engine.writes(CALL)
+    engine.writes("It is 18.")
+    await ask(client, "chat", RUNNING, tools=[WEATHER], tool_choice="none")
+    trace = await newest(client)
+    assert [problem["kind"] for problem in trace["problems"]] == ["forbidden"]
+    assert [request["raw"][:9] for request in trace["engine_requests"]] == [CALL[:9], "It is 18."]

@@ -54,6 +54,20 @@ TOOLS = [{"name": name, "parameters": schema} for name, schema in SCHEMAS.items(
 every_format = pytest.mark.parametrize("name", [*builtin_formats(), *some_of([*INVENTED])])
 
 
+@every_format
+@pytest.mark.parametrize("form", [TAG, GBNF])
+def test_with_no_tools_a_grammar_takes_prose_and_no_call(name, form):
+    format = format_of(name)
+    judge = Judge(calls_grammar(form, format, [], Place.OPENED, parallel=False))
+    call = write_calls(format, [("ping", {})])
+    assert judge.accepts("\n\nIt is 5 < 6 in Büsum, or {so} they [say].\n```py\nx = 1\n```")
+    assert not judge.accepts("")
+    if format.channels:
+        assert not judge.accepts(f"Well.{format.channels.close[0]}{format.channels.start}{call}")
+    elif not format.unmarked:
+        assert not judge.accepts(call) and not judge.accepts("Well. " + call)
+
+
 def format_of(name):
     return profile_of(template(INVENTED[name][0])).format if name in INVENTED else find_format(name)
 

@@ -144,10 +144,20 @@ def _describe(profile: TemplateProfile, problems: list[str], report: _CheckRepor
         report.line("efforts", ", ".join(profile.thinking_kwargs.efforts.values()))
     for repair in profile.capabilities.repairs() or ["none needed"]:
         report.line("repair", repair)
+    report.line("tool loop", _describe_loops(profile))
     if detection.basis == "learned":
         print(f"\n    # To fix this format in place, paste it under the model in config.yaml.\n{as_yaml(format)}")
     for problem in problems:
         report.problem(problem)
+
+
+def _describe_loops(profile: TemplateProfile) -> str:
+    """Whether each prompt of a tool loop begins with the one before, which keeps the engine's cache."""
+    if profile.loop_break:
+        return f"a prompt does not begin with the one before, so the engine reads a part again: {profile.loop_break}"
+    if profile.expects_thought and profile.capabilities.reasoning == "dropped":
+        return "each prompt begins with the one before, but a reply that has reasoning is read again without it"
+    return "each prompt begins with the one before"
 
 
 def as_yaml(format: Format) -> str:

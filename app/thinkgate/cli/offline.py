@@ -142,7 +142,7 @@ def _parse_input(arguments: Namespace) -> list[Event]:
     tools = None  # With no request, a call to any tool counts.
     if arguments.request:
         request = read_request(arguments.request)
-        tools = [tool.definition for tool in request.tools]
+        tools = [tool.definition for tool in request.callable_tools]
     config = configure(arguments, needs_engine=False)
     name = arguments.model or request.model
     _, settings = _model_entry(config, name)

@@ -3,12 +3,15 @@
 A request and its parts are frozen, so offloaded work can read them from any thread, and can be run again.
 """
 
+import hashlib
 import re
 import secrets
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Literal
 
 from msgspec import Struct, structs
+from msgspec.json import encode
 from pydantic import BaseModel, Field
 
 from thinkgate_parsers import Format, ToolCall
@@ -22,6 +25,8 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # guess these.
 IMAGE_MARK = f"zqimage{secrets.token_hex(8)}z"
 NUMBERED_MARK = re.compile(f"{IMAGE_MARK}([0-9]+)z")
+
+_ID_MARK = re.compile(r"_s[0-9a-f]{6}\Z")  # see `AnswerSchema.id_mark`
 
 
 # Sampling.
@@ -108,7 +113,10 @@ class Regex:
 
 @dataclass(frozen=True, slots=True)
 class ValidCalls:
-    """The output is the rest of a run of calls to these tools. The engine chooses which kind of grammar says so."""
+    """The output is the rest of a run of calls to these tools, or with no tools an answer that has no call.
+
+    The engine chooses which kind of grammar says so.
+    """
 
     format: Format
     tools: tuple["Tool", ...]  # one that is not strict may have any arguments
@@ -167,6 +175,7 @@ class Turn(Struct, frozen=True):
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool result answers
     name: str = ""
+    is_note: bool = False  # it has a user's role, but is a program's text, which must not end a tool loop
 
 
 # What a client asks of the reply.
@@ -191,12 +200,22 @@ class Tool(Struct, frozen=True):
         return bool(self.definition.get("strict"))
 
 
+class Showing(Enum):
+    """How the prompt shows the tools that may not be called. `pipeline/attempt.py` says when each way is used."""
+
+    SILENT = auto()  # like the others, so the prompt is the same as without the choice
+    TOLD = auto()  # like the others, and the prompt ends by saying which may be called
+    HIDDEN = auto()  # not at all, which changes the start of the prompt
+
+
 class ToolChoice(Struct, frozen=True):
     """Which calls a reply may and must hold. A named function is one required call, with one name allowed."""
 
     required: bool = False
     allowed: frozenset[str] | None = None  # with None, even a call to a tool that was not offered is passed on
     parallel: bool = True
+    showing: Showing = Showing.SILENT
+    is_named: bool = False  # the client has named the one function to call
 
 
 class AnswerSchema(Struct, frozen=True):
@@ -205,6 +224,16 @@ class AnswerSchema(Struct, frozen=True):
     schema: Json
     param: str  # what the client's dialect calls it, for errors
     description: str = ""
+
+    @property
+    def id_mark(self) -> str:
+        """What ends the id of a call that is made under this schema. `templates/directions.py` says why."""
+        return "_s" + hashlib.sha256(encode(self.schema)).hexdigest()[:6]
+
+
+def without_id_mark(call_id: str) -> str:
+    """A call's id as the model knows it."""
+    return _ID_MARK.sub("", call_id)
 
 
 class AnswerGrammar(Struct, frozen=True):
@@ -228,7 +257,7 @@ class Request(Struct, frozen=True):
 
     model: str
     turns: list[Turn]
-    tools: tuple[Tool, ...] = ()  # those that the model is shown
+    tools: tuple[Tool, ...] = ()  # those that the conversation has, even if `tool_choice` forbids some
     unshown_tools: tuple[Tool, ...] = ()  # the client would also run a call to one of these
     tool_choice: ToolChoice = ToolChoice()
     answer_schema: AnswerSchema | None = None
@@ -252,6 +281,12 @@ class Request(Struct, frozen=True):
     @property
     def has_images(self) -> bool:
         return any(isinstance(part, Image) for turn in self.turns for part in turn.content)
+
+    @property
+    def shown_tools(self) -> tuple[Tool, ...]:
+        if self.tool_choice.showing is Showing.HIDDEN:
+            return self.callable_tools
+        return self.tools
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

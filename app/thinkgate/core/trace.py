@@ -70,7 +70,7 @@ class TraceSummary(TraceFacts, kw_only=True):
 class Problem(Struct, kw_only=True, omit_defaults=True):
     """Something that went wrong in a request."""
 
-    kind: str  # error, cut, malformed, recovered or off_schema
+    kind: str  # error, cut, malformed, recovered, off_schema, circle or forbidden
     choice: int | None = None  # None for an error, which ends every choice
     message: str
 

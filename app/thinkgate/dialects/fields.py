@@ -28,6 +28,7 @@ from ..core.request import (
     Turn,
 )
 from .bodies import NO_MEMBERS, Entries, Options, read_json, without_nulls
+from .notes import with_notes_marked
 from .tools import Offer
 
 Api = Literal["chat", "responses", "messages"]
@@ -255,6 +256,7 @@ class BodyFields(SamplingFields, ConstraintFields):
         other_fields = self.model_extra or {}
         if other_fields:
             _refuse_foreign_fields(other_fields, self.api)
+        offer = offer.for_conversation(turns)
         answer_schema = None
         answer_grammar = None
         constraint = self.only_constraint(standard)
@@ -264,7 +266,7 @@ class BodyFields(SamplingFields, ConstraintFields):
             answer_schema = constraint
         return Request(
             model=self.model,
-            turns=turns,
+            turns=with_notes_marked(turns),
             tools=offer.tools,
             tool_choice=offer.choice,
             answer_schema=answer_schema,

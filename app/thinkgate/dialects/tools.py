@@ -15,7 +15,7 @@ from pydantic_core import from_json
 
 from ..core.errors import bad_request
 from ..core.json import Json
-from ..core.request import Tool, ToolChoice
+from ..core.request import Showing, Tool, ToolChoice, Turn
 from .bodies import refused, validated
 
 INPUT = "input"  # the one parameter of the function that stands for a custom tool
@@ -29,10 +29,17 @@ _STARTS_OF_A_STRING = (',"', ':"', '"', '{"')  # the comma is first, since some 
 
 
 class Offer(NamedTuple):
-    """The tools that the model is shown, and which calls to them it may and must make."""
+    """The tools of a conversation, and which calls to them it may and must make."""
 
     tools: tuple[Tool, ...]
     choice: ToolChoice
+
+    def for_conversation(self, turns: list[Turn]) -> "Offer":
+        """Tools that cannot be called are worth showing only if an earlier prompt has had them."""
+        is_running = any(turn.role == "assistant" for turn in turns)
+        if self.choice.allowed == frozenset() and not (is_running and self.tools):
+            return Offer((), ToolChoice())
+        return self
 
 
 def _usable_name(name: str) -> str:
@@ -72,17 +79,16 @@ def offer_tools(tools: list[Tool], mode: object, names: Iterable[object] | None,
     is_required = mode == "required"
     if is_required and not allowed:
         raise bad_request("'tool_choice' requires a call, but there are no tools.", "tool_choice")
-    shown: tuple[Tool, ...] = ()
-    if mode != "none":
-        shown = tuple([tool for tool in tools if tool.name in allowed])
+    if mode == "none" or (tools and not allowed):
+        return Offer(tuple(tools), ToolChoice(allowed=frozenset(), showing=Showing.TOLD))
     if names is None and not is_required:
-        return Offer(shown, ToolChoice(parallel=parallel))
-    return Offer(shown, ToolChoice(is_required, allowed, parallel))
+        return Offer(tuple(tools), ToolChoice(parallel=parallel))
+    return Offer(tuple(tools), ToolChoice(is_required, allowed, parallel))
 
 
 def force_tool(tools: list[Tool], name: object) -> Offer:
-    """The offer for a named function. The gateway writes its name, so all tools can stay in the prompt."""
-    choice = ToolChoice(required=True, allowed=_checked_names(tools, [name]), parallel=False)
+    """The offer for a named function."""
+    choice = ToolChoice(required=True, allowed=_checked_names(tools, [name]), parallel=False, is_named=True)
     return Offer(tuple(tools), choice)
 
 

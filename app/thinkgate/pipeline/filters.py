@@ -21,6 +21,8 @@ from ..templates.profile import TemplateProfile
 
 _Fragment = Reasoning | Text | CallArguments
 
+_BETWEEN_THOUGHTS = "\n\n"  # those of two attempts
+
 # The start of a code fence, up to the first character of what it holds; and any text that may yet become one.
 _FENCE_OPENING = re.compile(r"\s*```[a-zA-Z]*\s*(?=[^\sa-zA-Z])|\s*```[a-zA-Z]*[ \t]*\n\s*(?=\S)")
 _PARTIAL_FENCE_OPENING = re.compile(r"\s*(?:`{0,2}|```[a-zA-Z]*\s*)")
@@ -57,18 +59,24 @@ def filters_for(request: Request, profile: TemplateProfile, prompt: Prompt) -> l
         filters.append(OneCall())
     if request.answer_schema:
         filters.append(Unfence())
+    if request.answer_schema and request.callable_tools:
+        filters.append(MarkIds(request.answer_schema.id_mark))
     return filters
 
 
 class FilterChain:
     """All the filters of one choice. It also notes what came out of them, which is what the client was given."""
 
-    def __init__(self, request: Request, profile: TemplateProfile, prompt: Prompt) -> None:
+    def __init__(self, request: Request, profile: TemplateProfile, prompt: Prompt, forbidden: frozenset[str]) -> None:
         self._filters = filters_for(request, profile, prompt)
         self._beside_calls: TextBesideCalls | None = None
         if request.answer_schema and request.callable_tools:
             self._beside_calls = TextBesideCalls()
             self._filters.insert(0, self._beside_calls)
+        self.guard: CallGuard | None = None
+        if forbidden:
+            self.guard = CallGuard(forbidden)
+            self._filters.insert(0, self.guard)
         self._has_call = False
         self.failed_calls: list[str] = []  # why each one failed
         self.finish_reason = ""  # once the choice has finished
@@ -98,6 +106,18 @@ class FilterChain:
         if self._beside_calls:
             self._beside_calls.is_calling = True
 
+    @property
+    def needs_attempt(self) -> bool:
+        """Whether the reply has to be attempted again, since nothing but a forbidden call has stopped it."""
+        is_only_stop = sum(stage.stopped for stage in self._filters) == 1
+        return self.guard is not None and self.guard.needs_attempt and is_only_stop
+
+    def begin_attempt(self, forbidden: frozenset[str]) -> None:
+        assert self.guard
+        self.guard.begin_attempt(forbidden)
+        if self._beside_calls:
+            self._beside_calls.is_calling = False
+
     def finish(self, *, is_cut: bool) -> Finish:
         """The choice's last event. A reply that a filter stopped is whole, even if the engine's text was cut later."""
         stop_string = "".join([stage.found for stage in self._filters if isinstance(stage, StopStrings)])
@@ -109,6 +129,59 @@ class FilterChain:
             finish = Finish("stop", stop_string)
         self.finish_reason = finish.reason
         return finish
+
+
+class CallGuard:
+    """Stops at a call that `tool_choice` forbids. It serves all the attempts of one choice: see `attempt.py`."""
+
+    def __init__(self, forbidden: frozenset[str]) -> None:
+        self._forbidden = forbidden
+        self._texts: list[str] = []
+        self._has_call = False
+        self._separator = ""  # what parts this attempt's reasoning from the last one's
+        self.has_reasoning = False
+        self.stopped = False
+        self.refused: list[str] = []  # the name of each call that it has stopped
+
+    @property
+    def needs_attempt(self) -> bool:
+        """Whether it has stopped a reply that cannot end there."""
+        return self.stopped and not self._has_call
+
+    @property
+    def text(self) -> str:
+        """The answer that it has passed on so far."""
+        return "".join(self._texts)
+
+    def begin_attempt(self, forbidden: frozenset[str]) -> None:
+        self._forbidden = forbidden
+        self.stopped = False
+        if self.has_reasoning:
+            self._separator = _BETWEEN_THOUGHTS
+
+    def see(self, name: str) -> None:
+        """Stops if the tool is forbidden. A call whose events the parser holds back can be shown to it early."""
+        if name in self._forbidden and not self.stopped:
+            self.stopped = True
+            self.refused.append(name)
+
+    def apply(self, events: list[Event], *, final: bool) -> list[Event]:
+        passed: list[Event] = []
+        for event in events:
+            if isinstance(event, CallStart):
+                self.see(event.name)
+            if self.stopped:
+                break
+            if isinstance(event, Reasoning):
+                event = Reasoning(self._separator + event.text)
+                self._separator = ""
+                self.has_reasoning = True
+            elif isinstance(event, Text):
+                self._texts.append(event.text)
+            elif isinstance(event, CallStart):
+                self._has_call = True
+            passed.append(event)
+        return passed
 
 
 class StopStrings:
@@ -164,6 +237,23 @@ class OneCall:
                 self.stopped = True
                 return events[: index + 1]
         return events
+
+
+class MarkIds:
+    """Ends each call's id with the mark of the answer's schema. `templates/directions.py` says why."""
+
+    stopped = False
+
+    def __init__(self, mark: str) -> None:
+        self._mark = mark
+
+    def apply(self, events: list[Event], *, final: bool) -> list[Event]:
+        passed: list[Event] = []
+        for event in events:
+            if isinstance(event, CallStart):
+                event = CallStart(event.id + self._mark, event.name)
+            passed.append(event)
+        return passed
 
 
 class TextBesideCalls:

@@ -3,6 +3,8 @@
 `Generation.prepare` does all that can refuse a request before the engine is asked. `Generation.batches` then gives the
 events. Each choice has a `ChoiceRunner`, which asks the planner for a phase, the engine for that phase's text, and the
 reader for the events in it, until the planner has no further phase. Only the runner sends text to be continued.
+
+A reply has one attempt, unless the model begins a call that `tool_choice` forbids: see `attempt.py`.
 """
 
 import asyncio
@@ -13,7 +15,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from thinkgate_parsers.integration import Thinking, next_index, starting_mode
+from thinkgate_parsers.integration import Thinking, starting_mode
 
 from ..config.schema import MB, Limits
 from ..core.completion import EngineRequest
@@ -23,15 +25,14 @@ from ..core.events import Batch, Event, Preparation, Usage
 from ..core.limits import Claim, offload
 from ..core.prompt import Prompt
 from ..core.request import Request, Sampling
-from ..engines.base import Engine
 from ..models.chat_model import ChatModel
 from ..models.registry import Model
-from ..templates.rendering import render
+from .attempt import ReplyAttempt, as_first_attempted, goal_of, streamed_tools
 from .checks import ReplyChecker, check_schemas
 from .filters import FilterChain
 from .media import with_media_shown
 from .planner import INTERRUPTIONS, Goal, Phase, PhaseEnd, first_phase, next_phase
-from .reader import Ending, ParserSettings, ReplyReader
+from .reader import Ending, ReplyReader
 from .recording import Recording
 
 _MOST_TOOLS = 4096
@@ -52,8 +53,9 @@ class Generation:
         except SetupError as error:
             raise unavailable_model(error) from None
         request = await with_media_shown(request, chat, limits, claim)
+        request = as_first_attempted(chat, request)
 
-        goal = _goal(chat, request)
+        goal = goal_of(chat, request)
         if request.answer_schema:
             await check_schemas([request.answer_schema.schema], request.answer_schema.param)
         # A forced call in JSON rests on its tool's schema. Elsewhere, a schema that is not valid only guides the model.
@@ -68,33 +70,24 @@ class Generation:
     def __init__(self, chat: ChatModel, request: Request, goal: Goal, limits: Limits) -> None:
         """Renders the prompt and sets up each choice. This may be run again, so it changes nothing but this object."""
         _check_support(chat, request)
-        prompt = render(chat.profile, request)
+        attempt = ReplyAttempt.of(chat, request, goal)
+        prompt = attempt.prompt
         chat.check_readable(prompt)
         if request.n > 1 and _size_of_choices(request, prompt) > max(limits.body_mb, _CHOICES_MB) * MB:
             raise bad_request("'n' is too large for so long a prompt, which is sent once for each choice.", "n")
 
         sampling = request.sampling.over(chat.sampling)
         token_limit = request.max_tokens or chat.config.max_tokens
-        streamed_tools = _streamed_tools(chat, request)
-        settings = ParserSettings(
-            goal.format,
-            tools=[tool.definition for tool in goal.tools],
-            whole_calls=streamed_tools == frozenset(),
-            recover=chat.config.recover,
-            only_offered=request.tool_choice.allowed is not None,
-            first_call_index=goal.first_call_index,
-            marks_spans=request.recorded,
-        )
         self.recording: Recording | None = None
         if request.recorded:
-            self.recording = Recording(prompt, settings)
+            self.recording = Recording(prompt)
         self.preparation = Preparation(
             prompt,
             sampling,
             engine=chat.engine.kind,
             format=chat.profile.detection.name,
             thinking=_describe_thinking(starting_mode(prompt.conversation, goal.format), request),
-            streamed_tools=streamed_tools,
+            streamed_tools=streamed_tools(chat, request),
             token_limit=token_limit,
             context_size=chat.engine.context_size,
         )
@@ -104,8 +97,8 @@ class Generation:
         self._runners: list[ChoiceRunner] = []
         for index in range(request.n):
             check_time()
-            filters = FilterChain(request, chat.profile, prompt)
-            reader = ReplyReader(request, goal, prompt, settings.parser, filters, int(limits.reply_mb * MB))
+            filters = FilterChain(request, chat.profile, prompt, goal.forbidden)
+            reader = ReplyReader(request, goal, prompt, attempt.settings, filters, int(limits.reply_mb * MB))
             sent = None
             if self.recording:
                 sent = self.recording.add_choice(reader)
@@ -118,7 +111,7 @@ class Generation:
                 markers=chat.markers,
                 sent=sent,
             )
-            self._runners.append(ChoiceRunner(chat.engine, base, goal, reader))
+            self._runners.append(ChoiceRunner(attempt, base, reader))
 
     def batches(self) -> AsyncGenerator[Batch, None]:
         """Runs the choices, and gives their events as they come."""
@@ -172,11 +165,12 @@ class Generation:
 class ChoiceRunner:
     """Runs one choice. `base` is the engine request that each phase makes its own changes to."""
 
-    def __init__(self, engine: Engine, base: EngineRequest, goal: Goal, reader: ReplyReader) -> None:
+    def __init__(self, attempt: ReplyAttempt, base: EngineRequest, reader: ReplyReader) -> None:
+        goal = attempt.goal
         self.reader = reader
-        self._engine = engine
+        self._engine = attempt.chat.engine
         self._base = base
-        self._goal = goal
+        self._attempt = attempt
         self._first_phase = first_phase(goal, reader.parser.progress(), base.prompt)
         self._checker: ReplyChecker | None = None
         checker = ReplyChecker(goal, reader.filters.failed_calls)
@@ -214,15 +208,38 @@ class ChoiceRunner:
                 finally:
                     reader.counter.end_phase()
                 end = await self._end_of_stream(ending)
-            if not self._goal.may_continue and end is not PhaseEnd.CIRCLING:
-                break
-            phase = await offload(0, partial(next_phase, self._goal, phase, reader.outcome(end)))
+            phase = await self._phase_after(phase, end, events)
 
-        assert end is not None
-        events += reader.finish(end)
         if self._checker:
             await self._checker.check(events)
         yield index, events
+
+    async def _phase_after(self, phase: Phase, end: PhaseEnd, events: list[Event]) -> Phase | None:
+        """The next phase. If there is none, the reply's last events are added to `events`."""
+        reader = self.reader
+        goal = self._attempt.goal
+        if goal.may_continue or end is PhaseEnd.CIRCLING:
+            following = await offload(0, partial(next_phase, goal, phase, reader.outcome(end)))
+            if following:
+                return following
+        events += reader.finish(end)
+        if reader.filters.needs_attempt:
+            return await self._begin_attempt()
+        return None
+
+    async def _begin_attempt(self) -> Phase:
+        reader = self.reader
+        guard = reader.filters.guard
+        assert guard
+        raw_text = ""
+        if guard.has_reasoning:
+            raw_text = reader.transcript.prompt.reply
+        render_next = partial(self._attempt.after_forbidden_call, raw_text, guard.text)
+        attempt = await offload(self._attempt.request.size, render_next)
+        self._attempt = attempt
+        reader.filters.begin_attempt(attempt.goal.forbidden)
+        await offload(0, partial(reader.begin_attempt, attempt.goal, attempt.prompt, attempt.settings))
+        return first_phase(attempt.goal, reader.parser.progress(), attempt.prompt)
 
     def _begin(self, phase: Phase, events: list[Event]) -> PhaseEnd | None:
         """Reads a phase's prefill. Returns the phase's end, or None if the engine has to be asked."""
@@ -240,7 +257,7 @@ class ChoiceRunner:
         constraint = phase.constraint
         # Tokenizers join a space to the word after it, so one at the end misleads the model. The gateway's own
         # constraints let the model write it again.
-        if constraint and constraint is not self._goal.answer_grammar:
+        if constraint and constraint is not self._attempt.goal.answer_grammar:
             text = prompt.text
             prompt = prompt.without_tail(len(text) - len(text.rstrip(" ")))
         # An engine holds back the start of a stop string, which would part the text from its log probabilities.
@@ -254,7 +271,7 @@ class ChoiceRunner:
             generated=self.reader.counter.usage.completion,
             constraint=constraint,
             running_counts=self.reader.needs_running_counts,
-            may_continue=phase.may_be_interrupted,
+            may_continue=phase.may_be_interrupted or bool(self._attempt.goal.forbidden),
             breaks=breaks,
         )
 
@@ -320,40 +337,10 @@ async def _interleaved(runners: list[ChoiceRunner]) -> AsyncGenerator[Batch, Non
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _goal(chat: ChatModel, request: Request) -> Goal:
-    answer_schema = None
-    if request.answer_schema:
-        answer_schema = request.answer_schema.schema
-    answer_grammar = None
-    if request.answer_grammar:
-        answer_grammar = request.answer_grammar.constraint
-    thinking_budget = request.thinking.budget
-    if thinking_budget is None:
-        thinking_budget = chat.config.thinking_budget
-    past_call_ids = [call.id for turn in request.turns for call in turn.calls]
-    return Goal(
-        format=chat.profile.format,
-        tools=request.callable_tools,
-        unshown_tools=request.unshown_tools,
-        must_call=request.tool_choice.required,
-        parallel_calls=request.tool_choice.parallel,
-        answer_schema=answer_schema,
-        answer_grammar=answer_grammar,
-        stop=request.stop,
-        thinking_budget=thinking_budget,
-        breaks_circles=chat.config.break_loops,
-        first_call_index=next_index(past_call_ids),
-        strict_tools=chat.config.strict_tools,
-        constraints=chat.engine.capabilities.constraints,
-        escape=chat.profile.escaper.value,
-        expects_thought=chat.profile.expects_thought,
-    )
-
-
 def _check_support(chat: ChatModel, request: Request) -> None:
     """Refuses what this engine, or any, cannot do."""
     chat.engine.check(request)
-    if request.tools:
+    if request.shown_tools:
         hidden = chat.hidden_markers()
         if hidden:
             why = f"the engine ({chat.engine.kind}) drops {hidden[0]}, which this model's calls need"
@@ -372,15 +359,6 @@ def _sampling_of_choice(sampling: Sampling, index: int) -> Sampling:
     if sampling.seed is None:
         return sampling
     return replace(sampling, seed=sampling.seed + index)
-
-
-def _streamed_tools(chat: ChatModel, request: Request) -> frozenset[str] | None:
-    """The tools whose arguments go out in fragments, or None for all. A model's `tool_calls` overrules the client."""
-    if not request.stream or chat.config.tool_calls == "whole":
-        return frozenset()
-    if chat.config.tool_calls == "incremental":
-        return None
-    return request.streamed_tools
 
 
 def _describe_thinking(mode: Thinking, request: Request) -> str:

@@ -71,6 +71,9 @@ class Goal(Struct, frozen=True, dict=True):
     format: Format
     tools: tuple[Tool, ...] = ()  # those that may be called
     unshown_tools: tuple[Tool, ...] = ()  # a call to one of these is checked too, if it is strict
+    forbidden: frozenset[str] = frozenset()  # the names of those that the model is shown, and may not call
+    chooses_freely: bool = False  # the model has not been told of that, so no grammar may hold the name of its call
+    bars_calls: bool = False  # it has been told, and has still begun such a call
     must_call: bool = False
     parallel_calls: bool = True
     strict_tools: Literal["requested", "all", "none"] = "requested"
@@ -99,6 +102,8 @@ class Goal(Struct, frozen=True, dict=True):
         """Where to take over a call that the model begins by itself. There are none unless a tool is strict."""
         if not (self.can_constrain_calls and any(map(self.is_strict, self.tools))):
             return ()
+        if Grammar in self.constraints and self.chooses_freely:
+            return (Point.ARGUMENTS,)
         if Grammar in self.constraints:
             return _CALL_POINTS
         if not has_envelope(self.format):
@@ -122,7 +127,7 @@ class Goal(Struct, frozen=True, dict=True):
     @property
     def may_stop(self) -> bool:
         """Whether the gateway may end the reply before the model does."""
-        return bool(self.stop or (self.tools and not self.parallel_calls))
+        return bool(self.stop or self.forbidden or (self.tools and not self.parallel_calls))
 
     @property
     def may_continue(self) -> bool:
@@ -198,6 +203,8 @@ def first_phase(goal: Goal, progress: Progress, prompt: Prompt) -> Phase:
     """The phase with which a reply begins. `progress` is the parser's, once it has read the prompt."""
     is_open = progress.thinking is Thinking.OPEN
     may_think = is_open or (progress.thinking is Thinking.UNDECIDED and goal.expects_thought)
+    if goal.bars_calls:
+        return _without_calls(goal)
     if goal.must_call:
         if may_think:
             phase = Phase(Purpose.THINK, until=(Point.REPLY,))
@@ -215,6 +222,14 @@ def first_phase(goal: Goal, progress: Progress, prompt: Prompt) -> Phase:
     if is_open and goal.thinking_budget == 0:
         return _close_reasoning(goal, phase, progress, prompt.text)
     return phase
+
+
+def prefill_up_to_answer(goal: Goal, progress: Progress, text: str) -> str:
+    """What takes a reply to the start of its answer, with no further reasoning."""
+    prefill = _reasoning_closer(goal, progress, text)
+    if progress.has_reply:
+        return prefill
+    return prefill + start_of_answer(goal.format, text + prefill)
 
 
 def next_phase(goal: Goal, last: Phase, outcome: Outcome) -> Phase | None:
@@ -260,10 +275,7 @@ def _after_reasoning(goal: Goal, outcome: Outcome) -> Phase | None:
     if progress.has_reply:
         return None
     # The model ended its turn with nothing but reasoning.
-    text = outcome.prompt.text
-    prefill = _reasoning_closer(goal, progress, text)
-    prefill += start_of_answer(goal.format, text + prefill)
-    return _answer(goal, prefill)
+    return _answer(goal, prefill_up_to_answer(goal, progress, outcome.prompt.text))
 
 
 def _free(goal: Goal, prefill: str = "") -> Phase:
@@ -277,17 +289,25 @@ def _answer(goal: Goal, prefill: str = "") -> Phase:
     return Phase(Purpose.ANSWER, prefill, JsonSchema(schema))
 
 
+def _without_calls(goal: Goal) -> Phase:
+    if goal.constrains_answer:
+        return _answer(goal)
+    return Phase(Purpose.ANSWER, constraint=ValidCalls(goal.format, (), "opened", "", parallel=False, in_list=False))
+
+
 def _force_call(goal: Goal, progress: Progress, text: str) -> Phase:
     """Opens a call for the model. Its name is written too if there is only one, unless a schema has to hold that."""
     uses_schema = goal.can_constrain_calls and Grammar not in goal.constraints
     schema_holds_name = uses_schema and has_envelope(goal.format)
     name = ""
-    if len(goal.tools) == 1 and not schema_holds_name:
+    if len(goal.tools) == 1 and not schema_holds_name and not goal.chooses_freely:
         name = goal.tools[0].name
     prefill = _reasoning_closer(goal, progress, text)
     prefill += start_of_call(goal.format, text + prefill, name or None, goal.first_call_index)
     if not goal.can_constrain_calls:
         return Phase(Purpose.FREE, prefill)
+    if goal.chooses_freely and not schema_holds_name:
+        return Phase(Purpose.FREE, prefill, until=(Point.ARGUMENTS,))
     if name:
         return _constrain_call(goal, "named", name, prefill)
     return _constrain_call(goal, "before name", "", prefill)

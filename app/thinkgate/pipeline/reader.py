@@ -10,14 +10,14 @@ The reader does not remember how a phase ended. The call that reads the end retu
 to `outcome` or `finish`. These calls append their events to a list of the caller's, since they run for every token.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from io import StringIO
 
 from msgspec import Struct, structs
 
 from thinkgate_parsers import CallArguments, Format, Reasoning, Text
 from thinkgate_parsers import Event as ParserEvent
-from thinkgate_parsers.integration import MarkingParser, Point, SteerableParser, Thinking
+from thinkgate_parsers.integration import MarkingParser, Point, SteerableParser, Thinking, next_index
 
 from ..core.completion import Delta, TokenLogprob
 from ..core.deadline import check_time
@@ -54,24 +54,20 @@ class ReplyReader:
         request: Request,
         goal: Goal,
         prompt: Prompt,
-        new_parser: Callable[[Prompt], SteerableParser],
+        settings: "ParserSettings",
         filters: FilterChain,
         max_chars: int,
     ) -> None:
-        self.parser = new_parser(prompt)
         self.filters = filters
         self.counter = UsageCounter()
-        self.transcript = Transcript(prompt)
-        self._new_parser = new_parser
         self._logprobs: LogprobMatcher | None = None
         if request.logprobs is not None:
             self._logprobs = LogprobMatcher(request.logprobs)
         self._chars_left = max_chars
         self._sends_raw_text = request.inspected
-        self._keeps_all_text = goal.may_continue or request.recorded
-        self._may_stop = goal.may_stop
-        self._breaks_circles = goal.breaks_circles
+        self._is_recorded = request.recorded
         self.broken_circles = 0
+        self.begin_attempt(goal, prompt, settings)
 
         # These belong to the current phase.
         self._may_interrupt = False  # whether the gateway may end it before the engine does
@@ -84,11 +80,23 @@ class ReplyReader:
         """Whether this phase's tokens have to be counted before its end."""
         return self._may_interrupt or self.parser.thinking is not _CLOSED
 
+    def begin_attempt(self, goal: Goal, prompt: Prompt, settings: "ParserSettings") -> None:
+        """Starts to read a reply to this prompt. A reply has further attempts only after a forbidden call."""
+        self.settings = settings
+        self.first_prompt = prompt
+        self.parser = settings.parser(prompt)
+        self.transcript = Transcript(prompt)
+        self._keeps_all_text = goal.may_continue or self._is_recorded
+        self._may_stop = goal.may_stop
+        self._breaks_circles = goal.breaks_circles
+        if self._logprobs:
+            self._logprobs.discard_waiting()
+
     def begin(self, phase: Phase, events: list[Event]) -> PhaseEnd | None:
         """Starts a phase and reads its prefill. Returns the phase's end, if the prefill alone has ended it."""
         if phase.rewinds:
             self.transcript.rewind()
-            self.parser = self._new_parser(self.transcript.prompt)
+            self.parser = self.settings.parser(self.transcript.prompt)
             if self._logprobs:
                 self._logprobs.discard_waiting()
         self._may_interrupt = self._may_stop or phase.may_be_interrupted
@@ -134,13 +142,18 @@ class ReplyReader:
         return Outcome(end, progress, self.transcript.prompt, pause.point, self.transcript.dropped_tail)
 
     def finish(self, end: PhaseEnd) -> list[Event]:
-        """Ends the reply, whose last phase ended so. Gives all that was still held back, and then the Finish."""
+        """Ends the reply, whose last phase ended so. Gives all that was still held back, and then the Finish.
+
+        There is no Finish if the reply needs another attempt.
+        """
         is_cut = end is PhaseEnd.TRUNCATED
         parsed = [*(self._preamble or ()), *self.parser.finish(cut=is_cut)]
         events: list[Event] = []
         self.filters.apply(parsed, events, final=True)
         if self._logprobs:
             events = self._logprobs.attach(None, events)
+        if self.filters.needs_attempt:
+            return events
         return [*events, self.filters.finish(is_cut=is_cut)]
 
     def _read_all(self, deltas: list[Delta], events: list[Event]) -> Ending | None:
@@ -254,6 +267,10 @@ class ReplyReader:
                 end = PhaseEnd.PREAMBLE_TOO_LONG
 
         has_stopped = self.filters.apply(parsed, events)
+        guard = self.filters.guard
+        if guard:
+            guard.see(self.parser.certain_call)
+            has_stopped |= guard.stopped
         if has_stopped:
             return PhaseEnd.STOPPED
         return end
@@ -271,7 +288,7 @@ class ParserSettings(Struct, frozen=True):
     whole_calls: bool
     recover: bool
     only_offered: bool = False
-    first_call_index: int = 0
+    past_ids: tuple[str, ...] = ()  # of the conversation's calls
     marks_spans: bool = False
 
     def parser(self, prompt: Prompt) -> SteerableParser:
@@ -287,7 +304,8 @@ class ParserSettings(Struct, frozen=True):
             recover=self.recover,
         )
         parser.mark_messages()
-        parser.number_calls_from(self.first_call_index)
+        parser.number_calls_from(next_index(self.past_ids))
+        parser.keep_written_ids(self.past_ids)
         if self.only_offered:
             parser.accept_only_offered()
         reply = prompt.reply

@@ -55,9 +55,8 @@ _PLACES_OF_CUTS = {
 class Recording:
     """One generation's record. It is to be read only once the generation has ended."""
 
-    def __init__(self, prompt: Prompt, settings: ParserSettings) -> None:
+    def __init__(self, prompt: Prompt) -> None:
         self._prompt = prompt
-        self._settings = settings
         self._readers: list[ReplyReader] = []
         self._sent: list[list[SentRequest]] = []  # for each choice
         self._choices: list[TracedChoice] | None = None  # once they have been described
@@ -81,7 +80,7 @@ class Recording:
         problems: list[Problem] = []
         calls: list[tuple[int, TracedPart]] = []
         for index, choice in enumerate(await self._described_choices()):
-            problems += _reading_problems(index, choice, self._readers[index].filters.failed_calls)
+            problems += _reading_problems(index, choice, self._readers[index])
             calls += [(index, part) for part in choice.parts if part.status == "complete"]
         if not checks_calls:
             return problems
@@ -104,7 +103,7 @@ class Recording:
             raw="".join(request.raw for request in requests if request.choice == 0),
             engine_requests=requests,
             reply=TracedReply(await self._described_choices()),
-            parser=_describe_parser(self._settings, self._prompt),
+            parser=_describe_parser(self._readers[0].settings, self._readers[0].first_prompt),
         )
 
     async def _described_choices(self) -> list[TracedChoice]:
@@ -114,7 +113,7 @@ class Recording:
 
     async def _call_error(self, call: TracedPart) -> str:
         """How a complete call fails to fit its tool, or "" if it fits."""
-        definitions = [tool for tool in self._settings.tools if tool["name"] == call.name]
+        definitions = [tool for tool in self._readers[0].settings.tools if tool["name"] == call.name]
         if not definitions:
             return "is to a tool that was not offered."
         tool = Tool(definitions[0])
@@ -128,14 +127,20 @@ class Recording:
             return ""  # A schema that cannot be applied shows no mistake of the model's.
 
 
-def _reading_problems(index: int, choice: TracedChoice, failed_calls: list[str]) -> Iterator[Problem]:
+def _reading_problems(index: int, choice: TracedChoice, reader: ReplyReader) -> Iterator[Problem]:
     """The problems that showed while a choice was read, which are all but those with a schema."""
     for span in choice.spans:
         if span.slip is not None:
             slip = span.slip.replace("_", " ")
             yield Problem(kind="recovered", choice=index, message=f"A slip was recovered: {slip}.")
-    for _ in range(failed_calls.count("malformed")):
+    for _ in range(reader.filters.failed_calls.count("malformed")):
         yield Problem(kind="malformed", choice=index, message="A call was malformed.")
+    for _ in range(reader.broken_circles):
+        yield Problem(kind="circle", choice=index, message="The reasoning went round in a circle, and was closed.")
+    if reader.filters.guard:
+        for name in reader.filters.guard.refused:
+            message = f"The model began a call to {name}, which tool_choice forbids, and that was dropped."
+            yield Problem(kind="forbidden", choice=index, message=message)
     if choice.finish == "length":
         place = ""
         if choice.spans:

@@ -1,18 +1,17 @@
 """Adapts a conversation to a template, so that the template prints all of it.
 
 `TemplateCapabilities` says what one template can print, and `adapt_messages` makes a repair for each thing that it
-cannot. `probing.py` finds the capabilities by trying these same repairs.
+cannot. `probing.py` and `growth.py` find the capabilities by trying these same repairs.
 
 Each repair looks only at a turn and its neighbours, so a longer conversation begins with the same bytes as a shorter
 one, and the engine's prefix cache holds. The exception is reasoning that is written into an assistant's text: it is
 dropped at the next user message, as it is by templates that print reasoning themselves.
 """
 
-import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from itertools import groupby
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -23,10 +22,9 @@ from thinkgate_parsers.integration import native_id, write_calls
 
 from ..core.deadline import check_time
 from ..core.json import MAX_NESTING, Json, count_values
-from ..core.request import Image, Role, TextPart, Turn, numbered_mark
+from ..core.request import Image, Role, TextPart, Turn, numbered_mark, without_id_mark
 from . import instructions
-
-_PREAMBLE_MARK = secrets.token_hex(16)
+from .insertions import as_text_before_call, mark_for_name, mark_for_text
 
 # What each value of a capability means, in the words that `thinkgate check` prints. A default needs no repair.
 _REPAIRS: dict[str, dict[object, str]] = {
@@ -50,16 +48,30 @@ _REPAIRS: dict[str, dict[object, str]] = {
     "needs_user": {True: "a conversation with no user message gets one"},
     "late_system": {"user": "a system message in mid-conversation is sent in place, as user text"},
     "call_text": {
-        "preamble": "text beside a call is written before it, under the format's header for that",
+        "inserted": "it drops or moves the text beside a call, so the gateway puts that before the call",
         "before": "text beside a call becomes a message of its own",
     },
     "empty_reply": {"dropped": "it refuses an empty past reply or leaves it open, so that is left out"},
     "reasoning": {
         "part": "past reasoning is passed as a content part",
         "written": "the open tool loop's reasoning is written into the assistant's text",
+        "inserted": "it prints only a loop's latest reasoning, so the gateway puts each step's before its call",
         "dropped": "it has no place for past reasoning, so the model does not see it",
     },
+    "system_in_loop": {"result": "a system message in a tool loop is added to the result before it"},
 }
+# The same, for the capabilities whose values are pieces of the template's own text
+_REPAIRS_WITH_TEXT = {
+    "results_ending": "a prompt that ends with results ends as the next prompt will print it",
+    "empty_thought": "with thinking off, a past call keeps the empty reasoning that its prompt ended with",
+}
+
+
+class LoopOpenings(NamedTuple):
+    """A text with which a template opens a reply."""
+
+    after_question: str = ""
+    after_results: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +94,16 @@ class TemplateCapabilities:
     bridges_results: bool = False
     needs_user: bool = False
     late_system: Literal["native", "user"] = "native"
-    call_text: Literal["beside", "preamble", "before"] = "beside"
+    call_text: Literal["beside", "inserted", "before"] = "beside"
     empty_reply: Literal["native", "dropped"] = "native"
-    reasoning: Literal["field", "part", "written", "dropped"] = "field"
+    reasoning: Literal["field", "part", "written", "inserted", "dropped"] = "field"
+    system_in_loop: Literal["native", "result"] = "native"
+    results_ending: tuple[str, str] | None = None  # the end of a prompt after results, and what is to replace it
+    empty_thought: LoopOpenings | None = None
+
+    # These are no repairs, but decide how some are made.
+    user_ends_loop: bool = False  # it prints a loop anew once a user has spoken
+    answer_spelling: int = 0  # which of its format's pairs of markers it puts around an answer
 
     def without_tools(self) -> list[Json] | None:
         """What to give the template as `tools` when there are none."""
@@ -92,13 +111,26 @@ class TemplateCapabilities:
             return []
         return None
 
+    def with_ending_repaired(self, prompt: str, last: Role) -> str:
+        """A prompt that opens a reply, with the end that it needs after a turn of that role."""
+        if self.results_ending is None or last != "tool":
+            return prompt
+        own, wanted = self.results_ending
+        if not prompt.endswith(own):
+            return prompt
+        return prompt.removesuffix(own) + wanted
+
     def repairs(self) -> list[str]:
         """A sentence for each repair that the template needs."""
         sentences = []
         for field in fields(self):
             value = getattr(self, field.name)
-            if value != field.default:
+            if value == field.default:
+                continue
+            if field.name in _REPAIRS:
                 sentences.append(_REPAIRS[field.name][value])
+            elif field.name in _REPAIRS_WITH_TEXT:
+                sentences.append(_REPAIRS_WITH_TEXT[field.name])
         return sentences
 
 
@@ -111,6 +143,10 @@ class TextTurn(Struct, frozen=True):
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
     name: str = ""
+    is_note: bool = False
+
+    def followed_by(self, *texts: str) -> "TextTurn":
+        return replace(self, content=_joined([self.content, *texts]))
 
 
 _Results = dict[int, TextTurn]  # the results of one turn's calls, by each call's position
@@ -121,7 +157,7 @@ def as_text(turn: Turn, images: list[Image]) -> TextTurn:
     if len(turn.content) == 1:
         only = turn.content[0]
         if type(only) is TextPart:
-            return TextTurn(turn.role, only.text, turn.reasoning, turn.calls, turn.call_id, turn.name)
+            return TextTurn(turn.role, only.text, turn.reasoning, turn.calls, turn.call_id, turn.name, turn.is_note)
     pieces = []
     follows_text = False
     for part in turn.content:
@@ -134,16 +170,21 @@ def as_text(turn: Turn, images: list[Image]) -> TextTurn:
                 pieces.append("\n")
             pieces.append(part.text)
         follows_text = isinstance(part, TextPart)
-    return TextTurn(turn.role, "".join(pieces), turn.reasoning, turn.calls, turn.call_id, turn.name)
+    return TextTurn(turn.role, "".join(pieces), turn.reasoning, turn.calls, turn.call_id, turn.name, turn.is_note)
 
 
 def adapt_messages(
-    turns: list[TextTurn], capabilities: TemplateCapabilities, format: Format, notes: list[str]
+    turns: list[TextTurn], capabilities: TemplateCapabilities, format: Format, additions: list[str]
 ) -> list[Json]:
-    """The messages to give the template. `notes` are the gateway's own additions to the system text."""
+    """The messages to give the template. `additions` are the gateway's own, to the system text.
+
+    What the template makes of them must go through `with_insertions_placed`.
+    """
     if capabilities.empty_reply == "dropped":
         turns = [turn for turn in turns if not _is_empty_reply(turn, capabilities)]
-    turns = _place_system_text(turns, capabilities, notes)
+    if capabilities.reasoning in ("written", "inserted"):
+        turns = _without_earlier_reasoning(turns)
+    turns = _place_system_text(turns, capabilities, additions)
     turns = _pair_results(turns, capabilities, format)
     if capabilities.reasoning == "written":
         turns = _write_reasoning(turns, format)
@@ -183,14 +224,16 @@ def completed_definition(definition: Json) -> Json:
 # System text, and the order of roles
 
 
-def _place_system_text(turns: list[TextTurn], capabilities: TemplateCapabilities, notes: list[str]) -> list[TextTurn]:
-    """Joins the leading system messages and the notes, and puts all system text where the template prints it."""
+def _place_system_text(
+    turns: list[TextTurn], capabilities: TemplateCapabilities, additions: list[str]
+) -> list[TextTurn]:
+    """Joins the leading system messages and the additions, and puts all system text where the template prints it."""
     leading = []
     for turn in turns:
         if turn.role != "system":
             break
         leading.append(turn.content)
-    text = _joined([*leading, *notes])
+    text = _joined([*leading, *additions])
     rest = turns[len(leading) :]
     if capabilities.late_system == "user":
         for at, turn in enumerate(rest):
@@ -278,14 +321,15 @@ def _pair_results(turns: list[TextTurn], capabilities: TemplateCapabilities, for
         calls = []
         ordered: _Results = {}
         for position, call in enumerate(turn.calls):
-            own_id = native_id(format, call.id, call.name, earlier_calls + position)
+            own_id = native_id(format, without_id_mark(call.id), call.name, earlier_calls + position)
             if own_id != call.id:
                 call = ToolCall(own_id, call.name, call.arguments)
             calls.append(call)
             if position in results:
                 ordered[position] = TextTurn("tool", results[position].content, call_id=own_id, name=call.name)
         turn = replace(turn, calls=tuple(calls))
-        paired += _calls_and_results(turn, ordered, capabilities, format, earlier_calls)
+        opening = _opening_of(turn, paired, capabilities, format)
+        paired += _calls_and_results(turn, ordered, opening, capabilities, format, earlier_calls)
         earlier_calls += len(calls)
     return paired
 
@@ -318,8 +362,24 @@ def _with_results(turns: list[TextTurn]) -> list[tuple[TextTurn, _Results]]:
     return groups
 
 
+def _opening_of(turn: TextTurn, before: list[TextTurn], capabilities: TemplateCapabilities, format: Format) -> str:
+    """What stood at the start of a reply with calls, and the template would leave out."""
+    if turn.reasoning and capabilities.reasoning == "inserted" and format.reasoning:
+        return format.reasoning.open[0] + turn.reasoning + format.reasoning.close[0]
+    if turn.reasoning or not capabilities.empty_thought:
+        return ""
+    if before and before[-1].role == "tool":
+        return capabilities.empty_thought.after_results
+    return capabilities.empty_thought.after_question
+
+
 def _calls_and_results(
-    turn: TextTurn, results: _Results, capabilities: TemplateCapabilities, format: Format, earlier_calls: int
+    turn: TextTurn,
+    results: _Results,
+    opening: str,
+    capabilities: TemplateCapabilities,
+    format: Format,
+    earlier_calls: int,
 ) -> Iterator[TextTurn]:
     """One turn with calls, and their results, as the turns that this template can print."""
     if capabilities.results == "user":
@@ -328,6 +388,8 @@ def _calls_and_results(
         text = write_calls(format, [(call.name, parsed_arguments(call)) for call in turn.calls], earlier_calls)
         if turn.content:
             text = f"{turn.content}\n{text}"
+        if opening:
+            text = mark_for_text(earlier_calls, opening) + text
         yield replace(turn, content=text, calls=())
         yield from results.values()
         return
@@ -335,8 +397,11 @@ def _calls_and_results(
     if turn.content and capabilities.call_text == "before":
         yield TextTurn("assistant", turn.content)
         turn = replace(turn, content="")
-    elif turn.content and capabilities.call_text == "preamble":
-        turn = _with_text_in_call(turn)
+    elif turn.content and capabilities.call_text == "inserted":
+        opening += as_text_before_call(format, turn.content, capabilities.answer_spelling)
+        turn = replace(turn, content="")
+    if opening:
+        turn = _with_insertion(turn, opening, number=earlier_calls)
 
     if capabilities.parallel == "native":
         yield turn
@@ -355,44 +420,33 @@ def _as_users_text(result: TextTurn) -> TextTurn:
     return TextTurn("user", instructions.tool_result(result.name, result.content))
 
 
-def _with_text_in_call(turn: TextTurn) -> TextTurn:
-    """Hides a preamble, which is the text before a call, inside the call's name and between two marks.
-
-    A template with channels may have no place for it. It would print the text as reasoning, or as the final answer,
-    and then drop the reasoning of the whole tool loop. `place_preambles` moves the text once the template has run.
-    """
+def _with_insertion(turn: TextTurn, opening: str, number: int) -> TextTurn:
+    """Marks a turn so that it is printed with an opening: before its text or its first call, whichever comes first."""
     first, *others = turn.calls
-    name = first.name + _PREAMBLE_MARK + turn.content + _PREAMBLE_MARK
-    return replace(turn, content="", calls=(ToolCall(first.id, name, first.arguments), *others))
-
-
-def place_preambles(rendered: str, format: Format) -> str:
-    """Moves each preamble out of its call's name, to a message of its own before the call."""
-    channels = format.channels
-    if not channels:
-        return rendered
-    pieces = rendered.split(_PREAMBLE_MARK)  # every second one is a preamble
-    for at in range(1, len(pieces), 2):
-        before, start, header = pieces[at - 1].rpartition(channels.start)
-        if start:  # otherwise a result's header has repeated the name, and there the preamble is only dropped
-            message = start + channels.preamble_header + pieces[at] + channels.close[0]
-            pieces[at - 1] = before + message + start + header
-        pieces[at] = ""
-    return "".join(pieces)
+    marked = ToolCall(first.id, first.name + mark_for_name(number, opening), first.arguments)
+    content = turn.content
+    if content:
+        content = mark_for_text(number, opening) + content
+    return replace(turn, content=content, calls=(marked, *others))
 
 
 # Reasoning, and the messages themselves
 
 
+def _without_earlier_reasoning(turns: list[TextTurn]) -> list[TextTurn]:
+    """Leaves reasoning only to the turns since the user last spoke."""
+    last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    return [replace(turn, reasoning="") for turn in turns[:last_user]] + turns[last_user:]
+
+
 def _write_reasoning(turns: list[TextTurn], format: Format) -> list[TextTurn]:
-    """Writes reasoning into the assistant's text, for the turns since the user last spoke."""
+    """Writes each turn's reasoning into its text."""
     if not format.reasoning:
         return turns
     opener = format.reasoning.open[0].strip()
     closer = format.reasoning.close[0]
-    last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
-    written = turns[:last_user]
-    for turn in turns[last_user:]:
+    written = []
+    for turn in turns:
         if turn.reasoning:
             turn = replace(turn, content=f"{opener}\n{turn.reasoning}\n{closer}\n{turn.content}")
         written.append(turn)

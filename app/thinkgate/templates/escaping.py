@@ -145,7 +145,7 @@ class Escaper:
         calls = turn.calls
         if calls:
             calls = tuple(map(self._call, calls))
-        return TextTurn(turn.role, content, reasoning, calls, call_id, name)
+        return TextTurn(turn.role, content, reasoning, calls, call_id, name, turn.is_note)
 
     def for_template(self, value: Any) -> Any:
         """As `value`, with seams."""

@@ -85,8 +85,11 @@ def with_images_out_of_results(turns: list[TextTurn]) -> list[TextTurn]:
     return moved
 
 
-def split_at_images(messages: list[Json]) -> list[int]:
-    """Turns each mark in the messages into an image part, and gives the images' numbers in order."""
+def split_at_images(messages: list[Json], placeholder_in_results: str = "") -> list[int]:
+    """Turns each mark in the messages into an image part, and gives the images' numbers in order.
+
+    With `placeholder_in_results`, a mark in a tool's result becomes that text instead.
+    """
     numbers: list[int] = []
     for message in messages:
         text = message["content"]
@@ -94,6 +97,10 @@ def split_at_images(messages: list[Json]) -> list[int]:
             text = text[-1]["text"]
         pieces = NUMBERED_MARK.split(text)  # every second one is an image's number
         if len(pieces) == 1:
+            continue
+        if placeholder_in_results and message["role"] == "tool":
+            numbers += map(int, pieces[1::2])
+            _set_text(message, placeholder_in_results.join(pieces[::2]))
             continue
         parts = []
         for at, piece in enumerate(pieces):
@@ -104,6 +111,13 @@ def split_at_images(messages: list[Json]) -> list[int]:
                 parts.append({"type": "text", "text": piece})
         message["content"] = parts
     return numbers
+
+
+def _set_text(message: Json, text: str) -> None:
+    if isinstance(message["content"], str):
+        message["content"] = text
+    else:
+        message["content"][-1]["text"] = text
 
 
 def with_placeholders(text: str, style: ImageStyle, numbers: list[int]) -> tuple[str, list[int]]:

@@ -44,6 +44,13 @@ def ask_for_json(schema: Json, description: str) -> str:
     return f"{text}It must fit this JSON Schema:\n{_as_json(schema)}"
 
 
+def allow_only(names: list[str]) -> str:
+    """For a request that forbids some of the tools that the model is shown, or all of them."""
+    if not names:
+        return "No tool can be called in this reply. Answer in words, from what you already have."
+    return f"Only these tools can be called in this reply: {', '.join(names)}."
+
+
 def tool_result(name: str, result: str) -> str:
     """A tool's result, as a user's text."""
     if name:

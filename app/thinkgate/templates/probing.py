@@ -25,12 +25,15 @@ from .adapting import (
     adapt_messages,
     completed_definition,
     parsed_arguments,
-    place_preambles,
 )
 from .images import split_at_images
+from .insertions import with_insertions_placed
+from .notes import with_notes_in_results
 from .template import Template, TemplateRefusal
 
 # The parts of the conversations
+
+TOOL_NAME = "zq_tool"
 
 
 def sample_tool(name: str, arguments: Json) -> Json:
@@ -42,7 +45,7 @@ def sample_tool(name: str, arguments: Json) -> Json:
 
 def calling(*numbers: int, content: str = "", reasoning: str = "") -> TextTurn:
     """An assistant's turn with a call for each number."""
-    calls = [ToolCall(sample_id(number), "zq_tool", json.dumps({"key": f"ZQ{number}value"})) for number in numbers]
+    calls = [ToolCall(sample_id(number), TOOL_NAME, json.dumps({"key": f"ZQ{number}value"})) for number in numbers]
     return TextTurn("assistant", content, reasoning, tuple(calls))
 
 
@@ -52,14 +55,14 @@ def result(number: int, content: str = "") -> TextTurn:
 
 
 SENTINEL = re.compile(r"ZQ\w+")
-TOOLS = [sample_tool("zq_tool", {"key": ""})]
+TOOLS = [sample_tool(TOOL_NAME, {"key": ""})]
 SYSTEM = TextTurn("system", "ZQsystem")
 ASK = TextTurn("user", "ZQask")
 AGAIN = TextTurn("user", "ZQagain")
 LAST = TextTurn("user", "ZQlast")
 REPLY = TextTurn("assistant", "ZQreply")
 LOOP = [ASK, calling(0), result(0)]
-_LATE_SYSTEM = TextTurn("system", "ZQlate")
+LATE_SYSTEM = TextTurn("system", "ZQlate")
 _SECOND_REPLY = TextTurn("assistant", "ZQmore")
 _UP_TO_A_CALL = [ASK, calling(0)]
 _CLOSER_LENGTH = 4  # characters; what follows later may depend on the request
@@ -73,6 +76,9 @@ class Prober:
         self.format = format
         self.kwargs = kwargs
         self.capabilities = TemplateCapabilities()
+
+    def set(self, **capabilities: Any) -> None:
+        self.capabilities = replace(self.capabilities, **capabilities)
 
     def render(
         self, turns: list[TextTurn], tools: list[Json] | None = None, *, generate: bool = True, **kwargs: Any
@@ -94,7 +100,7 @@ class Prober:
 
     def show_schema(self, parameters: Json) -> str:
         """The prompt that offers one tool with these parameters."""
-        definition = completed_definition({"name": "zq_tool", "description": "A tool.", "parameters": parameters})
+        definition = completed_definition({"name": TOOL_NAME, "description": "A tool.", "parameters": parameters})
         return self.render([ASK], [{"type": "function", "function": definition}])
 
     def question_closer(self) -> str:
@@ -114,14 +120,14 @@ class Prober:
         self._choose("needs_reasoning_key", (False, True), [ASK, REPLY, AGAIN])
         self._probe_arguments()
 
-    def probe_rest(self, *, knows_calls: bool, thinks: bool, misprints: bool) -> TemplateCapabilities:
+    def probe_rest(self, *, knows_calls: bool, thinks: bool, misprints: bool) -> None:
         """Finds the other capabilities, once the format is known.
 
         `knows_calls` says that the template has a syntax for calls, and `thinks` that it mentions reasoning markers.
         `misprints` says that it does not print past calls in the model's format.
         """
         if misprints or not self._keeps(_UP_TO_A_CALL, generate=False):
-            self._set(calls="written")
+            self.set(calls="written")
         self._choose("results", ("native", "user"), LOOP)
         self._choose("system", ("native", "user"), [SYSTEM, ASK], [SYSTEM, *LOOP])
         self._probe_tools(knows_calls)
@@ -132,36 +138,35 @@ class Prober:
         self._choose(
             "late_system",
             ("native", "user"),
-            [SYSTEM, ASK, REPLY, _LATE_SYSTEM, AGAIN],
-            [SYSTEM, ASK, _LATE_SYSTEM],
-            [SYSTEM, *LOOP, _LATE_SYSTEM],
+            [SYSTEM, ASK, REPLY, LATE_SYSTEM, AGAIN],
+            [SYSTEM, ASK, LATE_SYSTEM],
+            [SYSTEM, *LOOP, LATE_SYSTEM],
         )
         self._probe_reasoning(thinks)
         self._probe_call_text()
         if self._markers_after("") != self._markers_after(REPLY.content):
-            self._set(empty_reply="dropped")
-        return self.capabilities
+            self.set(empty_reply="dropped")
 
     def _probe_arguments(self) -> None:
         """Finds whether a call's arguments have to be given as an object or as a string."""
         for style in ("object", "string"):
-            self._set(calls=style)
+            self.set(calls=style)
             printed = self.render(_UP_TO_A_CALL, TOOLS, generate=False)
             is_encoded_twice = '\\"ZQ0value' in printed
             is_python = "{'key': 'ZQ0value'}" in printed
             if "ZQ0value" in printed and not is_encoded_twice and not is_python:
                 return
-        self._set(calls="object")
+        self.set(calls="object")
 
     def _probe_tools(self, knows_calls: bool) -> None:
         listing = self.render([ASK], TOOLS)
-        if "zq_tool" not in listing or "A tool." not in listing:
-            self._set(tools="described")
+        if TOOL_NAME not in listing or "A tool." not in listing:
+            self.set(tools="described")
             return
         if not knows_calls:
-            self._set(tools="explained")
+            self.set(tools="explained")
         if not ToolListing(self.show_schema).prints_every_schema():
-            self._set(schemas="repeated")
+            self.set(schemas="repeated")
 
     def _probe_reasoning(self, thinks: bool) -> None:
         """Finds how the reasoning before a past call gets into the prompt."""
@@ -172,24 +177,26 @@ class Prober:
             if self._keeps([ASK, past, AGAIN]):  # a template that cuts it out of past text was trained without it
                 styles.append("written")
         for style in styles:
-            self._set(reasoning=style)
+            self.set(reasoning=style)
             printed = self.render([ASK, calling(0, reasoning="ZQwhy"), result(0)], TOOLS)
             is_quoted = re.search(r"['\"]ZQwhy", printed)  # the template has printed the data that holds it
             if "ZQwhy" in printed and "ZQ0value" in printed and not is_quoted:
                 return
-        self._set(reasoning="dropped")
+        self.set(reasoning="dropped")
 
     def _probe_call_text(self) -> None:
         """Text beside a call has to be printed, with reasoning or without, and not in the reasoning's place."""
         text_only = [ASK, calling(0, content="ZQtext"), result(0)]
         reasoning_only = [ASK, calling(0, reasoning="ZQtext"), result(0)]
         both = [ASK, calling(0, content="ZQtext", reasoning="why"), result(0)]
+        answered = self.render([ASK, REPLY, AGAIN])
+        for spelling, pair in enumerate(zip(self.format.answer.open, self.format.answer.close, strict=False)):
+            if REPLY.content.join(pair) in answered:
+                self.set(answer_spelling=spelling)
         styles = []
         if self.render(text_only, TOOLS) != self.render(reasoning_only, TOOLS):
             styles.append("beside")
-        if self.format.channels and self.format.channels.preamble_header:
-            styles.append("preamble")
-        styles.append("before")
+        styles += ["inserted", "before"]
         self._choose("call_text", tuple(styles), text_only, both, [*text_only, REPLY, AGAIN], [*both, REPLY, AGAIN])
 
     def _markers_after(self, reply: str) -> list[str]:
@@ -199,13 +206,10 @@ class Prober:
         between_questions, _, _ = after_question.partition(AGAIN.content)
         return re.findall(MARKER, between_questions)[-2:]
 
-    def _set(self, **capabilities: Any) -> None:
-        self.capabilities = replace(self.capabilities, **capabilities)
-
     def _choose(self, capability: str, options: tuple[Any, ...], *conversations: list[TextTurn]) -> None:
         """Takes the first option that keeps the conversations, or else the last, which is the most thorough."""
         for option in options:
-            self._set(**{capability: option})
+            self.set(**{capability: option})
             if all(self._keeps(turns) for turns in conversations):
                 return
 
@@ -232,11 +236,14 @@ class Prober:
         return "it does not print the text"
 
     def _render(self, turns: list[TextTurn], tools: list[Json] | None, generate: bool, kwargs: Json) -> str:
+        turns = with_notes_in_results(turns, self.capabilities)
         messages = adapt_messages(turns, self.capabilities, self.format, [])
         split_at_images(messages)
         own_tools = deepcopy(tools) or self.capabilities.without_tools()  # a template may change what it is given
         printed = self.template.render(messages, own_tools, generate, self.kwargs | kwargs)
-        return place_preambles(printed, self.format)
+        if generate:
+            printed = self.capabilities.with_ending_repaired(printed, turns[-1].role)
+        return with_insertions_placed(printed, self.format)
 
 
 # Tools' schemas

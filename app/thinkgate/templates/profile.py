@@ -6,7 +6,7 @@ ones before it:
 1. What it takes to print a message and a call at all.
 2. Which kwargs turn thinking on and off. From here on it is on, so that reasoning markers are printed.
 3. The format in which the model writes reasoning and calls.
-4. The repairs that a conversation needs, some of which write in that format.
+4. The repairs that a conversation needs, some of which write in that format, and then those that a tool loop needs.
 5. How it shows an image, and which words have to be escaped.
 """
 
@@ -37,6 +37,7 @@ from ..core.prompt import TemplateSource
 from ..core.request import Effort
 from .adapting import TemplateCapabilities, TextTurn
 from .escaping import Escaper, TemplateWords, find_words
+from .growth import repair_loops
 from .images import ImageStyle, probe_images
 from .probing import ASK, Prober, ToolListing
 from .template import Template
@@ -69,6 +70,7 @@ class TemplateProfile:
     template: Template
     detection: Detection
     capabilities: TemplateCapabilities
+    loop_break: str  # how a prompt of a tool loop fails to begin with the one before, if no repair mends that
     thinking_kwargs: "ThinkingKwargs"
     off_word: str  # system text that turns thinking off, for a template with no kwarg to do it
     question_closer: str  # the start of what it prints after a user's message
@@ -142,7 +144,9 @@ def _build(
         template.tokens["eos_token"] = format.end[0]
 
     shows_thought = mentions_reasoning(format.reasoning, evidence)
-    capabilities = prober.probe_rest(knows_calls=knows_calls, thinks=shows_thought, misprints=misprints)
+    prober.probe_rest(knows_calls=knows_calls, thinks=shows_thought, misprints=misprints)
+    loop_break = repair_loops(prober, thinking_kwargs.kwargs(thinking=False, effort=None, given={}))
+    capabilities = prober.capabilities
     if image_placeholder:
         images = ImageStyle(image_placeholder, as_parts=False)
     else:
@@ -160,6 +164,7 @@ def _build(
         template=template,
         detection=_ending_at(template.tokens["eos_token"], detection),
         capabilities=capabilities,
+        loop_break=loop_break,
         thinking_kwargs=thinking_kwargs,
         off_word=off_word,
         question_closer=prober.question_closer(),

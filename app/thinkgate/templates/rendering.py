@@ -3,9 +3,10 @@
 `render` is the only way from a request to a prompt. It does no I/O and changes nothing that it is given, so it may run
 in any thread, and may run again. What a template would silently leave out is repaired, or else refused with a 400.
 
-    turns -> escape -> adapt -> the template -> place preambles -> close seams -> place images -> Prompt
+    turns -> escape -> add directions -> adapt -> the template -> place insertions -> close seams -> place images
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,8 +19,18 @@ from ..core.json import MAX_VALUES, Json, check_size
 from ..core.prompt import Prefilled, Prompt, Rendered, Segment
 from ..core.request import Image, Request, Tool
 from . import instructions
-from .adapting import TextTurn, adapt_messages, as_text, completed_definition, place_preambles
+from .adapting import (
+    TemplateCapabilities,
+    TextTurn,
+    adapt_messages,
+    as_text,
+    completed_definition,
+)
+from .directions import directions_for, with_directions
 from .images import split_at_images, with_images_out_of_results, with_placeholders
+from .insertions import with_insertions_placed
+from .notes import with_notes_in_results
+from .probing import ASK
 from .profile import UNKNOWN_FORMAT, TemplateProfile
 from .template import TemplateRefusal
 
@@ -34,19 +45,18 @@ class _Rendering(NamedTuple):
     conversation: str
     image_numbers: list[int]  # in the order of their placeholders
     prefill: str = ""  # what a final assistant message has already written of the reply
+    question_start: int = 0
 
 
 def render(profile: TemplateProfile, request: Request) -> Prompt:
-    if request.tools and profile.detection.basis == "unknown":
+    if request.shown_tools and profile.detection.basis == "unknown":
         raise unsupported("tools", UNKNOWN_FORMAT)
-    _check_tool_names(profile, request.tools)
+    _check_tool_names(profile, request.shown_tools)
     _check_size_of_arguments(request)
 
     images: list[Image] = []
     turns = [as_text(turn, images) for turn in request.turns]
     has_images = bool(images)
-    if has_images and not profile.images.in_results:
-        turns = with_images_out_of_results(turns)
     if request.continue_final:
         rendering = _render_to_continue(profile, request, turns, has_images)
     else:
@@ -66,18 +76,8 @@ def render(profile: TemplateProfile, request: Request) -> Prompt:
         lacks_bos=profile.lacks_bos,
         escaped=profile.escaper.has_escaped(rendering.conversation + rendering.prefill),
         images=tuple([images[number] for number in rendering.image_numbers]),
-        question_start=_start_of_question(profile, turns[-1], rendering.conversation),
+        question_start=rendering.question_start,
     )
-
-
-def _start_of_question(profile: TemplateProfile, last: TextTurn, conversation: str) -> int:
-    """Where the last turn's text begins, or 0 if it is no user's message, or the template has changed it."""
-    if last.role != "user" or not last.content.strip():
-        return 0
-    question = profile.escaper.close_seams(profile.escaper.turn(last).content)
-    as_given = conversation.rfind(question + profile.question_closer)
-    trimmed = conversation.rfind(question.strip() + profile.question_closer)
-    return max(as_given, trimmed, 0)
 
 
 def _render_turns(
@@ -85,29 +85,71 @@ def _render_turns(
 ) -> _Rendering:
     """Runs the template. With `generate`, the text ends with the opening of the assistant's next turn."""
     escaper = profile.escaper
-    capabilities = profile.capabilities
-    kwargs, notes = _kwargs_and_notes(profile, request)
-    turns = [escaper.turn(turn) for turn in turns]
+    kwargs, additions = _kwargs_and_additions(profile, request)
+    capabilities = _capabilities_for(profile, turns, kwargs)
+
+    start_of_reply = len(turns)
+    if request.continue_final and not generate:
+        start_of_reply -= 1
+    directions = directions_for(request, turns, start_of_reply, escaper)
+    additions = [direction.text for direction in directions if direction.before is None] + additions
+    turns = with_directions([escaper.turn(turn) for turn in turns], directions)
+    turns = with_notes_in_results(turns, capabilities)
+
+    # Where a template prints no image in a result, the image gets a user's message, unless that would end the loop.
+    placeholder_in_results = ""
+    if has_images and not profile.images.in_results:
+        if capabilities.user_ends_loop:
+            placeholder_in_results = profile.images.placeholder
+        else:
+            turns = with_images_out_of_results(turns)
+
     refusals = []
-    for tools, tool_notes in _ways_to_show_tools(profile, request.tools):
-        messages = adapt_messages(turns, capabilities, profile.format, tool_notes + notes)
+    for tools, about_tools in _ways_to_show_tools(profile, request.shown_tools):
+        messages = adapt_messages(turns, capabilities, profile.format, about_tools + additions)
         image_numbers = []
         if has_images and profile.images.as_parts:
-            image_numbers = split_at_images(messages)
+            image_numbers = split_at_images(messages, placeholder_in_results)
         try:
             text = profile.template.render(messages, tools or capabilities.without_tools(), generate, kwargs)
         except TemplateRefusal as refusal:
             refusals.append(escaper.close_seams(str(refusal)))
             continue
-        text = place_preambles(text, profile.format)
+        if generate and turns:
+            text = capabilities.with_ending_repaired(text, turns[-1].role)
+        text = with_insertions_placed(text, profile.format)
         text = escaper.close_seams(text)
         if has_images:
             text, image_numbers = with_placeholders(text, profile.images, image_numbers)
-        return _Rendering(text, image_numbers)
+        return _Rendering(text, image_numbers, question_start=_start_of_question(profile, turns, text))
     raise bad_request(f"The model's chat template refused this request: {refusals[0]}", "messages")
 
 
-def _kwargs_and_notes(profile: TemplateProfile, request: Request) -> tuple[Json, list[str]]:
+def _capabilities_for(profile: TemplateProfile, turns: list[TextTurn], kwargs: Json) -> TemplateCapabilities:
+    """The template's capabilities for one request. The empty reasoning is restored only while thinking is off."""
+    capabilities = profile.capabilities
+    if not capabilities.empty_thought or not any(turn.calls and not turn.reasoning for turn in turns):
+        return capabilities
+    try:
+        sample = profile.template.render(adapt_messages([ASK], capabilities, profile.format, []), None, True, kwargs)
+    except TemplateRefusal:
+        sample = ""
+    if sample.endswith(capabilities.empty_thought.after_question):
+        return capabilities
+    return dataclasses.replace(capabilities, empty_thought=None)
+
+
+def _start_of_question(profile: TemplateProfile, turns: list[TextTurn], conversation: str) -> int:
+    """Where the last turn's text begins, or 0 if it is no user's message, or the template has changed it."""
+    if not turns or turns[-1].role != "user" or not turns[-1].content.strip():
+        return 0
+    question = profile.escaper.close_seams(turns[-1].content)
+    as_given = conversation.rfind(question + profile.question_closer)
+    trimmed = conversation.rfind(question.strip() + profile.question_closer)
+    return max(as_given, trimmed, 0)
+
+
+def _kwargs_and_additions(profile: TemplateProfile, request: Request) -> tuple[Json, list[str]]:
     """A request's settings, as the template's kwargs and as additions to the system text."""
     given = {}
     for name, value in request.template_kwargs.items():
@@ -123,15 +165,10 @@ def _kwargs_and_notes(profile: TemplateProfile, request: Request) -> tuple[Json,
         enabled = False
     kwargs = profile.thinking_kwargs.kwargs(enabled, thinking.effort, given)
 
-    notes = []
-    wanted = request.answer_schema
-    if wanted:
-        schema, description = profile.escaper.for_template([wanted.schema, wanted.description])
-        notes.append(instructions.ask_for_json(schema, description))
     is_off = thinking.effort == "none" or False in (enabled, given.get("enable_thinking"))
     if is_off and profile.off_word:
-        notes.append(profile.off_word)
-    return kwargs, notes
+        return kwargs, [profile.off_word]
+    return kwargs, []
 
 
 # Tools
@@ -147,13 +184,13 @@ def _ways_to_show_tools(profile: TemplateProfile, tools: tuple[Tool, ...]) -> It
         yield [], []
         return
     if profile.capabilities.tools != "described":
-        notes = []
+        additions = []
         if profile.capabilities.tools == "explained":
-            notes.append(instructions.explain_calls(profile.format))
+            additions.append(instructions.explain_calls(profile.format))
         # Each way gets fresh copies, since a template may change what it is given.
-        yield [{"type": "function", "function": _definition(profile, tool)} for tool in tools], notes
+        yield [{"type": "function", "function": _definition(profile, tool)} for tool in tools], additions
         completed = [completed_definition(_definition(profile, tool)) for tool in tools]
-        yield [{"type": "function", "function": definition} for definition in completed], notes
+        yield [{"type": "function", "function": definition} for definition in completed], additions
     definitions = [profile.escaper.for_template(tool.definition) for tool in tools]
     yield [], [instructions.describe_tools(definitions), instructions.explain_calls(profile.format)]
 
@@ -230,13 +267,13 @@ def _render_to_continue(
     markers = profile.format.reasoning
     reasoning = _unfinished_reasoning(profile, last)
     if markers and reasoning is not None:
-        conversation, image_numbers, _ = _render_turns(profile, request, past, has_images, generate=True)
+        conversation, image_numbers, *_ = _render_turns(profile, request, past, has_images, generate=True)
         if thinking_mode(conversation, markers) is not Thinking.OPEN:
             conversation += markers.open[0]
         return _Rendering(conversation, image_numbers, profile.escaper.reasoning(reasoning))
 
     marked = replace(last, content=last.content + _CONTINUE_HERE)
-    whole, image_numbers, _ = _render_turns(profile, request, [*past, marked], has_images, generate=False)
+    whole, image_numbers, *_ = _render_turns(profile, request, [*past, marked], has_images, generate=False)
     text, found, _ = whole.rpartition(_CONTINUE_HERE)
     if not found:
         raise unsupported("continue_final_message", "this model's template does not print the final message")

@@ -20,12 +20,13 @@ from typing import Any
 from .._format.description import ID, INDEX, JSON, NAME, NUMBER, Envelope, Format, canonical
 from .._format.json_schema import ANY, Shapes, is_anchor
 from .._format.writer import envelope_of
-from .automata import DIGITS, WORD, one_of
+from .automata import ANY_TEXT, DIGITS, WORD, one_of
 from .gbnf import gbnf, structural_tag
 from .literals import SPACE, GrammarParts, LiteralGrammar
 from .tags import TagGrammar
 from .tree import GAP, Node, Rule, choice, optional, parts_of, repeat, sequence
 
+_STARTS_OF_MARKUP = "<[{` \t\r\n\0"
 _COUNT = repeat(DIGITS, 1, 6)
 _PLACEHOLDERS = {ID: repeat(WORD | one_of("-"), 1, 40), INDEX: _COUNT, NUMBER: _COUNT}
 
@@ -84,9 +85,12 @@ def calls_grammar(
     """The grammar's text. The order of the tools makes no difference to it.
 
     `name` is that of the first call, if it is written already. `parallel` lets more calls follow. `in_list` says that
-    the model has put its calls in brackets, in a format where it may choose.
+    the model has put its calls in brackets, in a format where it may choose. With no tools, the grammar is that of an
+    answer in which no call can begin.
     """
     parts = GrammarParts(form.longest_string)
+    if not tools:
+        return form.text_of(_prose(parts, format))
     grammar = _CallGrammar(parts, format, listed=in_list or format.section.listed is True)
     calls = {tool.name: grammar.call(tool) for tool in sorted(tools, key=lambda tool: tool.name)}
     if name:
@@ -107,6 +111,17 @@ def json_grammar(form: GrammarForm, schema: object) -> str:
     root = sequence(SPACE, LiteralGrammar(parts, JSON, Shapes(schema)).value(schema))
     parts.finish()
     return form.text_of(root)
+
+
+def _prose(parts: GrammarParts, format: Format) -> Node:
+    """A text with no call in it. It does not begin as markup does, or a model would write its call in other signs."""
+    openers = format.openers
+    if format.channels:
+        openers = (format.channels.start,)
+    first = ~one_of(_STARTS_OF_MARKUP + "".join(opener[0] for opener in openers))
+    root = sequence(GAP, first, parts.strings.raw(ANY_TEXT, openers, ""))
+    parts.finish()
+    return root
 
 
 def _any_call(calls: Iterable[_Call], start: Place | None = None) -> Node:

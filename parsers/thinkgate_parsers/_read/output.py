@@ -232,7 +232,7 @@ class _CallBuffer:
         self.index += 1
 
     def give_late_id(self, written_id: str) -> None:
-        """Takes an id that the model wrote after a call's arguments. It is too late if the call's start has gone out."""
+        """Takes an id that the model wrote after a call's arguments. It is too late once its start has gone out."""
         if self.was_sent or not self._takes_id(written_id):
             return
         for at in reversed(range(len(self._target))):

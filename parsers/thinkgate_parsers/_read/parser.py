@@ -197,7 +197,7 @@ class SteerableParser(Parser):
 
     @property
     def certain_call(self) -> str:
-        """The name of the call being read, even if its events are held back. It is "" for one that may be an example."""
+        """The name of the call being read, even if its events are held back. It is "" if it may be an example."""
         if self._state.in_draft_call:
             return ""
         return self._output.calls.name

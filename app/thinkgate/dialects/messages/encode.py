@@ -21,7 +21,7 @@ from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reas
 from ...core.errors import OVERFLOW, AnswerOffSchema, ApiError, PromptTooLong, bad_output
 from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Usage
 from ...core.json import Json
-from ...core.request import Request, Tool
+from ...core.request import Request, Tool, without_id_mark
 from ..base import StreamEncoder
 from ..tools import last_fragment
 from ..turns import SIGNATURE, pack
@@ -37,7 +37,7 @@ _DELTA_TYPES_AND_KEYS = {
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _UNCOUNTED = 128  # tokens of a full context that usage may lack: an engine's reserve, and what the gateway wrote
-_CALL_ID = re.compile(r"[\w-]+", re.ASCII)
+_CALL_ID = re.compile(r"[\w-]{9,}", re.ASCII)
 
 _NO_THREADS = "thread_unsupported_request"  # the code on which the SDK can go on without a thread
 _ERROR_TYPES = {
@@ -263,13 +263,14 @@ class MessageEncoder(StreamEncoder):
 
 
 def _usable_id(call_id: str) -> str:
-    """A call's id, or a random one in place of one that numbers the call, such as `functions.weather:0`.
+    """A call's id, or a random one in place of one that numbers the call, such as `functions.weather:0` or `call_0`.
 
-    The API does not allow its characters. Also, Claude Code drops a call whose id it has seen, and numbers repeat.
+    The API does not allow a dot or a colon. Also, Claude Code drops a call whose id it has seen, and numbers repeat.
     """
-    if _CALL_ID.fullmatch(call_id):
+    unmarked = without_id_mark(call_id)
+    if _CALL_ID.fullmatch(unmarked):
         return call_id
-    return f"toolu_{secrets.token_hex(12)}"
+    return f"toolu_{secrets.token_hex(12)}" + call_id.removeprefix(unmarked)
 
 
 def _needs_arguments(tool: Tool) -> bool:

@@ -1,10 +1,12 @@
 """The Responses API. It is the only one whose bodies refer to the store, and whose replies are kept there."""
 
+from msgspec.structs import replace
+
 from ...core.errors import ApiError
 from ...core.json import Json
 from ..base import Dialect, Exchange, StoredItems, StoredReferences
 from ..openai import error_document
-from .compaction import CompactionEncoder, summary_request
+from .compaction import CompactionEncoder, TriggeredCompactionEncoder, after_compaction, summary_request
 from .decode import ResponsesBody, decode
 from .encode import ResponseEncoder
 
@@ -31,6 +33,11 @@ class ResponsesDialect(Dialect[ResponsesBody]):
         items = body.all_items(stored)
         request, toolbox, skipped = decode(body, items, size)
         is_stored = body.store and self._can_store
+        if body.asks_for_compaction:
+            summing_up = TriggeredCompactionEncoder(body, toolbox)
+            if is_stored:
+                summing_up.store_after(after_compaction(items))
+            return Exchange(summary_request(request), summing_up, is_stored, skipped)
         encoder = ResponseEncoder(body, toolbox, reasoning_as_text=self._reasoning_as_text)
         if is_stored:
             encoder.store_after(items)
@@ -51,4 +58,4 @@ class CompactionDialect(ResponsesDialect):
     def decode(self, body: ResponsesBody, stored: StoredItems, size: int) -> Exchange:
         items = body.all_items(stored)
         request, _, skipped = decode(body, items, size)
-        return Exchange(summary_request(request), CompactionEncoder(items), skipped=skipped)
+        return Exchange(replace(summary_request(request), stream=False), CompactionEncoder(items), skipped=skipped)

@@ -18,7 +18,7 @@ from ..fields import ReasoningOptions, Stops, TokenLimit, constraint_of
 from ..openai import OpenAIFields
 from ..tools import Offer, force_tool, offer_tools
 from ..turns import text_parts
-from .items import TOOL_LISTS, is_reference, kind_of, to_turns
+from .items import COMPACTION_TRIGGER, TOOL_LISTS, is_reference, kind_of, to_turns
 from .tools import Toolbox
 
 
@@ -75,6 +75,11 @@ class ResponsesBody(OpenAIFields):
         return self.input
 
     @property
+    def asks_for_compaction(self) -> bool:
+        items = self.input_items
+        return bool(items) and kind_of(items[-1]) == COMPACTION_TRIGGER
+
+    @property
     def warms_cache(self) -> bool:
         """Whether the client asks only to fill the prefix cache, and wants no output."""
         return bool(self.prompt_cache_options.prewarm)
@@ -86,6 +91,9 @@ class ResponsesBody(OpenAIFields):
             raise unsupported("conversation", "use 'previous_response_id'")
         if self.prompt is not None:
             raise unsupported("prompt", "the gateway keeps no prompt templates; use 'instructions'")
+        for at, item in enumerate(self.input_items[:-1]):
+            if item.get("type") == COMPACTION_TRIGGER:
+                raise bad_request(f"'input[{at}]' asks for compaction, and so must be the last item.", f"input[{at}]")
 
     def references(self) -> StoredReferences:
         items = self.input_items
@@ -140,7 +148,7 @@ def decode(body: ResponsesBody, items: list[Json], size: int = 0) -> DecodedBody
     if not turns:
         raise bad_request("'input' must hold at least one message.", "input")
 
-    offer = _offer(body, toolbox)
+    offer = _offer(body, toolbox).for_conversation(turns)
     namespaces = toolbox.describe_namespaces(offer.tools)
     if namespaces:
         after_system = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))

@@ -20,7 +20,8 @@ from ..turns import COMPACTION, ENCRYPTED_CONTENT, call_turn, json_text, merge_r
 from .tools import CLIENT_TOOLS, flat_name
 
 TOOL_LISTS = ("additional_tools", "tool_search_output")  # the types of the items that bring more tools
-_SETTINGS = ("configuration_update", *TOOL_LISTS)
+COMPACTION_TRIGGER = "compaction_trigger"
+_SETTINGS = ("configuration_update", COMPACTION_TRIGGER, *TOOL_LISTS)
 # Items that tell a model nothing which the items around them do not.
 _BOOKKEEPING = ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "tool_search_call")
 # Past calls to hosted tools: the key of each one's arguments, and that of its results.
@@ -56,6 +57,13 @@ class InputResult(BaseModel):
     name: str = ""
     namespace: str | None = None
     output: Content = None
+
+
+class AgentMessage(BaseModel):
+    """An input item in which one agent gives another a task or a result."""
+
+    author: str = ""
+    content: Content = None
 
 
 def kind_of(item: Json) -> str:
@@ -106,6 +114,8 @@ def _pieces(item: Json, kind: str, place: str) -> list[Turn] | None:
             return [_call(validated(InputCall, item, place))]
         case "function_call_output" | "custom_tool_call_output":
             return [_result(validated(InputResult, item, place), place)]
+        case "agent_message":
+            return [_from_agent(validated(AgentMessage, item, place), place)]
         case "compaction":
             return [_summary(item, place)]
     return _builtin_tool_pieces(item, kind)
@@ -155,6 +165,21 @@ def _result(result: InputResult, place: str) -> Turn:
     if result.name and not result.call_id:
         return Turn("tool", parts, name=flat_name(result.name, result.namespace))
     return Turn("tool", parts, call_id=result.call_id)
+
+
+def _from_agent(message: AgentMessage, place: str) -> Turn:
+    content = message.content
+    if isinstance(content, list):
+        content = [_in_clear(part) for part in content]
+    heading = f"A message from the agent {message.author}".rstrip() + ":"
+    return Turn("user", (TextPart(heading), *parts_of(content, f"{place}.content")), is_note=True)
+
+
+def _in_clear(part: Json | str) -> Json | str:
+    """Only OpenAI encrypts what agents tell each other. With any other server, such a part holds plain text."""
+    if isinstance(part, dict) and part.get("type") == "encrypted_content":
+        return {"type": "text", "text": part.get("encrypted_content")}
+    return part
 
 
 def _summary(item: Json, place: str) -> Turn:

@@ -177,6 +177,22 @@ class MessageItem(Item):
         self._send("content_part.done", content_index=0, part=part)
 
 
+class CompactionItem(Item):
+    """The summary of a conversation, which is whole from the start."""
+
+    id_prefix = "cmp"
+
+    def __init__(self, writer: EventWriter, index: int, packed: str) -> None:
+        super().__init__(writer, index)
+        self._packed = packed
+
+    def _fields(self, text: str) -> Json:
+        return {"type": "compaction", "encrypted_content": self._packed}
+
+    def _end_parts(self, item: Json) -> None:
+        """It has no events of its own."""
+
+
 class FunctionCallItem(Item):
     """A call to a function."""
 
