@@ -107,6 +107,12 @@ async def test_an_image_from_a_tool_stays_in_the_loop(client, engine, in_result)
     assert engine.prompts[-1].endswith(f"<|image|>{OPENING}") and engine.prompts[-1].count("<|user|>") == 1
 
 
+@pytest.mark.parametrize("kind", ["generic"])
+async def test_a_moved_image_that_cannot_be_shown_does_not_end_the_loop(client, engine):
+    await ask(client, "chat", [*RUNNING, user([text("Attached media from tool result:"), image(RED)])], tools=[WEATHER])
+    assert has_both_thoughts(engine.prompts[-1]) and "[The tool returned image data" in engine.prompts[-1]
+
+
 # Codex's items
 
 

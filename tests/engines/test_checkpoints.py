@@ -188,3 +188,10 @@ async def test_a_trace_shows_its_own_primer_and_nothing_of_anothers(start, engin
         await eventually(listed)
         trace = (await call(client, "GET", f"/traces/{(await listed())[0]['id']}", headers=headers)).json()
         assert [request["path"] for request in trace["engine_requests"]] == ["/completion", "/v1/completions"]
+
+
+async def test_a_question_with_an_image_keeps_the_system_text(client, engine):
+    await ask(client, "chat", [SYSTEM, *looking_at(RED)])
+    before = engine.read
+    answer = await ask(client, "chat", [SYSTEM, *looking_at(RED, question="Is it round?")])
+    assert answer.content == "Hello." and engine.read - before < 30

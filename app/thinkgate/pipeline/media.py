@@ -1,8 +1,8 @@
 """Decides what a model is shown of each image, sound or file in a request.
 
 After `with_media_shown`, a request holds only text and checked images. What cannot be shown is an error in the newest
-user message, which the user can send again without it. In a tool's result or an earlier turn it becomes a note, since
-every later request would hold it too.
+user message, which the user can send again without it. In a tool's result, a client's note or an earlier turn, a
+sentence takes its place, since every later request would hold it too.
 
 This is the only place where the gateway connects to an address that a client gave.
 """
@@ -75,13 +75,14 @@ async def replace_media(request: Request, why_no_images: str, load: Loader) -> R
         why_unusable = str(found or "")
         if is_unanswered:
             raise unsupported(part.param, why_unusable or _why_not_loaded(part, why_no_images))
-        return TextPart(unshown_media(part.medium, why_unusable, from_tool=turn.role == "tool"))
+        is_from_tool = turn.role == "tool" or turn.is_note
+        return TextPart(unshown_media(part.medium, why_unusable, from_tool=is_from_tool))
 
     def rewritten() -> Request:
         newest = _newest_message(request)
         turns = []
         for index, turn in enumerate(request.turns):
-            is_unanswered = turn.role == "user" and index >= newest
+            is_unanswered = turn.role == "user" and not turn.is_note and index >= newest
             content = tuple(shown(part, turn, is_unanswered) for part in turn.content)
             turns.append(replace(turn, content=content))
         return replace(request, turns=turns)
@@ -99,7 +100,7 @@ def _newest_message(request: Request) -> int:
     if request.continue_final:
         turns = turns[:-1]
     for index in reversed(range(len(turns))):
-        if turns[index].role in ("user", "assistant"):
+        if turns[index].role in ("user", "assistant") and not turns[index].is_note:
             return index
     return len(turns)
 

@@ -17,7 +17,7 @@ from thinkgate_parsers.integration import Thinking, stripped, thinking_mode, wri
 from ..core.errors import bad_request, unsupported
 from ..core.json import MAX_VALUES, Json, check_size
 from ..core.prompt import Prefilled, Prompt, Rendered, Segment
-from ..core.request import Image, Request, Tool
+from ..core.request import NUMBERED_MARK, Image, Request, Tool
 from . import instructions
 from .adapting import (
     TemplateCapabilities,
@@ -144,6 +144,7 @@ def _start_of_question(profile: TemplateProfile, turns: list[TextTurn], conversa
     if not turns or turns[-1].role != "user" or not turns[-1].content.strip():
         return 0
     question = profile.escaper.close_seams(turns[-1].content)
+    question = NUMBERED_MARK.sub(lambda _: profile.images.placeholder, question)
     as_given = conversation.rfind(question + profile.question_closer)
     trimmed = conversation.rfind(question.strip() + profile.question_closer)
     return max(as_given, trimmed, 0)
