@@ -35,7 +35,7 @@ async def test_none_only_adds_a_sentence_to_a_running_conversation(client, engin
     await ask(client, way, RUNNING, tools=BOTH)
     assert (await ask(client, way, RUNNING, tools=BOTH, tool_choice="none")).content == "Hello."
     free, told = engine.prompts
-    assert told.startswith(free.removesuffix(OPENING) + "\n\nNo tool can be called")
+    assert told.startswith(free.removesuffix(OPENING) + "\n\n(Do not call any tools")
 
 
 @every_way

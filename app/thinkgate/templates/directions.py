@@ -38,7 +38,11 @@ def directions_for(request: Request, turns: list[TextTurn], end: int, escaper: E
     wanted = request.answer_schema
     if wanted:
         schema, description = escaper.for_template([wanted.schema, wanted.description])
-        directions.append(Direction(instructions.ask_for_json(schema, description), _place_of(wanted, turns[:end])))
+        text = instructions.ask_for_json(schema, description)
+        place = _place_of(wanted, turns[:end])
+        if place is not None and request.tools:
+            text = instructions.calls_come_first(text)
+        directions.append(Direction(text, place))
     if request.tool_choice.showing is Showing.TOLD:
         names = escaper.for_template([tool.name for tool in request.callable_tools])
         directions.append(Direction(instructions.allow_only(names), end))

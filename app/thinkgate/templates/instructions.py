@@ -44,11 +44,16 @@ def ask_for_json(schema: Json, description: str) -> str:
     return f"{text}It must fit this JSON Schema:\n{_as_json(schema)}"
 
 
+def calls_come_first(direction: str) -> str:
+    """At a prompt's end, a request for JSON alone would make a model answer before it has called its tools."""
+    return f"{direction}\nThat is only for the final answer. First call any tools that you still need."
+
+
 def allow_only(names: list[str]) -> str:
     """For a request that forbids some of the tools that the model is shown, or all of them."""
     if not names:
-        return "No tool can be called in this reply. Answer in words, from what you already have."
-    return f"Only these tools can be called in this reply: {', '.join(names)}."
+        return "(Do not call any tools now. Answer with what you know so far.)"
+    return f"(Only these tools can be called now: {', '.join(names)}.)"
 
 
 def tool_result(name: str, result: str) -> str:
