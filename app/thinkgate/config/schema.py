@@ -164,6 +164,8 @@ class ModelConfig(Settings):
     max_tokens: Count | None = None
     thinking_budget: int | None = Field(default=None, ge=0)
     break_loops: bool = True
+    token_ids: Literal["auto", "never"] = "auto"
+    invalid_output: Literal["error", "return"] = "error"
     sampling: SamplingDefaults = SamplingDefaults()
     timeouts: Timeouts = Timeouts()
 

@@ -50,6 +50,8 @@ class EngineRequest(Struct, frozen=True):
     breaks: tuple[str, ...] = ()
     sent: list[SentRequest] | None = None  # where each attempt is noted, if it is recorded
     on_progress: Callable[[PromptProgress], None] | None = None  # for an engine that can report it
+    # The prompt as the engine is to read it, in place of its text. Each delta then has the ids of its tokens.
+    ids: list[int] | None = None
 
 
 class TokenLogprob(Struct, frozen=True):
@@ -76,4 +78,4 @@ class Delta(Struct, gc=False):
     finish: Literal["stop", "length", "break"] | None = None
     counts: TokenCounts | None = None
     logprobs: list[TokenLogprob] | None = None
-    ids: list[int] | None = None  # in place of the text, until the engine has spelt them
+    ids: list[int] | None = None  # of its tokens. With the finish "stop", the last is the one that ended the turn.
