@@ -3,7 +3,19 @@
 The names below are the public API. Every module of the package may change.
 """
 
-from ._events import CallAbort, CallArguments, CallEnd, CallStart, Event, Message, Reasoning, Text, ToolCall, fold
+from ._events import (
+    CallAbort,
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Event,
+    Message,
+    ReadingProblem,
+    Reasoning,
+    Text,
+    ToolCall,
+    fold,
+)
 from ._format.description import Format
 from ._read.parser import Parser, parse
 
@@ -16,6 +28,7 @@ __all__ = [
     "Format",
     "Message",
     "Parser",
+    "ReadingProblem",
     "Reasoning",
     "Text",
     "ToolCall",

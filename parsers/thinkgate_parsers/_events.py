@@ -7,10 +7,10 @@ A reply that reasons and then calls a tool gives:
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from itertools import groupby
-from typing import assert_never
+from typing import Literal, assert_never
 
 from msgspec import Struct
 
@@ -104,16 +104,25 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadingProblem:
+    """Something that was wrong with a reply's text. Programs should go by `kind`, and `message` is for people."""
+
+    kind: Literal["recovered", "malformed", "cut"]
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
-    """An assistant's whole reply."""
+    """An assistant's whole reply. Two are equal if they say the same, whatever problems their texts had."""
 
     reasoning: str = ""
     content: str = ""
     calls: tuple[ToolCall, ...] = ()
+    problems: tuple[ReadingProblem, ...] = field(default=(), compare=False)
 
 
-def fold(events: Iterable[Event]) -> Message:
-    """The message that the events add up to. Only calls that ended are kept."""
+def fold(events: Iterable[Event], problems: Iterable[ReadingProblem] = ()) -> Message:
+    """The message that the events add up to. Only calls that ended are kept. `problems` are those of the parser."""
     reasoning: list[str] = []
     content: list[str] = []
     calls: list[ToolCall] = []
@@ -137,7 +146,7 @@ def fold(events: Iterable[Event]) -> Message:
                 pass
             case _:
                 assert_never(event)
-    return Message("".join(reasoning), "".join(content), tuple(calls))
+    return Message("".join(reasoning), "".join(content), tuple(calls), tuple(problems))
 
 
 def merged(events: Iterable[Event]) -> list[Event]:

@@ -45,8 +45,9 @@ def test_the_walk_along_a_request_names_files_and_functions_that_exist():
 
 def test_the_parser_example_runs():
     names = {}
-    exec(example("parser-api.md", "python"), names)
-    assert names["message"].calls
+    for code in re.findall("```python\n(.*?)```", page("parser-api.md"), re.DOTALL):
+        exec(code, names)
+    assert names["message"].problems
 
 
 def test_the_format_example_reads_its_call():

@@ -16,6 +16,7 @@ from tests.support.servers import call, eventually, root_of, run, sdk, serving
 from thinkgate.core.context import cache_scope
 from thinkgate.core.errors import too_costly
 from thinkgate.store.responses import TraceStore
+from thinkgate_parsers import parse
 
 CALL = CALLS["hermes"]
 KEYS = [{"name": "ann", "key": "key-ann"}, "key-bob"]
@@ -94,6 +95,17 @@ async def test_failures_are_kept_and_nothing_else(start, engine, url):
     expected = [*(kinds for _, kinds in FAILURES), ["error"]]
     assert [trace["problems"] for trace in reversed(await listed(client, len(expected)))] == expected
     assert (await newest(client))["request"] == "{\ufffd"
+
+
+@pytest.mark.parametrize("script", [script for script, _ in FAILURES[:4]])
+async def test_the_parser_alone_words_a_problem_as_a_trace_does(start, engine, script):
+    client = await start({"traces": "all"})
+    engine.writes(**script)
+    with suppress(openai.APIError):
+        await ask(client, "chat-stream", tools=[WEATHER])
+    traced = [(problem["kind"], problem["message"]) for problem in (await newest(client))["problems"]]
+    message = parse(script["text"], "hermes", tools=[WEATHER], cut="finish" in script)
+    assert [(problem.kind, problem.message) for problem in message.problems] == traced
 
 
 async def test_nothing_is_recorded_by_default(client, tmp_path):

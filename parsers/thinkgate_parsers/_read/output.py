@@ -32,7 +32,9 @@ class Output:
         "_text",
         "calls",
         "events",
+        "has_cut_call",
         "has_kept_marker",
+        "malformed_calls",
         "marks_messages",
         "quotes",
         "reasoning_quotes",
@@ -44,6 +46,8 @@ class Output:
         self.events: list[Event] = []  # those that the parser has not yet handed out
         self.recoveries: list[Recovery] = []
         self.slips: dict[Slip, int] = {}  # of the call being read, with their positions
+        self.malformed_calls = 0
+        self.has_cut_call = False
         self.quotes = Quotes()  # in the answer
         self.reasoning_quotes = Quotes()
         self.has_kept_marker = False  # the answer holds a marker as text
@@ -139,6 +143,10 @@ class Output:
         self.discard_calls()
         if is_call:
             self.events.append(CallAbort(cut=truncated))
+        if is_call and not truncated:
+            self.malformed_calls += 1
+        if truncated and raw.strip():  # with no text, the cut came just after a call that is complete
+            self.has_cut_call = True
         if truncated or was_sent:
             self._text.follow_call()
         elif has_started:

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from .._events import CallAbort, CallEnd, CallStart, Event, Message, Recovery, fold, merged
+from .._events import CallAbort, CallEnd, CallStart, Event, Message, ReadingProblem, Recovery, fold, merged
 from .._format.description import Format, find_format
 from .._format.prefills import Thinking, starting_mode
 from .channels import ChannelReader, open_message
@@ -22,6 +22,7 @@ from .inline import InlineReader
 from .output import Output
 from .state import Pause, Point, ReaderState
 
+AnyFormat = Format | str | Mapping[str, Any]  # a format, its name, or its description
 Tools = Iterable[Mapping[str, Any]] | None
 SpanKind = Literal["reasoning", "content", "call", "cut", "malformed", "unfinished"]
 
@@ -38,7 +39,7 @@ class Parser:
 
     def __init__(
         self,
-        format: Format | str,
+        format: AnyFormat,
         *,
         prompt: str = "",
         tools: Tools = None,
@@ -47,6 +48,8 @@ class Parser:
     ) -> None:
         if isinstance(format, str):
             format = find_format(format)
+        elif not isinstance(format, Format):
+            format = Format.model_validate(format)
         schemas = {}
         for tool in tools or ():
             function = tool.get("function", tool)
@@ -54,6 +57,7 @@ class Parser:
         expects_calls = tools is None or bool(schemas)
 
         self._cursor = Cursor()
+        self._ended_in_reasoning = False
         self._output = self._new_output(format, expects_calls, whole_calls)
         self._state = ReaderState(
             format,
@@ -85,6 +89,7 @@ class Parser:
 
     def finish(self, *, cut: bool = False) -> list[Event]:
         """Ends the reply. `cut` says that the token limit ended it, and not the model."""
+        self._ended_in_reasoning = self._state.thinking is Thinking.OPEN
         self._cursor.ended = True
         self._cursor.truncated = cut
         next(self._reader, None)
@@ -100,6 +105,30 @@ class Parser:
         """Whether the text that comes next is reasoning."""
         return self._state.thinking
 
+    @property
+    def problems(self) -> tuple[ReadingProblem, ...]:
+        """What was recovered, malformed or cut in the text so far. All of it is known once the reply has finished."""
+        problems = []
+        for recovery in sorted(self._output.recoveries, key=lambda recovery: recovery.position):
+            slip = recovery.kind.replace("_", " ")
+            problems.append(ReadingProblem("recovered", f"A slip was recovered: {slip}."))
+        for _ in range(self._output.malformed_calls):
+            problems.append(ReadingProblem("malformed", "A call was malformed."))
+        if self._cursor.truncated:
+            place = self._place_of_cut()
+            problems.append(ReadingProblem("cut", f"The token limit or the context cut the reply{place}."))
+        return tuple(problems)
+
+    def _place_of_cut(self) -> str:
+        """The words for where the text ended. There are none for a place between two parts of the reply."""
+        if self._output.has_cut_call:
+            return " inside a call, which must not be run"
+        if self._ended_in_reasoning:
+            return " inside its reasoning"
+        if not self._output.has_no_text:
+            return " inside its answer"
+        return ""
+
     def _new_output(self, format: Format, expects_calls: bool, whole_calls: bool) -> Output:
         return Output(format, expects_calls=expects_calls, whole_calls=whole_calls)
 
@@ -113,6 +142,7 @@ class Parser:
 
         # Whatever is still held is the client's too, and must not come out later as if the model had written it.
         self._output.recoveries.clear()
+        self._output.malformed_calls = 0
         self._cursor.release_unread()
         events += self.feed("")
         self._output.drop_pending_whitespace()
@@ -131,11 +161,12 @@ def _open_call(events: list[Event]) -> list[Event]:
 
 
 def parse(
-    text: str, format: Format | str, *, prompt: str = "", tools: Tools = None, cut: bool = False, recover: bool = True
+    text: str, format: AnyFormat, *, prompt: str = "", tools: Tools = None, cut: bool = False, recover: bool = True
 ) -> Message:
     """A whole reply, through the same parser."""
     parser = Parser(format, prompt=prompt, tools=tools, whole_calls=True, recover=recover)
-    return fold(parser.feed(text) + parser.finish(cut=cut))
+    events = parser.feed(text) + parser.finish(cut=cut)
+    return fold(events, parser.problems)
 
 
 class Progress(Struct, frozen=True):
