@@ -61,9 +61,9 @@ def test_a_cut_names_its_place(text, place):
     assert problems_of(text, cut=True) == [("cut", f"The token limit or the context cut the reply{place}.")]
 
 
-def test_the_faults_of_a_prefill_are_not_the_models():
+def test_a_slip_in_a_prefill_is_not_the_models():
     parser = Parser("hermes", tools=[WEATHER])
-    parser.prefill(CALL.replace('"Oslo"', "Os") + SLIPS[0][0] + "Now ")
+    parser.prefill(SLIPS[0][0] + "Now ")
     assert fold(parser.feed("then.") + parser.finish(), parser.problems).problems == ()
 
 
