@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from .grammar import constrained, is_constrained
-from .habits import CHAT, CONTEXT, CONTROL, GENERATE, IMAGE_TOKENS, NATIVE, Habits, tokens
+from .habits import CHAT, COMPLETIONS, CONTEXT, CONTROL, END, GENERATE, IMAGE_TOKENS, NATIVE, Habits, ids_of, tokens
 from .image_routes import as_completion
 from .samples import split
 
@@ -17,7 +17,7 @@ class Script:
     """What the model writes for one request, and how that request goes."""
 
     text: str | list = ""  # a list gives the tokens
-    finish: str | None = "stop"
+    finish: str | None = "stop"  # for a request by ids, "stop" adds the end token
     gap: float = 0
     wait: float = 0
     then: bytes = b""  # raw bytes to send in place of the ending
@@ -27,6 +27,7 @@ class Script:
     status: int = 200
     error: object = None  # the body that goes with another status
     sent: int = 0
+    ids: list = field(default_factory=list)  # of the tokens that it has sent
     started: asyncio.Event = field(default_factory=asyncio.Event)
     hung_up: asyncio.Event = field(default_factory=asyncio.Event)  # the gateway has ended it, by a close or a stop
 
@@ -38,6 +39,7 @@ class StandIn(Habits):
         self.scripts = deque()
         self.choose = lambda body: self.scripts.popleft() if self.scripts else Script("Hello.")
         self.requests, self.prompts = [], []  # one of each for every script that was begun
+        self.prompt_ids = []  # and the ids that the model read for it
         self.refused = []  # the bodies of the requests that it objected to
         self.paths, self.headers = [], []  # of all requests
         self.canned, self.relayed = {}, []  # a whole HTTP response for some paths, and the bodies that those got
@@ -170,6 +172,7 @@ class StandIn(Habits):
             return Script("x")
         self.requests.append(body)
         self.prompts.append(prompt)
+        self.prompt_ids.append(self.read_ids(body))
         return self.choose(body | {"prompt": prompt})
 
     def _output(self, body, script):
@@ -179,7 +182,9 @@ class StandIn(Habits):
         if is_held and (text := constrained("".join(pieces), body)) != "".join(pieces):
             pieces = tokens(text)
         default = None if self.kind in ("llamacpp", "lmdeploy", "trtllm") else 16
-        limit = min(body.get("max_tokens") or default or CONTEXT, CONTEXT - len(tokens(self.prompt(body))))
+        limit = min(body.get("max_tokens") or default or CONTEXT, CONTEXT - len(self.read_ids(body)))
+        if self.gives_ids(body) and ending == "stop" and not script.hang:
+            pieces = [*pieces, END]
         if len(pieces) > limit:
             pieces, ending = pieces[:limit], "length"
         for count in range(1, len(pieces) + 1 if body.get("stop") else 0):
@@ -201,17 +206,23 @@ class StandIn(Habits):
             send(b"data: %s\n\n" % json.dumps(document, ensure_ascii=False).encode())
 
         pieces, ending = self._output(body, script)
-        prompt_size = len(tokens(self.prompt(body))) + IMAGE_TOKENS * len(body["images"]) * self.sees
+        prompt_size = len(self.read_ids(body)) + IMAGE_TOKENS * len(body["images"]) * self.sees
         is_stopped, is_cumulative = len(ending) > 1, (self.kind, path) == ("sglang", GENERATE)
         writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")
         cached, reports = self._take_prompt(path, body)
         for report in reports:
             send_frame(report)
         await asyncio.sleep(script.wait)
-        for at in range(0, len(pieces), self.pack):
-            packed = pieces[at : at + self.pack]
-            packed = pieces[: at + self.pack] if is_cumulative else packed
-            send_frame(self._frame(path, body, packed, {}, prompt_size, min(at + self.pack, len(pieces))))
+        count, last, pack = len(pieces), [], self.pack
+        if self.gives_ids(body) and path == NATIVE:  # each token has a frame, the end token too
+            pack = 1
+        elif self.gives_ids(body) and ending["finish_reason"] in ("stop", "abort") and not script.hang:
+            pieces, last = pieces[:-1], pieces[-1:]
+        for at in range(0, len(pieces), pack):
+            packed = pieces[at : at + pack]
+            script.ids += ids_of(packed)
+            packed = pieces[: at + pack] if is_cumulative else packed
+            send_frame(self._frame(path, body, packed, {}, prompt_size, min(at + pack, len(pieces))))
             script.sent += 1
             await writer.drain()
             await asyncio.sleep(script.gap)
@@ -224,9 +235,10 @@ class StandIn(Habits):
             send(script.then[at : at + 331])
             await asyncio.sleep(0)
         if ending["finish_reason"] and not (script.drop or script.then):
-            send_frame(self._frame(path, body, pieces * is_cumulative, ending, prompt_size, len(pieces)))
+            script.ids += ids_of(last)
+            send_frame(self._frame(path, body, pieces if is_cumulative else last, ending, prompt_size, count))
             if self.reports_usage and path not in (GENERATE, NATIVE):
-                usage = {"prompt_tokens": prompt_size, "completion_tokens": len(pieces)}
+                usage = {"prompt_tokens": prompt_size, "completion_tokens": count}
                 cache = {"prompt_tokens_details": {"cached_tokens": cached}}
                 has_cache = self.kind != "lmdeploy" or path == CHAT
                 send_frame({"choices": [], "usage": usage | cache if has_cache else usage})
@@ -236,15 +248,18 @@ class StandIn(Habits):
 
     def _frame(self, path, body, pieces, ending, prompt_size, count):
         text = "".join(piece for piece in pieces if self._shows(piece, body))
+        if ending.get("finish_reason") == "stop" and path == COMPLETIONS:
+            text = text.removesuffix(END)
         usage = {"prompt_tokens": prompt_size, "completion_tokens": count}
         if path == GENERATE:
             reason = ending and {"type": ending["finish_reason"]}
             return {"text": text, "meta_info": usage | {"finish_reason": reason or None}}
         if path == CHAT and self.kind == "lmdeploy":
-            return {"choices": [{"delta": {"content": text}, "output_ids": [7] * len(pieces)} | ending]}
+            return {"choices": [{"delta": {"content": text}, "output_ids": ids_of(pieces)} | ending]}
         logprobs = self._logprobs(pieces, body, listed=self.kind == "llamacpp" or path == CHAT)
         if path == NATIVE:
             frame = {"content": text, "stop": bool(ending), "tokens_evaluated": prompt_size, "tokens_predicted": count}
+            frame["tokens"] = ids_of(pieces)
             frame["completion_probabilities"] = logprobs and logprobs["content"]
             return frame | {"stop_type": "limit" if ending.get("finish_reason") == "length" else "eos"}
         said = (
@@ -252,6 +267,7 @@ class StandIn(Habits):
             if path == CHAT
             else {"text": text}
         )
+        said |= {"token_ids": ids_of(pieces)} if self.gives_ids(body) else {}
         frame = {"choices": [said | {"logprobs": logprobs} | ending]}
         if body.get("timings_per_token"):
             return frame | {"timings": {"cache_n": 1, "prompt_n": prompt_size - 1, "predicted_n": count}}

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs
 from .grammar import backend_takes, compiles, grammar_in, schema_in
 
 CONTEXT = 8192
-BOS = "<s>"
+BOS, END = "<s>", "<|im_end|>"
 CONTROL = r"<\|\w+\|>"
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"
 NATIVE, MEDIA_MARKER, IMAGE_TOKENS = "/completion", "<__media_9f__>", 50
@@ -33,16 +33,16 @@ FIELDS = {
     }.items()
 }
 for _kind, _own in {
-    "vllm": "min_tokens priority cache_salt",
+    "vllm": "min_tokens priority cache_salt return_token_ids truncate_prompt_tokens",
     "trtllm": "min_tokens",
-    "sglang": "min_tokens lora_path cache_salt regex",
+    "sglang": "min_tokens lora_path cache_salt regex return_token_ids",
     "lmdeploy": "ignore_eos",
-    "llamacpp": "lora dry_multiplier cache_prompt n_cache_reuse",
+    "llamacpp": "lora dry_multiplier cache_prompt n_cache_reuse return_tokens",
 }.items():
     FIELDS[_kind] |= set(_own.split())
 _LMDEPLOY_FIELDS = {
     CHAT: FIELDS["lmdeploy"] - {"prompt"}
-    | {"messages", "input_ids", "tool_choice", "return_token_ids", "response_format"},
+    | {"messages", "input_ids", "tool_choice", "return_token_ids", "response_format", "include_stop_str_in_output"},
     GENERATE: FIELDS["lmdeploy"] - {"model", "seed", "stream_options"} | {"input_ids"},
 }
 _LISTINGS = {
@@ -55,15 +55,36 @@ _LISTINGS = {
     "generic": {"owned_by": "someone"},
     "ollama": {"owned_by": "library"},
 }
-_VOCABULARY = {}
+_IDS, _PIECES = {}, []  # the vocabulary, which gains each piece as it is met
 
 
 def tokens(text):
     return re.findall(rf"{CONTROL}|</?\w+>|\s?\w+|.", text, re.DOTALL)
 
 
+def id_of(piece):
+    if piece not in _IDS:
+        _IDS[piece] = len(_PIECES)
+        _PIECES.append(piece)
+    return _IDS[piece]
+
+
 def ids_of(text):
-    return [_VOCABULARY.setdefault(token, len(_VOCABULARY)) for token in tokens(text)]
+    """A list gives the tokens, so one text may be spelt in several ways: [" sh", "ould"] is not " should"."""
+    return [*map(id_of, tokens(text) if isinstance(text, str) else text)]
+
+
+def pieces_of(ids):
+    return [_PIECES[id] for id in ids]
+
+
+def spell(ids):
+    return "".join(pieces_of(ids))
+
+
+def _vllms_scores(id, alternatives):
+    own = {str(id): {"logprob": -0.5, "rank": 2, "decoded_token": spell([id])}}
+    return own | ({str(id_of("?")): {"logprob": -0.1, "rank": 1, "decoded_token": "?"}} if alternatives else {})
 
 
 class Habits:
@@ -72,6 +93,7 @@ class Habits:
     def __init__(self, kind, template, models):
         self.kind, self.template, self.models = kind, template, models
         self.adapters = ()
+        self.scored = []  # the requests for a prompt's log probabilities
         self.is_old = False  # vLLM 0.15, SGLang 0.5, llama.cpp 9222, or an LMDeploy with only /v1/completions
         self.reserve = 0  # tokens of the context that SGLang keeps for speculative decoding
         self.adds_bos = True  # Qwen's tokenizer adds none
@@ -79,6 +101,7 @@ class Habits:
         self.has_reasoning_parser = False  # LMDeploy's --reasoning-parser
         self.router = {}  # for llama.cpp's router mode, each model's template
         self.loaded = set()  # the models that the router has been made to load
+        self.tokenizes = True  # some routers have neither /tokenize nor /detokenize
         self.sees = True
         self.trusts_templates = True  # vLLM's --trust-request-chat-template
         self.lacks_keyword = None  # a schema keyword that only this engine's grammar refuses
@@ -103,6 +126,21 @@ class Habits:
                 return 200, {"has_image_understanding": self.sees}
             case "/server_info", "sglang":
                 return 200, {"max_req_input_len": CONTEXT - 6}
+            case "/tokenize" | "/detokenize", _ if not self.tokenizes:
+                pass
+            case "/detokenize", "vllm" | "sglang" | "llamacpp":
+                key = {"vllm": "prompt", "sglang": "text", "llamacpp": "content"}[self.kind]
+                return 200, {key: spell(body["tokens"]).removeprefix(" ")}  # as SentencePiece drops it
+            case "/v1/completions", "vllm" if "prompt_logprobs" in body:
+                self.scored.append(body)
+                places = [_vllms_scores(id, body["prompt_logprobs"]) for id in body["prompt"][1:]]
+                return 200, {"choices": [{"prompt_logprobs": [None, *places]}]}
+            case "/generate", "sglang" if body.get("logprob_start_len") == 0:
+                self.scored.append(body)
+                first, *own = ([-0.5, id, spell([id])] for id in body["input_ids"])
+                tops = [None, *([[-0.1, id_of("?"), "?"], score][: body["top_logprobs_num"]] for score in own)]
+                scores = {"input_token_logprobs": [[None, *first[1:]], *own], "input_top_logprobs": tops}
+                return 200, {"meta_info": scores}
             case "/tokenize", "llamacpp" if not self.router or "model" in body:
                 return 200, {"tokens": ids_of(BOS * (body["add_special"] and self.adds_bos) + body["content"])}
             case ("/tokenize", "vllm" | "sglang") | ("/_internal/tokenize", "trtllm"):
@@ -121,10 +159,22 @@ class Habits:
         """A request's prompt as the model sees it, once the engine has added its own BOS."""
         prompt = body.get("input_ids") or body["prompt"]
         if isinstance(prompt, list):
-            return "".join(map([*_VOCABULARY].__getitem__, prompt))
+            return spell(prompt)
         if self.kind == "lmdeploy":
             return BOS + prompt.removeprefix(BOS)
         return BOS * (self.adds_bos and body.get("add_special_tokens", True)) + prompt
+
+    def read_ids(self, body):
+        """The ids that the model reads: those that it was sent, or else its own for the text."""
+        prompt = body.get("input_ids") or body["prompt"]
+        return prompt if isinstance(prompt, list) else ids_of(self.prompt(body))
+
+    def gives_ids(self, body):
+        """Whether a request gets every id, with the end token's. SGLang 0.5 ignores the field."""
+        if self.kind == "lmdeploy":
+            return "include_stop_str_in_output" in body
+        is_ignored = self.kind == "sglang" and self.is_old
+        return bool(body.get("return_token_ids") or body.get("return_tokens")) and not is_ignored
 
     def weights(self, body):
         """The model or adapter that answers a request. SGLang takes any name for its base model."""
@@ -136,7 +186,7 @@ class Habits:
     def objection(self, path, body):
         """Why the engine refuses a request, if it does. The words are on purpose unlike any real engine's."""
         kind, schema = self.kind, schema_in(body)
-        limit, room = body.get("max_tokens", 16), CONTEXT - len(tokens(self.prompt(body)))
+        limit, room = body.get("max_tokens", 16), CONTEXT - len(self.read_ids(body))
         if (
             unknown := body.keys()
             - ({"images", "structural_tag"} if (kind, path) == ("sglang", GENERATE) else {"images"})

@@ -13,9 +13,11 @@ def as_completion(kind, path, body):
     match kind, path:
         case "llamacpp", "/completion":
             prompt, names = body.pop("prompt"), {"n_predict": "max_tokens", "n_probs": "logprobs"}
-            images = [f"data:image/png;base64,{data}" for data in prompt["multimodal_data"]]
             del body["response_fields"]
             body = {names.get(name, name): value for name, value in body.items()}
+            if isinstance(prompt, list):
+                return body | {"prompt": prompt}, []
+            images = [f"data:image/png;base64,{data}" for data in prompt["multimodal_data"]]
             return body | {"prompt": prompt["prompt_string"].replace(MEDIA_MARKER, "<|image|>")}, images
         case "sglang", "/generate":
             sampling = {_SGLANG_NAMES.get(name, name): value for name, value in body["sampling_params"].items()}

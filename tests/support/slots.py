@@ -5,7 +5,7 @@ from itertools import takewhile
 from operator import eq
 
 from .engine import StandIn, _reply
-from .habits import NATIVE, ids_of
+from .habits import NATIVE
 
 
 class SlottedStandIn(StandIn):
@@ -56,7 +56,7 @@ class SlottedStandIn(StandIn):
         return _reply(writer, 200, {"timings": {"cache_n": cached, "prompt_n": len(body["prompt"]) - cached}})
 
     def _take_prompt(self, path, body):
-        total = len(ids := ids_of(self.prompt(body)))
+        total = len(ids := self.read_ids(body))
         cached = self._read(ids)
         self._held = [*ids, -1]  # with the reply
         pauses = [total - 4] * (self.is_hybrid and total - 4 > cached)

@@ -33,8 +33,8 @@ class VllmStandIn(StandIn):
             return 200, {"prompt_token_ids": [0], "usage": {"completion_tokens_details": details}}
         return super().describe(target, body)
 
-    def objection(self, path, body):
-        return super().objection(path, {name: value for name, value in body.items() if name != "return_token_ids"})
+    def gives_ids(self, body):
+        return False  # `_frame` adds them, from this class's own vocabulary
 
     def _listing(self):
         return [entry | {"root": str(self.folder or entry["root"])} for entry in super()._listing()]

@@ -40,6 +40,10 @@ class AnswerOffSchema(ApiError):
         self.headers = cause.headers
 
 
+class EngineAborted(ApiError):
+    """A reply that the engine gave up, as it does when a trainer replaces the weights. The text so far is sound."""
+
+
 def bad_request(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, message, code="invalid_value", param=param)
 

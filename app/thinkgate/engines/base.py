@@ -41,10 +41,11 @@ from ..core.prompt import Prompt, Rendered, TemplateSource
 from ..core.request import Constraint, Grammar, JsonSchema, Request, Sampling, ValidCalls
 from .attempts import Attempts
 from .client import EngineClient, StreamRequest
+from .exact_ids import MidSequence, with_every_id
 from .frames import CompletionsDecoder
 from .grammars import CallGrammars
 from .listing import ListedModel, list_models
-from .own_fields import OwnFields, for_phase, refuse_harmful
+from .own_fields import OwnFields, for_phase, refuse_harmful, without_lengthening
 
 OPENAI_SAMPLING = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
 ALL_SAMPLING = (*OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
@@ -78,6 +79,8 @@ class EngineCapabilities:
     grammar_forms: tuple[GrammarForm, ...] = (GrammarForm.XGRAMMAR_GBNF,)  # for a call, if it takes a Grammar
     merges_all_of: bool = False  # its grammar takes a schema's allOf with several branches
     logprobs: bool = False
+    prompt_logprobs: bool = False
+    gives_ids: bool = False  # it takes a prompt as token ids, and says which ones it samples
 
     # Token limits
     reduces_limit: bool = False  # in every release, it lowers a token limit that does not fit
@@ -116,6 +119,7 @@ class Engine:
         self.divides_cache = bool(self.capabilities.cache_salts)  # the salts have an effect
         self.is_suspect = False  # it has failed since it was discovered; behind a proxy, a restart looks like that
         self._adds_bos: bool | None = None  # not known until a prompt begins with one
+        self._mid_sequence = MidSequence(self.tokenize, self.detokenize)
         self._call_grammars = CallGrammars(
             self._generate, listed.id, self.capabilities.grammar_forms, self.backend_advice
         )
@@ -177,6 +181,10 @@ class Engine:
         refused = self.refused_settings(request.sampling)
         if request.logprobs is not None and not self.capabilities.logprobs:
             refused.append("logprobs")
+        if request.prompt_logprobs is not None and not self.capabilities.prompt_logprobs:
+            refused.append("prompt_logprobs")
+        if request.returns_ids and not self.capabilities.gives_ids:
+            refused.append("return_token_ids")
         wanted = request.answer_grammar
         if wanted:
             if not isinstance(wanted.constraint, self.capabilities.constraints):
@@ -185,6 +193,18 @@ class Engine:
                 self.check_grammar(wanted.constraint.gbnf, wanted.param)
         if refused:
             raise unsupported(refused[0], f"this model's engine ({self.kind}) cannot honour it")
+        if request.returns_ids:
+            self._check_prompt_is_known(request, "return_token_ids")
+        if request.prompt_logprobs is not None:
+            self._check_prompt_is_known(request, "prompt_logprobs")
+
+    def _check_prompt_is_known(self, request: Request, param: str) -> None:
+        """Refuses a request for which the model would read other tokens than those of the prompt's text."""
+        if request.has_images:
+            raise unsupported(param, "only the engine knows the tokens of a prompt that has an image")
+        fields = self.extra_body | request.other_fields
+        if fields.get("truncate_prompt_tokens") and "truncate_prompt_tokens" in self.capabilities.own_fields.passed:
+            raise unsupported(param, "with truncate_prompt_tokens, the engine would read only a part of the prompt")
 
     def check_relayed(self, fields: Json) -> None:
         """Refuses what no client may send to any route: fields and grammars that do harm."""
@@ -226,6 +246,8 @@ class Engine:
             if self.extra_body:
                 sent = structs.replace(prepared, body=self.extra_body | prepared.body)
             stream = self.open_stream(sent)
+            if request.ids is not None:
+                stream = with_every_id(stream, request)
             if request.sent is not None:
                 stream = _recorded(stream, request, prepared)  # the operator's fields stay out of a trace
             try:
@@ -261,10 +283,10 @@ class Engine:
             limit = sent.body.get("max_tokens")
         room = None
         if limit is not None or error.code != OVERFLOW:
-            room = await self._room_after(attempts.request.prompt, error)
+            room = await self._room_after(attempts.request, error)
         return attempts.advance(error, limit, room, self.capabilities.hidden_reserve)
 
-    async def _room_after(self, prompt: Prompt, refusal: ApiError) -> int | None:
+    async def _room_after(self, request: EngineRequest, refusal: ApiError) -> int | None:
         """How many tokens the context has beyond the prompt. Some servers state their size only in a refusal."""
         sizes = [self.context_size]
         stated = _STATED_CONTEXT_SIZE.search(refusal.message)
@@ -274,7 +296,7 @@ class Engine:
         if not size:
             return None
         with suppress(ApiError):
-            length = await self.count(prompt)
+            length = await self.length_of(request)
             if length:
                 return size - length
         return None
@@ -293,6 +315,9 @@ class Engine:
         if 0 < len(request.breaks) <= self.capabilities.max_breaks:
             breaks = request.breaks
             body["stop"] = breaks
+        if request.ids is not None:
+            body["prompt"] = request.ids
+            body["return_token_ids"] = True
         decoder = CompletionsDecoder(logprobs=request.logprobs is not None, breaks=breaks)
         awaits_close = self.capabilities.awaits_close and request.may_continue
         return StreamRequest("/v1/completions", body, decoder.decode, awaits_close)
@@ -356,7 +381,54 @@ class Engine:
         length = await self.count(Prompt((Rendered(bos),)))
         return length is not None and length > 1
 
+    # Token ids
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        """Asks for the ids that it would make of a prompt's text. They are empty if it will not say."""
+        return []
+
+    async def detokenize(self, ids: list[int]) -> str:
+        """Asks for the text of ids, with special tokens shown. It is empty if it will not say."""
+        return ""
+
+    async def prompt_ids(self, prompt: Prompt) -> list[int]:
+        """Exactly the ids that the engine would make of a prompt's text, or none if it will not say."""
+        return await self.tokenize(prompt)
+
+    async def continuation_ids(self, text: str) -> list[int]:
+        """The ids of a text in the middle of a sequence, such as a prefill. It raises a 400 if they cannot be had."""
+        return await self._mid_sequence.ids(text)
+
+    async def spell(self, ids: list[int]) -> str:
+        """The exact text of ids in the middle of a sequence. It raises a 400 if that cannot be had."""
+        return await self._mid_sequence.text(ids)
+
+    async def prompt_logprobs(self, prompt: Prompt, alternatives: int, own_fields: Json) -> list[Json | None]:
+        """For each token of the prompt but the first, its own score and the likeliest tokens', in vLLM's shape."""
+        ids = await self.prompt_ids(prompt)
+        if not ids:
+            raise unsupported("prompt_logprobs", "the engine does not tokenize a prompt, as some routers do not")
+        request = EngineRequest(prompt, max_tokens=1, own_fields=without_lengthening(own_fields), ids=ids)
+        scores = await self.score_prompt(request, alternatives)
+        if len(scores) != len(ids):
+            raise unsupported("prompt_logprobs", "the engine did not give one for each token of the prompt")
+        return scores
+
+    async def score_prompt(self, request: EngineRequest, alternatives: int) -> list[Json | None]:
+        """Sends a request by ids that is only for `prompt_logprobs`. No engine gives those in a stream."""
+        return []
+
+    async def request_scores(self, path: str, body: Json) -> Json:
+        """The answer to such a request, which waits its turn as any other that generates does."""
+        return await self.client.request_json(path, body, optional=False, may_load=True)
+
     # Counting tokens
+
+    async def length_of(self, request: EngineRequest) -> int | None:
+        """The length of a request's prompt, as it will be sent."""
+        if request.ids is not None:
+            return len(request.ids)
+        return await self.count(request.prompt)
 
     async def count(self, prompt: Prompt) -> int | None:
         """The prompt's length in tokens, or None if the engine will not say."""
@@ -369,7 +441,7 @@ class Engine:
 
     async def tokenized_length(self, prompt: Prompt) -> int | None:
         """The length of a prompt's text, if the engine can tell that without generating a token."""
-        return None
+        return len(await self.prompt_ids(prompt)) or None
 
     async def with_token_counts(self, overflow: ApiError, prompt: Prompt) -> ApiError:
         """The overflow with the lengths of the prompt and the context, if those are its cause and can be had."""

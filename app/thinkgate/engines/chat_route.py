@@ -20,7 +20,7 @@ from ..core.prompt import Prompt, Rendered
 from . import failures
 from .base import Engine
 from .client import StreamRequest
-from .frames import FrameUsage, LogprobReader, finish_of
+from .frames import FrameUsage, LogprobReader, finished
 
 CHAT = "/v1/chat/completions"
 PRINT_FIRST_MESSAGE = "{% set c = messages[0].content %}{{ c if c is string else c[0].text }}"
@@ -98,11 +98,15 @@ _decode = msgspec.json.Decoder(_ChatFrame).decode
 class ChatDecoder:
     """The decoder of one stream from a chat route. Where frames have token ids and no usage, it counts the ids.
 
-    With `only_ids`, it gives the ids and ignores the text, which the engine's parsers may have changed.
+    With `only_ids`, it gives vLLM's ids and ignores the text, which the engine's parsers may have changed. With
+    `with_ids`, it gives LMDeploy's beside the text.
     """
 
-    def __init__(self, *, logprobs: bool = False, prompt_tokens: int = 0, only_ids: bool = False) -> None:
+    def __init__(
+        self, *, logprobs: bool = False, prompt_tokens: int = 0, only_ids: bool = False, with_ids: bool = False
+    ) -> None:
         self._only_ids = only_ids
+        self._with_ids = with_ids
         self._prompt_tokens = prompt_tokens
         self._generated = 0
         self._logprobs: LogprobReader | None = None
@@ -130,11 +134,18 @@ class ChatDecoder:
             text = choice.delta.content or ""
         if self._logprobs:
             delta.logprobs = self._logprobs.read(choice.logprobs, text, final=bool(reason))
+        if not self._only_ids:
+            self._add_text(delta, choice, text)
         if reason:
-            delta.finish = finish_of(reason)
-        if self._only_ids:
-            return delta
+            return finished(delta, reason)
+        return delta
 
+    def _add_text(self, delta: Delta, choice: _ChatChoice, text: str) -> None:
+        reason = choice.finish_reason
+        if self._with_ids:
+            delta.ids = choice.output_ids
+            if reason == "stop":  # The end token's id comes only with its text, in a frame of its own.
+                text = ""
         if choice.output_ids:
             self._generated += len(choice.output_ids)
         if self._generated and not delta.counts:
@@ -143,4 +154,3 @@ class ChatDecoder:
         is_token_without_text = not reason and (choice.output_ids or delta.logprobs)
         if text or is_token_without_text:
             delta.text = text
-        return delta

@@ -113,7 +113,7 @@ class Checkpoints:
             else:
                 for earlier in list(self._priming):
                     await earlier.has_slot.wait()
-            await self._prepare(visit, request, _cache_fields(extra_body | request.own_fields))
+            await self._prepare(visit, request, cache_fields(extra_body | request.own_fields))
             if not visit.is_primed:
                 self._let_others_pass(visit)
 
@@ -222,7 +222,7 @@ class Checkpoints:
             self._seen.pop(visit.opening, None)  # The checkpoint has gone, so the next such question sets it again.
 
 
-def _cache_fields(fields: Json) -> Json:
+def cache_fields(fields: Json) -> Json:
     """Those of a request's fields that decide which cache it gets."""
     return {name: fields[name] for name in _CACHE_FIELDS if name in fields}
 

@@ -24,6 +24,7 @@ from ..core.context import engine_headers
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from . import failures
+from .frames import AbortingFrame
 from .transport import ResponseBody, Transport
 
 # Seconds
@@ -55,7 +56,7 @@ class StreamRequest(Struct, frozen=True):
     body: Json
     decode: FrameDecoder
     awaits_close: bool = False  # if it is closed early, wait until the engine has let go of it too
-    gives_ids: bool = False  # its deltas have token ids, and no text
+    gives_only_ids: bool = False  # its deltas have token ids, and no text
 
 
 class WholeResponse(Struct, frozen=True):
@@ -252,6 +253,10 @@ class FrameReader:
                     self._read_undecodable(payload.strip())
                 except ApiError as error:
                     self.error = error
+                except AbortingFrame as frame:
+                    if frame.delta.text or frame.delta.ids:
+                        deltas.append(frame.delta)
+                    self.error = failures.aborted()
                 else:
                     if delta is None:
                         continue

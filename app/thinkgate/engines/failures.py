@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from ..core.errors import OVERFLOW, ApiError
+from ..core.errors import OVERFLOW, ApiError, EngineAborted
 
 _OVERFLOW_WORDING = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum context length|maximum model length|model context length"
@@ -25,6 +25,10 @@ _LONGEST_PLAIN_BODY = 200  # bytes of a body that is not JSON, such as a proxy's
 
 def broken(what: str) -> ApiError:
     return ApiError(502, f"The engine failed: {what}.", code="engine_error")
+
+
+def aborted() -> EngineAborted:
+    return EngineAborted(502, "The engine failed: it ended the reply with 'abort'.", code="engine_error")
 
 
 def refused(what: str) -> ApiError:

@@ -27,10 +27,20 @@ _FINISHES: dict[str, Literal["stop", "length"]] = {
 _UNKNOWN_LOGPROB = -9999.0  # OpenAI's value for a token that is too unlikely to score
 
 
-def finish_of(reason: str) -> Literal["stop", "length"]:
-    """The meaning of an engine's finish reason. It raises for those that mean a failure, such as `abort`."""
+class AbortingFrame(Exception):
+    """A frame that ends its stream with `abort`. Its own tokens still count."""
+
+    def __init__(self, delta: Delta) -> None:
+        self.delta = delta
+
+
+def finished(delta: Delta, reason: str) -> Delta:
+    """A stream's last delta, given the meaning of the engine's finish reason. It raises if that is a failure."""
     if reason in _FINISHES:
-        return _FINISHES[reason]
+        delta.finish = _FINISHES[reason]
+        return delta
+    if reason == "abort":
+        raise AbortingFrame(delta)
     if reason == "timeout":
         raise failures.stalled()
     raise failures.broken(f"it ended the reply with {reason[:40]!r}")
@@ -45,6 +55,7 @@ class _Choice(Struct, gc=False):
     text: str | None = None
     finish_reason: str | None = None
     logprobs: Json | None = None
+    token_ids: list[int] | None = None
     stop_reason: Any = None  # vLLM's name for the stop string or token that ended the text
     matched_stop: Any = None  # SGLang's
 
@@ -120,11 +131,11 @@ class CompletionsDecoder:
         if self._logprobs:
             logprobs = self._logprobs.read(choice.logprobs, text, final=bool(reason))
         if not reason:
-            return Delta(text, None, counts, logprobs)
+            return Delta(text, None, counts, logprobs, choice.token_ids)
         matched = choice.stop_reason or choice.matched_stop
         if matched in self._breaks:
             return Delta(text + matched, "break", counts, logprobs)  # the engine leaves it out of the text
-        return Delta(text or None, finish_of(reason), counts, logprobs)
+        return finished(Delta(text or None, None, counts, logprobs, choice.token_ids), reason)
 
 
 # /generate
@@ -173,7 +184,7 @@ class GenerateDecoder:
         if reason.get("message"):  # SGLang's way to refuse a request that it has already begun
             status = int(reason.get("status_code") or 500)
             raise failures.from_reply(status, msgspec.json.encode(reason))
-        return Delta(text or None, finish_of(str(reason.get("type"))), counts)
+        return finished(Delta(text or None, None, counts), str(reason.get("type")))
 
 
 # Log probabilities
@@ -196,7 +207,7 @@ class LogprobReader:
         if logprobs:
             try:
                 if "content" in logprobs:  # llama.cpp's shape, which is Chat's, has the bytes already
-                    return [_listed_token(item) for item in logprobs["content"] or ()]
+                    return [listed_token(item) for item in logprobs["content"] or ()]
                 self._tokens += _tokens_in_columns(logprobs)
             except (KeyError, TypeError, ValueError, AttributeError):
                 raise failures.broken("it sent log probabilities in an unknown shape") from None
@@ -288,9 +299,9 @@ def _tokens_in_columns(logprobs: Json) -> list[TokenLogprob]:
     return tokens
 
 
-def _listed_token(item: Json) -> TokenLogprob:
+def listed_token(item: Json) -> TokenLogprob:
     """Reads the shape of Chat, which has an object for each token."""
-    alternatives = map(_listed_token, item.get("top_logprobs") or ())
+    alternatives = map(listed_token, item.get("top_logprobs") or ())
     return _token(item["token"], item["logprob"], item.get("bytes"), alternatives)
 
 

@@ -5,14 +5,15 @@
 - A prefix is cached in one slot, and a continuation gets that slot only once the last stream has let go of it.
 - Some models can resume a cached prompt only at a checkpoint. checkpoints.py sees that there is one.
 - Some grammars abort or hang the whole server, so a client's grammar is checked first.
-- Images go through its native /completion, which has its own frames.
+- Images go through its native /completion, which has its own frames. Only those say which ids it samples, and
+  fragments.py finds the ones that they leave out.
 - In router mode it serves several models, and loads one on the first request that names it.
 """
 
 import math
 import re
 from collections.abc import AsyncGenerator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -31,6 +32,7 @@ from . import failures
 from .base import ALL_SAMPLING, Engine, EngineCapabilities
 from .checkpoints import Checkpoints, ServerFacts, without_progress
 from .client import StreamRequest
+from .fragments import Fragments
 from .frames import LogprobReader
 from .grammars import answer_grammar
 from .own_fields import LLAMACPP
@@ -67,6 +69,7 @@ class LlamaCpp(Engine):
         grammar_forms=(GrammarForm.LLAMA_CPP_GBNF,),
         merges_all_of=True,
         logprobs=True,
+        gives_ids=True,
         awaits_close=True,
         reduces_limit=True,
         wraps_images=True,
@@ -75,8 +78,10 @@ class LlamaCpp(Engine):
 
     _own_sampling: tuple[str, ...] = ()  # the settings that its flags or its model's file have changed
     _checkpoints: Checkpoints | None = None
+    _fragments: Fragments
 
     async def discover(self) -> None:
+        self._fragments = Fragments(self.client, self.model)
         props = await self._props()
         self.context_size = _generation_settings(props).get("n_ctx") or self.context_size
         self._own_sampling = self._changed_sampling(props)
@@ -90,7 +95,7 @@ class LlamaCpp(Engine):
         if isinstance(slots, int) and self.context_size:
             # A build's number may be missing. This property is newer than the abort's repair.
             server = ServerFacts(slots, self.context_size, aborts_on_repeat="model_ftype" not in props)
-            self._checkpoints = Checkpoints(self.client, self.model, self._prompt_ids, server)
+            self._checkpoints = Checkpoints(self.client, self.model, self.prompt_ids, server)
 
     async def fingerprint(self) -> object:
         """The model's file and settings. An alias in the listing may stay the same for any model."""
@@ -120,16 +125,31 @@ class LlamaCpp(Engine):
     async def adds_bos(self, bos: str) -> bool:
         return bool(await self._ids(""))
 
-    async def tokenized_length(self, prompt: Prompt) -> int | None:
-        return len(await self._prompt_ids(prompt))
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        return await self._ids(await self.with_one_bos(prompt))
+
+    async def detokenize(self, ids: list[int]) -> str:
+        answer = await self.client.request_json("/detokenize", {"model": self.model, "tokens": ids}, may_load=True)
+        return str(answer.get("content") or "")
 
     def generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
         if self._checkpoints and self._checkpoints.are_wanted:
             return self._checkpoints.generate(request, self.extra_body, super().generate)
         return super().generate(request)
 
+    def open_stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
+        stream = super().open_stream(request)
+        if request.body.get("return_tokens"):
+            return self._fragments.restored(stream, request.body)
+        return stream
+
     async def stream_request(self, request: EngineRequest) -> StreamRequest:
-        return _with_progress(await super().stream_request(request), request)
+        if request.ids is None:
+            return _with_progress(await super().stream_request(request), request)
+        body = await self.body(request)
+        body["prompt"] = request.ids
+        body["return_tokens"] = True
+        return _native_request(body, request)
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request)
@@ -155,13 +175,7 @@ class LlamaCpp(Engine):
             "prompt_string": body["prompt"].replace(IMAGE_MARK, marker),
             "multimodal_data": [image.base64 for image in request.prompt.images],
         }
-        body["response_fields"] = _NativeFrame.__struct_fields__  # or the last frame repeats the whole prompt
-        del body["stream_options"]
-        for name, native_name in _NATIVE_NAMES.items():
-            if name in body:
-                body[native_name] = body.pop(name)
-        prepared = StreamRequest("/completion", body, _native_delta, awaits_close=request.may_continue)
-        return _with_progress(prepared, request)
+        return _native_request(body, request)
 
     def _changed_sampling(self, props: Json) -> tuple[str, ...]:
         params = _generation_settings(props).get("params") or {}
@@ -171,9 +185,6 @@ class LlamaCpp(Engine):
             if isinstance(value, int | float) and not math.isclose(value, built_in, abs_tol=1e-6):
                 changed.append(name)
         return tuple(changed)
-
-    async def _prompt_ids(self, prompt: Prompt) -> list[int]:
-        return await self._ids(await self.with_one_bos(prompt))
 
     async def _ids(self, text: str) -> list[int]:
         body = {"model": self.model, "content": text, "add_special": True}
@@ -190,6 +201,17 @@ class LlamaCpp(Engine):
 
 def _generation_settings(props: Json) -> Json:
     return props.get("default_generation_settings") or {}
+
+
+def _native_request(body: Json, request: EngineRequest) -> StreamRequest:
+    """A request to /completion. It changes `body`, which is one for /v1/completions."""
+    body["response_fields"] = _NativeFrame.__struct_fields__  # or the last frame repeats the whole prompt
+    del body["stream_options"]
+    for name, native_name in _NATIVE_NAMES.items():
+        if name in body:
+            body[native_name] = body.pop(name)
+    decode = partial(_native_delta, with_ids=request.ids is not None)
+    return _with_progress(StreamRequest("/completion", body, decode, awaits_close=request.may_continue), request)
 
 
 def _with_progress(prepared: StreamRequest, request: EngineRequest) -> StreamRequest:
@@ -237,6 +259,7 @@ class _NativeFrame(Struct, gc=False):
     """The fields of a frame of /completion that the gateway reads."""
 
     content: str = ""
+    tokens: list[int] | None = None
     stop: bool = False
     stop_type: str = ""
     tokens_evaluated: int = 0
@@ -249,7 +272,7 @@ class _NativeFrame(Struct, gc=False):
 _decode_native = msgspec.json.Decoder(_NativeFrame).decode
 
 
-def _native_delta(data: bytes) -> Delta:
+def _native_delta(data: bytes, *, with_ids: bool) -> Delta:
     frame = _decode_native(data)
     if frame.error:
         raise failures.from_reply(200, data)
@@ -262,4 +285,6 @@ def _native_delta(data: bytes) -> Delta:
     logprobs = None
     if frame.completion_probabilities:
         logprobs = LogprobReader().read({"content": frame.completion_probabilities}, "", final=False)
+    if with_ids:
+        return Delta(frame.content, None, counts, logprobs, frame.tokens)
     return Delta(frame.content, None, counts, logprobs)

@@ -22,6 +22,7 @@ from ..core.request import JsonSchema, Regex, Request, Sampling
 from .base import KEEP_SPECIAL_TOKENS, Engine, EngineCapabilities
 from .chat_route import CHAT, ChatDecoder
 from .client import StreamRequest
+from .exact_ids import no_ids
 from .frames import GENERATE, GenerateDecoder
 from .own_fields import LMDEPLOY
 
@@ -45,6 +46,7 @@ class Lmdeploy(Engine):
         # It accepts the other penalties, but they have no effect.
         ("temperature", "top_p", "seed", "top_k", "min_p", "repetition_penalty"),
         own_fields=LMDEPLOY,
+        gives_ids=True,
         reduces_limit=True,
         image_placeholders=_IMAGE_PLACEHOLDERS,
     )
@@ -58,7 +60,7 @@ class Lmdeploy(Engine):
 
     async def discover(self) -> None:
         self._reads_sampling = await self._has_no_fixed_temperature()
-        ids = await self._ids(Prompt((Rendered("Hello"),)))
+        ids = await self.tokenize(Prompt((Rendered("Hello"),)))
         if not ids:
             return
         if await self._has_raw_chat_route(ids):
@@ -78,13 +80,16 @@ class Lmdeploy(Engine):
         super().check(request)
         if self._best_route == CHAT:
             return
+        if request.returns_ids:
+            raise no_ids("the gateway reads LMDeploy's from its chat route, which needs it to run no reasoning parser")
         if request.other_fields.get("min_new_tokens"):
             raise unsupported("min_new_tokens", "LMDeploy has it only on a route that a reasoning parser takes over")
         if request.sampling.seed is not None and request.has_images:
             raise unsupported("seed", "LMDeploy takes it beside an image only if it runs no reasoning parser")
 
-    async def tokenized_length(self, prompt: Prompt) -> int | None:
-        return len(await self._ids(prompt))
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        answer = await self.client.request_json("/v1/encode", {"input": prompt.text, "add_bos": True})
+        return answer.get("input_ids") or []
 
     async def stream_request(self, request: EngineRequest) -> StreamRequest:
         if self._best_route == CHAT:
@@ -116,13 +121,16 @@ class Lmdeploy(Engine):
 
     async def _chat_request(self, request: EngineRequest) -> StreamRequest:
         body = await self.body(request) | _RAW_CHAT
-        ids = await self._ids(request.prompt)
+        ids = request.ids or await self.prompt_ids(request.prompt)
         del body["prompt"]
         body["input_ids"] = ids
         prompt_tokens = len(ids)
         if request.prompt.images:  # only the engine can count those
             prompt_tokens = 0
-        return StreamRequest(CHAT, body, ChatDecoder(prompt_tokens=prompt_tokens).decode)
+        with_ids = request.ids is not None
+        if with_ids:
+            body["include_stop_str_in_output"] = True  # or the end token is left out
+        return StreamRequest(CHAT, body, ChatDecoder(prompt_tokens=prompt_tokens, with_ids=with_ids).decode)
 
     async def _generate_request(self, request: EngineRequest) -> StreamRequest:
         body = await self.body(request)
@@ -130,12 +138,8 @@ class Lmdeploy(Engine):
         del body["model"], body["stream_options"]
         if request.prompt.images:  # given text, it adds placeholders of its own, wherever it likes
             del body["prompt"]
-            body["input_ids"] = await self._ids(request.prompt)
+            body["input_ids"] = await self.prompt_ids(request.prompt)
         return StreamRequest(GENERATE, body, GenerateDecoder().decode)
-
-    async def _ids(self, prompt: Prompt) -> list[int]:
-        answer = await self.client.request_json("/v1/encode", {"input": prompt.text, "add_bos": True})
-        return answer.get("input_ids") or []
 
     async def _has_no_fixed_temperature(self) -> bool:
         """Releases that read no file of defaults have a fixed temperature in their schema of a request."""

@@ -27,7 +27,8 @@ _OTHER_VALUES_WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
 _ON_BY_DEFAULT = ("separate_reasoning", "parse_tool_calls", "detokenize", "do_preprocess")
 
 # The reasons to refuse a field, as the client reads them
-_OUTPUT = "the gateway's reply has no place for what it adds; /v1/completions is relayed, and has"
+_OUTPUT = "the gateway's reply has no place for what it adds; use /v1/completions, which is relayed as it is"
+_ONLY_CHAT = "only Chat has a place for what it adds; use /v1/chat/completions"
 _PROMPT = "the gateway renders the prompt itself"
 _PARSING = "the gateway reads the reply itself"
 _SEARCH = "the gateway asks the engine for one stream at a time"
@@ -81,7 +82,7 @@ def refuse_harmful(fields: Json, own: OwnFields) -> None:
 def for_phase(request: EngineRequest) -> Json:
     """The client's fields for one engine request of a reply."""
     if request.constraint:  # it decides by itself where the text ends
-        return {name: value for name, value in request.own_fields.items() if name not in _LENGTHENING}
+        return without_lengthening(request.own_fields)
     fields = dict(request.own_fields)
     for name in _LEAST_LENGTHS:  # these hold for the whole reply, so what earlier requests wrote counts
         if isinstance(fields.get(name), int):
@@ -89,9 +90,16 @@ def for_phase(request: EngineRequest) -> Json:
     return fields
 
 
+def without_lengthening(fields: Json) -> Json:
+    """The client's fields, without those that keep the engine from ending a text."""
+    return {name: value for name, value in fields.items() if name not in _LENGTHENING}
+
+
 def _has_effect(name: str, value: object) -> bool:
     if name in _ON_BY_DEFAULT:
         return not value
+    if name == "prompt_logprobs":  # 0 asks for those of the prompt's own tokens
+        return value is not None
     return bool(value) and value not in _OTHER_VALUES_WITHOUT_EFFECT.get(name, ())
 
 
@@ -108,8 +116,9 @@ VLLM = _table(
     truncate_prompt_tokens truncation_side priority cache_salt session_id vllm_xargs mm_processor_kwargs
     media_io_kwargs""",
     {
-        _OUTPUT: """echo prompt_logprobs logprob_token_ids return_token_ids return_tokens_as_token_ids
-            return_token_offsets return_prompt_text return_weight_versions return_mm_kwargs""",
+        _OUTPUT: """echo logprob_token_ids return_tokens_as_token_ids return_token_offsets return_weight_versions
+            return_mm_kwargs""",
+        _ONLY_CHAT: "return_token_ids return_prompt_text prompt_logprobs",
         _PROMPT: "add_special_tokens",
         _TEMPLATE: "chat_template",
         _PARSING: "include_stop_str_in_output structural_tag",
@@ -121,8 +130,9 @@ SGLANG = _table(
     """min_tokens ignore_eos stop_token_ids lora_path priority cache_salt extra_key session_id custom_params watermark
     images_config mm_processor_kwargs max_dynamic_patch min_dynamic_patch""",
     {
-        _OUTPUT: """return_hidden_states return_routed_experts return_token_ids return_prompt_token_ids return_meta_info
+        _OUTPUT: """return_hidden_states return_routed_experts return_prompt_token_ids return_meta_info
             return_sampling_mask return_cached_tokens_details return_spec_tokens_details""",
+        _ONLY_CHAT: "return_token_ids",
         _PROMPT: "input_ids task",
         _SESSION: "session_params",
         _PARSING: "no_stop_trim stop_regex separate_reasoning",
@@ -133,7 +143,8 @@ SGLANG = _table(
 LMDEPLOY = _table(
     "min_new_tokens ignore_eos repetition_ngram_size repetition_ngram_threshold mm_processor_kwargs media_io_kwargs",
     {
-        _OUTPUT: "return_token_ids return_logprob return_routed_experts",
+        _OUTPUT: "return_logprob return_routed_experts",
+        _ONLY_CHAT: "return_token_ids",
         _PROMPT: "input_ids image_data do_preprocess",
         _PARSING: "include_stop_str_in_output",
         _OPERATORS: "session_id migration_request with_cache preserve_cache",

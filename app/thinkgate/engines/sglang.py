@@ -10,14 +10,17 @@
 import json
 import re
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
 from thinkgate_parsers.integration import GrammarForm
 
 from ..core.completion import EngineRequest
+from ..core.deadline import check_time
 from ..core.errors import unsupported
 from ..core.json import Json
+from ..core.limits import offload
 from ..core.prompt import Prompt
 from ..core.request import Grammar, JsonSchema, Regex, Request, Sampling, StructuralTag
 from . import failures
@@ -36,6 +39,9 @@ _TOP_LEVEL_FIELDS = (
     *("bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "disagg_prefill_dp_rank"),
 )
 _NAMES_IN_SAMPLING_PARAMS = {"seed": "sampling_seed", "max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+_SCORES_OF_THE_PROMPT = {"return_logprob": True, "logprob_start_len": 0, "return_text_in_logprobs": True}
+
+_Score = tuple[float | None, int, str]  # a token's log probability, id and text
 
 
 class Sglang(Engine):
@@ -49,6 +55,8 @@ class Sglang(Engine):
         constraints=(JsonSchema, Grammar, Regex),
         grammar_forms=(GrammarForm.STRUCTURAL_TAG, GrammarForm.XGRAMMAR_GBNF),
         logprobs=True,
+        prompt_logprobs=True,
+        gives_ids=True,
         hidden_reserve=64,  # for speculative decoding
         max_breaks=4,
         cache_salts=("cache_salt", "extra_key"),  # earlier releases have only the second on /generate
@@ -101,14 +109,32 @@ class Sglang(Engine):
             why = "SGLang's route for images gives them in a form that the gateway does not read"
             raise unsupported("logprobs", why)
 
-    async def tokenized_length(self, prompt: Prompt) -> int | None:
-        return len(await self._ids(prompt))
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        body = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
+        answer = await self.client.request_json("/tokenize", body)
+        return answer.get("tokens") or []
+
+    async def detokenize(self, ids: list[int]) -> str:
+        body = {"model": self.model, "tokens": ids, "skip_special_tokens": False}
+        answer = await self.client.request_json("/detokenize", body)
+        return str(answer.get("text") or "")
+
+    async def score_prompt(self, request: EngineRequest, alternatives: int) -> list[Json | None]:
+        body = self._generate_body(self.extra_body | self.common_fields(request))
+        body["stream"] = False
+        body["input_ids"] = request.ids
+        body["top_logprobs_num"] = alternatives
+        answer = await self.request_scores(GENERATE, body | _SCORES_OF_THE_PROMPT)
+        meta = answer.get("meta_info") or {}
+        tokens = meta.get("input_token_logprobs") or []
+        likeliest = meta.get("input_top_logprobs") or [None] * len(tokens)
+        return await offload(0, partial(_in_vllms_shape, tokens, likeliest))
 
     def note_lowered_limit(self) -> None:
         self._keeps_reserve = True
 
     async def body(self, request: EngineRequest) -> Json:
-        ids = await self._ids(request.prompt)
+        ids = request.ids or await self.prompt_ids(request.prompt)
         limit = self._limit(request, len(ids))
         body = self.common_fields(request) | running_usage(request)
         body["skip_special_tokens"] = False
@@ -122,17 +148,21 @@ class Sglang(Engine):
         fields = self.extra_body | self.common_fields(request) | _constraint_fields(request)
         fields["skip_special_tokens"] = False
         fields["max_tokens"] = await self._limit_with_images(request)
-        del fields["model"], fields["prompt"], fields["stream_options"]
-
-        body = {name: fields.pop(name) for name in _TOP_LEVEL_FIELDS if name in fields}
-        body["sampling_params"] = {_NAMES_IN_SAMPLING_PARAMS.get(name, name): value for name, value in fields.items()}
+        body = self._generate_body(fields)
         body["text"] = request.prompt.text
         body["image_data"] = [image.url for image in request.prompt.images]
+        return StreamRequest(GENERATE, body, GenerateDecoder(cumulative=not self._sends_deltas).decode)
+
+    def _generate_body(self, fields: Json) -> Json:
+        """The body for /generate, but for its prompt. It takes apart `fields`, which are those of /v1/completions."""
+        del fields["model"], fields["prompt"], fields["stream_options"]
+        body = {name: fields.pop(name) for name in _TOP_LEVEL_FIELDS if name in fields}
+        body["sampling_params"] = {_NAMES_IN_SAMPLING_PARAMS.get(name, name): value for name, value in fields.items()}
         if self.listed.parent:
             body["lora_path"] = self.listed.id
         if "cache_salt" in body:  # earlier releases have only `extra_key` on /generate
             body["extra_key"] = f"{body['cache_salt']}{body.get('extra_key', '')}"
-        return StreamRequest(GENERATE, body, GenerateDecoder(cumulative=not self._sends_deltas).decode)
+        return body
 
     def _read_operators_settings(self, server: Json) -> None:
         template = server.get("chat_template") or server.get("hf_chat_template_name")
@@ -172,14 +202,24 @@ class Sglang(Engine):
             return limit
         return None
 
-    async def _ids(self, prompt: Prompt) -> list[int]:
-        body = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
-        answer = await self.client.request_json("/tokenize", body)
-        return answer.get("tokens") or []
-
     async def _model_info(self) -> Json:
         info = await self.client.request_json("/model_info")
         return info or await self.client.request_json("/get_model_info")
+
+
+def _in_vllms_shape(tokens: list[_Score], likeliest: list[list[_Score] | None]) -> list[Json | None]:
+    """A prompt's log probabilities. SGLang gives no ranks, so a token has one only if it is among the likeliest."""
+    places: list[Json | None] = []
+    for (logprob, token, text), alternatives in zip(tokens, likeliest, strict=False):
+        check_time()
+        if not places:  # Nothing comes before the first token.
+            places.append(None)
+            continue
+        place = {str(token): {"logprob": logprob, "rank": None, "decoded_token": text}}
+        for rank, (logprob, token, text) in enumerate(alternatives or (), 1):
+            place[str(token)] = {"logprob": logprob, "rank": rank, "decoded_token": text}
+        places.append(place)
+    return places
 
 
 def _constraint_fields(request: EngineRequest) -> Json:

@@ -20,18 +20,16 @@ from thinkgate_parsers.integration import GrammarForm
 from ..core.completion import Delta, EngineRequest
 from ..core.errors import unsupported
 from ..core.json import Json
-from ..core.prompt import Prompt, Rendered
+from ..core.prompt import Prompt
 from ..core.request import Grammar, JsonSchema, Regex, Sampling, StructuralTag
-from . import failures
 from .base import ALL_SAMPLING, DEFAULT_LIMIT, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
 from .chat_route import CHAT, ChatDecoder, ImagesThroughChat
 from .client import StreamRequest
+from .exact_ids import joined
 from .own_fields import VLLM
 
 _PARSERS_KNOWN_FOR = 30.0  # seconds; a restart with other flags changes nothing else that can be seen
 _OFFER_OF_A_TOOL: Json = {"tools": [{"type": "function", "function": {"name": "look"}}], "tool_choice": "auto"}
-_PREFIX = "a"  # its ids go before those to detokenize, since some tokenizers drop a space at the start of a text
-_SPACED_TEXT = " . It 's  so\n"  # some tokenizers remove such spaces
 _NO_EXACT_TEXT = (
     "vLLM's parsers would change the reply, and its /detokenize does not give exact text; "
     "start it without --tool-call-parser and --reasoning-parser"
@@ -49,6 +47,8 @@ class Vllm(ImagesThroughChat):
         constraints=(JsonSchema, Grammar, Regex),
         grammar_forms=(GrammarForm.STRUCTURAL_TAG, GrammarForm.XGRAMMAR_GBNF),
         logprobs=True,
+        prompt_logprobs=True,
+        gives_ids=True,
         max_breaks=4,
         cache_salts=("cache_salt",),
     )
@@ -58,13 +58,13 @@ class Vllm(ImagesThroughChat):
     backend_advice = "Start vLLM with --structured-outputs-config.backend set to auto or xgrammar"
 
     _limit_must_fit = False  # it has refused a limit that did not fit
-    _prefix_ids: list[int] = []  # empty unless it has a parser, so that replies to images are read as ids
+    _parses_replies = False  # so that replies to images are read as ids
     _parsers_known_until = 0.0
 
     async def discover(self) -> None:
         self.tokenizer_config = await self.client.request_json("/tokenizer_info")
         if self.context_size is None:  # a router's /v1/models may not say
-            answer = await self._tokenize(Prompt(()))
+            answer = await self._ask_tokenizer(Prompt(()))
             self.context_size = answer.get("max_model_len")
 
     async def fingerprint(self) -> object:
@@ -82,11 +82,25 @@ class Vllm(ImagesThroughChat):
     async def own_prompt(self, messages: list[Json], kwargs: Json) -> str:
         body = {"model": self.model, "messages": messages, "chat_template_kwargs": kwargs}
         answer = await self.client.request_json("/tokenize", body)
-        return await self._detokenize(answer.get("tokens") or [])
+        return await self.detokenize(answer.get("tokens") or [])
 
-    async def tokenized_length(self, prompt: Prompt) -> int | None:
-        answer = await self._tokenize(prompt)
-        return answer.get("count")
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        answer = await self._ask_tokenizer(prompt)
+        return answer.get("tokens") or []
+
+    async def detokenize(self, ids: list[int]) -> str:
+        answer = await self.client.request_json("/detokenize", {"model": self.model, "tokens": ids})
+        return str(answer.get("prompt") or "")
+
+    async def score_prompt(self, request: EngineRequest, alternatives: int) -> list[Json | None]:
+        body = self.extra_body | self.common_fields(request)
+        del body["stream"], body["stream_options"]
+        body["prompt"] = request.ids
+        body["prompt_logprobs"] = alternatives
+        match await self.request_scores("/v1/completions", body):
+            case {"choices": [{"prompt_logprobs": list(scores)}]}:
+                return scores
+        return []
 
     def note_lowered_limit(self) -> None:
         self._limit_must_fit = True
@@ -109,18 +123,20 @@ class Vllm(ImagesThroughChat):
     async def image_request(self, request: EngineRequest) -> StreamRequest:
         for_text = await super().image_request(request)
         if time.monotonic() > self._parsers_known_until:
-            self._prefix_ids = await self._prefix_ids_if_it_parses()
+            self._parses_replies = await self._has_parser()
+            if self._parses_replies and not await self._mid_sequence.has_exact_text():
+                raise unsupported("image", _NO_EXACT_TEXT)
             self._parsers_known_until = time.monotonic() + _PARSERS_KNOWN_FOR
-        if not self._prefix_ids:
+        if not self._parses_replies:
             return for_text
         body = for_text.body | {"return_token_ids": True}
         decoder = ChatDecoder(logprobs=request.logprobs is not None, only_ids=True)
-        return structs.replace(for_text, body=body, decode=decoder.decode, gives_ids=True)
+        return structs.replace(for_text, body=body, decode=decoder.decode, gives_only_ids=True)
 
     def open_stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
         stream = super().open_stream(request)
-        if request.gives_ids:
-            return _StreamDetokenizer(self._detokenize, self._prefix_ids).with_text(stream)
+        if request.gives_only_ids:
+            return _with_text(stream, self.spell)
         return stream
 
     async def _limit(self, request: EngineRequest) -> int:
@@ -133,18 +149,8 @@ class Vllm(ImagesThroughChat):
             return limit
         if limit + request.prompt.most_tokens < size:  # it is certain to fit
             return limit
-        length = await self.count(request.prompt) or 0
+        length = await self.length_of(request) or 0
         return max(min(limit, size - length), 1)
-
-    async def _prefix_ids_if_it_parses(self) -> list[int]:
-        """It raises if the chat route has a parser, and there is no way to get the exact text past that."""
-        if not await self._has_parser():
-            return []
-        prefix_ids = await self._ids(_PREFIX)
-        sample = _PREFIX + _SPACED_TEXT
-        if await self._detokenize(await self._ids(sample)) != sample:
-            raise unsupported("image", _NO_EXACT_TEXT)
-        return prefix_ids
 
     async def _has_parser(self) -> bool:
         """Whether its chat route has a tool parser or a reasoning parser.
@@ -152,7 +158,7 @@ class Vllm(ImagesThroughChat):
         Only with the first does it take an offer of tools, and only with the second does it find reasoning. Releases
         that give no ids count as having none, since their tool parsers leave a request without tools alone.
         """
-        body = {"model": self.model, "messages": [{"role": "user", "content": _PREFIX}], "max_tokens": 1}
+        body = {"model": self.model, "messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
         body |= self.template_fields
         body["return_token_ids"] = True
         with_tools = await self.client.request_json(CHAT, body | _OFFER_OF_A_TOOL)
@@ -165,55 +171,26 @@ class Vllm(ImagesThroughChat):
                 return True
         return False
 
-    async def _tokenize(self, prompt: Prompt) -> Json:
+    async def _ask_tokenizer(self, prompt: Prompt) -> Json:
         body = {"model": self.model, "prompt": prompt.text, "add_special_tokens": prompt.lacks_bos}
         return await self.client.request_json("/tokenize", body)
 
-    async def _ids(self, text: str) -> list[int]:
-        answer = await self._tokenize(Prompt((Rendered(text),)))
-        return answer.get("tokens") or []
 
-    async def _detokenize(self, ids: list[int]) -> str:
-        answer = await self.client.request_json("/detokenize", {"model": self.model, "tokens": ids})
-        return str(answer.get("prompt") or "")
-
-
-class _StreamDetokenizer:
-    """Turns one stream's token ids into text, by asking the engine's own tokenizer.
-
-    It asks once for each read, so a slow answer only makes the next read longer.
-    """
-
-    def __init__(self, detokenize: Callable[[list[int]], Awaitable[str]], prefix_ids: list[int]) -> None:
-        self._detokenize = detokenize
-        self._prefix_ids = prefix_ids
-        self._waiting: list[int] = []  # ids whose text has not been given out
-
-    async def with_text(self, stream: AsyncGenerator[list[Delta], None]) -> AsyncGenerator[list[Delta], None]:
-        async with aclosing(stream):
-            async for deltas in stream:
-                yield [await self._joined(deltas)]
-
-    async def _joined(self, deltas: list[Delta]) -> Delta:
-        """One delta, with text, for all those of a read."""
-        joined = Delta()
-        for delta in deltas:
-            self._waiting += delta.ids or []
-            joined.finish = delta.finish or joined.finish
-            joined.counts = delta.counts or joined.counts
-            if delta.logprobs:
-                joined.logprobs = (joined.logprobs or []) + delta.logprobs
-        if joined.finish == "stop":
-            del self._waiting[-1:]  # the token that ended the turn is no part of its text
-        if self._waiting:
-            joined.text = await self._take_text(is_last=bool(joined.finish))
-        return joined
-
-    async def _take_text(self, *, is_last: bool) -> str:
-        text = await self._detokenize(self._prefix_ids + self._waiting)
-        if not text.startswith(_PREFIX):
-            raise failures.broken("it did not give the text of the tokens that it wrote")
-        if text.endswith("\ufffd") and not is_last:  # the rest of a character is still to come
-            return ""
-        self._waiting = []
-        return text.removeprefix(_PREFIX)
+async def _with_text(
+    stream: AsyncGenerator[list[Delta], None], spell: Callable[[list[int]], Awaitable[str]]
+) -> AsyncGenerator[list[Delta], None]:
+    """Turns a stream's token ids into text. It asks once for each read, so a slow answer only makes the next longer."""
+    waiting: list[int] = []  # ids whose text has not been given out
+    async with aclosing(stream):
+        async for deltas in stream:
+            delta = joined(deltas)
+            waiting += delta.ids or ()
+            delta.ids = None
+            if delta.finish == "stop":
+                del waiting[-1:]  # the token that ended the turn is no part of its text
+            if waiting:
+                text = await spell(waiting)
+                if delta.finish or not text.endswith("\ufffd"):  # or the rest of a character is still to come
+                    delta.text = text
+                    waiting = []
+            yield [delta]
