@@ -25,7 +25,7 @@ _COMMANDS = {
     "check": (".check", "run"),
     "render": (".offline", "run_render"),
     "parse": (".offline", "run_parse"),
-    "trace": (".offline", "run_trace"),
+    "trace": (".trace", "run"),
 }
 _SOURCES = ("config", "upstream", "local")  # Only one of these flags may say where the models are.
 _FLAGS: dict[str, dict[str, Any]] = {

@@ -1,4 +1,4 @@
-"""The commands that need no running gateway: `render`, `parse` and `trace`.
+"""`thinkgate render` and `thinkgate parse`, which need no running gateway.
 
 They use the same dialects, templates and parser as the server, so what they print is what it would do. Their results
 go to standard output as UTF-8, whatever the terminal's encoding, and remarks go to standard error. A user's file reads
@@ -7,24 +7,21 @@ the same however an editor or a shell has saved it.
 
 import asyncio
 import json
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 
 from thinkgate_parsers import CallAbort, Event, Parser, fold
 from thinkgate_parsers.integration import find_format
 
 from ..config.file import decode_saved
-from ..config.schema import EVERY_MODEL, Config, ModelConfig, StoreConfig, TraceConfig
+from ..config.schema import EVERY_MODEL, Config, ModelConfig
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import Image, Request, TextPart, Turn
-from ..core.trace import GenerationReport, Trace, with_request
 from ..dialects import dialects_by_path, guess_path
 from ..dialects.base import StoredItems
 from ..dialects.bodies import read_json, validated
@@ -34,18 +31,13 @@ from ..models.chat_model import SAMPLE_IMAGE
 from ..models.registry import ModelRegistry
 from ..pipeline.filters import Unescape
 from ..pipeline.media import replace_media
-from ..pipeline.recording import Case, case_of
+from ..pipeline.recording import Case
 from ..sources.files import load_source
-from ..store.responses import Store
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
-from .settings import NO_ENGINE, configure, store_of
+from .settings import NO_ENGINE, configure
 
 _STANDARD_INPUT = "-"
-# Reading a trace must not depend on the settings under which it was written.
-_ANY_TRACE = TraceConfig(keep="none", retention_days=1e6)
-_FACTS = ("id", "reply_id", "trace_id", "key", "path", "status", "model", "engine", "format", "thinking", "finish")
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 # `thinkgate render`.
@@ -177,84 +169,6 @@ def _uses_template(settings: ModelConfig, parser: str | None) -> bool:
     if settings.template or settings.upstream != NO_ENGINE:
         return True
     return parser in (None, "auto")
-
-
-# `thinkgate trace`.
-
-
-def run_trace(arguments: Namespace) -> int:
-    document = asyncio.run(_find_trace(store_of(arguments), arguments.id))
-    if arguments.case:
-        _write_case(Trace.decode(document).report, Path(arguments.case))
-    elif arguments.json:
-        sys.stdout.buffer.write(with_request(document) + b"\n")
-    else:
-        text = "\n".join(_trace_lines(Trace.decode(document)))
-        sys.stdout.buffer.write(_with_controls_escaped(text).encode() + b"\n")
-    return 0
-
-
-async def _find_trace(config: StoreConfig, name: str) -> bytes:
-    store = Store(config, _ANY_TRACE)
-    try:
-        keys = await store.traces.keys(name, None)
-        older = keys[1:]
-        if older:
-            print(f"thinkgate: this is the newest with that id. The others are {', '.join(older)}", file=sys.stderr)
-        return await store.traces.document(name, None)
-    finally:
-        await store.close()
-
-
-def _write_case(report: GenerationReport, path: Path) -> None:
-    if not report.reply:
-        raise SetupError("this request was refused before it reached the model, so there is no text to replay")
-    try:
-        path.write_text(json.dumps(case_of(report), ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}") from None
-    print(f"Wrote {path}. It has the reply's text and the tools' schemas, so read it before you share it.")
-    print(f"To replay it: thinkgate parse --case {path}")
-
-
-def _trace_lines(trace: Trace) -> Iterator[str]:
-    facts = trace.facts
-    report = trace.report
-    yield f"{'time':<10}{datetime.fromtimestamp(facts.time, UTC):%Y-%m-%d %H:%M:%S} UTC, {facts.ms} ms"
-    for name in _FACTS:
-        value = getattr(facts, name)
-        if value:
-            yield f"{name:<10}{value}"
-    for problem in report.problems:
-        yield f"{'problem':<10}{problem.message}"
-    yield from _section("request", trace.request_text)
-    yield from _section("prompt", report.prompt)
-    for number, request in enumerate(report.engine_requests, 1):
-        title = f"engine request {number}"
-        end = request.error or request.finish or "closed"
-        yield from _section(f"{title}, to {request.path}", json.dumps(request.fields, ensure_ascii=False))
-        yield from _section(f"{title} continues", request.continues)
-        yield from _section(f"{title} gave ({end})", request.raw or " ")
-    if not report.reply:
-        return
-    for index, choice in enumerate(report.reply.choices):
-        for part in choice.parts:
-            what = part.type
-            if part.type == "call":
-                what = f"call to {part.name} ({part.status})"
-            yield from _section(f"choice {index}: {what}", part.text or " ")
-
-
-def _section(title: str, text: str) -> tuple[str, ...]:
-    """The lines of a section. One with no text is left out, so a space stands in where that emptiness matters."""
-    if not text:
-        return ()
-    return ("", f"--- {title} ---", text)
-
-
-def _with_controls_escaped(text: str) -> str:
-    """A client's text must not drive the operator's terminal."""
-    return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 # Users' files.
