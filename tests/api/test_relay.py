@@ -59,6 +59,14 @@ async def test_each_route_is_relayed_to_the_only_model_under_the_gateways_key(se
     assert engine.relayed == [b'{"x":1.0,"model":"m"}']
 
 
+async def test_the_tokenizers_facts_are_relayed_as_lm_eval_asks_for_them(serve, engine):
+    engine.answers("/tokenizer_info", {"eos_token": "<|im_end|>"})
+    client = await serve({"api_keys": ["secret"]})
+    assert (await call(client, "GET", "/tokenizer_info")).status_code == 401
+    headers = {"authorization": "Bearer secret", "content-type": "application/json"}
+    assert (await call(client, "GET", "/tokenizer_info", headers=headers)).json() == {"eos_token": "<|im_end|>"}
+
+
 async def test_a_stream_passes_as_it_comes_and_ends_with_its_client(client, engine):
     script = engine.writes("One two", hang=True)
     options = {"model": "m", "prompt": "Count", "stream": True, "stream_options": {}}

@@ -33,6 +33,7 @@ from .generate import takes_json
 router = APIRouter()
 
 RELAYED = ("/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/score", "/infill", "/tokenize", "/detokenize")
+_RELAYED_GETS = ("/tokenizer_info",)  # lm-eval's remote tokenizer needs it beside /tokenize
 _ROUTES_WITHOUT_CACHE = ("/tokenize", "/detokenize")
 _PASSED_HEADERS = (b"content-type", b"content-disposition", b"retry-after")
 _BODY_SCHEMA = {"type": "object", "properties": {"model": {"type": "string"}}}
@@ -62,6 +63,8 @@ async def relay_to_engine(http: Request) -> Response:
 
 for _path in RELAYED:
     router.add_api_route(_path, relay_to_engine, methods=["POST"], openapi_extra=takes_json(_BODY_SCHEMA))
+for _path in _RELAYED_GETS:
+    router.add_api_route(_path, relay_to_engine, methods=["GET"])
 
 
 async def pass_through(scope: Scope, receive: Receive, send: Send) -> None:
@@ -92,7 +95,7 @@ async def _relay(http: Request, path: str) -> Response:
     context.claim.add(0, body.values)
     name = body.model or await gateway.models.only_name()
     model = await gateway.models.find(name)
-    if path not in RELAYED and path not in model.config.passthrough:
+    if path not in RELAYED + _RELAYED_GETS and path not in model.config.passthrough:
         raise context.no_route()
     context.log.model = model.name
     return RelayedResponse(context, model, name, path, body)
