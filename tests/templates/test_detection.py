@@ -117,6 +117,11 @@ def test_an_invented_format_is_learned(shape):
     assert read(f"Sure.\n{written}{written}", detection.format) == ("", "Sure.", [OSLO, OSLO])
 
 
+def test_a_learned_end_token_does_not_stand_in_for_an_eos_that_is_printed_beside_it():
+    text = template(INVENTED["fenced"][0]).replace("<|stop|>", "<|stop|>{{ eos_token }}")
+    assert prompt_of(profile_of(text)) == "<|user|>Hello<|stop|><|assistant|>"
+
+
 @pytest.mark.parametrize("shape", INVENTED)
 def test_a_learned_format_survives_being_printed_as_yaml(shape):
     format = profile_of(template(INVENTED[shape][0])).format

@@ -65,7 +65,7 @@ def detect(render: Renderer, source: str) -> Detection:
         # Text left over means markers that the built-in format does not know, and a learned one may.
         learned = learn_format(samples, source) or learn_format(indexed_samples, source)
         if learned:
-            return Detection("learned", learned, "learned")
+            return Detection("learned", _with_end_of_turn(learned, samples, source), "learned")
     if not best:
         best, is_exact = _best_fit(formats, samples, indexed_samples, _WITH_NUMBER)
         if not is_exact:
@@ -78,7 +78,7 @@ def detect(render: Renderer, source: str) -> Detection:
         asked_for = _most_mentioned(candidates, render(None))
         if asked_for and asked_for != best:
             return Detection(asked_for, formats[asked_for], "mentioned")
-    return Detection(best, formats[best], "read back")
+    return Detection(best, _with_end_of_turn(formats[best], samples, source), "read back")
 
 
 def _printed_call(samples: TemplateSamples) -> str:
@@ -149,7 +149,7 @@ def _from_mentions(formats: dict[str, Format], samples: TemplateSamples, source:
     mentioned = _most_mentioned(formats, source)
     name = mentioned or FALLBACK
     format = with_template_markers(formats[name], samples.render, source)
-    format = _with_end_of_turn(format, samples)
+    format = _with_end_of_turn(format, samples, source)
     if mentioned:
         return Detection(name, format, "mentioned")
     return Detection(name, format, "fallback")
@@ -226,11 +226,13 @@ def _with_learned_reasoning(format: Format, learned: MarkerPair | None) -> Forma
     return format.model_copy(update={"reasoning": learned})
 
 
-def _with_end_of_turn(format: Format, samples: TemplateSamples) -> Format:
-    """The format, with the marker that ends the template's answers. A model that is taught a format keeps its own."""
+def _with_end_of_turn(format: Format, samples: TemplateSamples, source: str) -> Format:
+    """The format, with the marker that ends the template's answers. A model keeps its own, whatever its format."""
     end = samples.answer_end.strip()
-    if not format.end or not re.fullmatch(MARKER, end):
+    if not re.fullmatch(MARKER, end):
         return format
+    if not format.end and "eos_token" in source:
+        return format  # A format's first end token stands in for an EOS that is not known, and would be printed twice.
     if end in format.end or end in format.markers():
         return format
     return format.model_copy(update={"end": (*format.end, end)})
