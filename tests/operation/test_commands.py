@@ -76,6 +76,34 @@ async def test_check_fails_on_a_problem(write, engine):
     ]:
         result = await run("check", *flags)
         assert result.returncode == 1 and words in result.stdout
+        assert ("add --no-engine" in result.stdout) == (words == "cannot be reached")
+
+
+async def test_a_config_can_be_checked_with_no_engine(write, engine):
+    models = {"a": {"upstream": engine.url, "template": str(CHATML)}, "b": {"upstream": engine.url}}
+    result = await run("check", "--config", write("config.yaml", {"models": models}), "--no-engine")
+    assert (result.returncode, result.stdout.count("not checked"), engine.paths) == (0, 2, [])
+    assert "hermes: it reads back" in result.stdout
+    models["a"]["parser"] = "glm"
+    assert (await run("check", "--config", write("config.yaml", {"models": models}), "--no-engine")).returncode == 1
+
+
+@pytest.mark.parametrize("call", ["<do>{}</do>", "<tool_call>{}</tool_call>"], ids=["learned", "built in"])
+async def test_parse_drops_the_end_token_of_a_bare_template(write, call):
+    own = write("own.jinja", template("{% for c in calls %}" + call.format("{{ c | tojson }}") + "{% endfor %}"))
+    assert json.loads((await run("parse", "--template", own, stdin="Hi.<|stop|>")).stdout)["content"] == "Hi."
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["call: {open: <do>, close: </do>}\nenvelope: {}", "    parser:\n      call: {open: <do>}\n      envelope: {}"],
+)
+async def test_a_format_can_be_given_as_a_file(write, text):
+    output = write("output.txt", '<do>{"name": "f", "arguments": {}}</do>')
+    result = await run("parse", output, "--parser", write("mine.yaml", text))
+    assert json.loads(result.stdout)["tool_calls"][0]["function"]["name"] == "f"
+    result = await run("parse", output, "--parser", write("mine.yaml", text.replace("envelope", "envelop")))
+    assert "mine.yaml, line" in result.stderr and "the nearest valid one is 'envelope'" in result.stderr
 
 
 @pytest.mark.parametrize("request_body", [{"messages": HELLO}, {"input": "Hello"}])

@@ -33,6 +33,7 @@ def _main(arguments, env, *streams):
     os.environ.update(env)
     for number, path in enumerate(streams):
         if path:
-            os.dup2(os.open(path, os.O_RDWR | os.O_CREAT), number)
+            mode = os.O_WRONLY | os.O_CREAT if number else os.O_RDONLY
+            os.dup2(os.open(path, mode), number)
     sys.stdin = os.fdopen(0)
     main(arguments)

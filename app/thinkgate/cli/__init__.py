@@ -18,6 +18,7 @@ from .logs import start_logging
 _DESCRIPTION = "The command line. Each flag can also be set as THINKGATE_<FLAG>."
 _DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM3-3B"
 _INTERRUPTED = 130  # the exit status that shells give after Ctrl+C
+_PIPE_CLOSED = 141  # and the one that they give a program whose reader has left, as `head` does
 
 # Each command's module, and its function there.
 _COMMANDS = {
@@ -42,7 +43,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "a .jinja, .json or .gguf file, a model folder, or a Hugging Face id such as owner/name@revision or "
         "owner/name-GGUF:Q4_K_M (default: ask the engine)",
     },
-    "parser": {"metavar": "P", "help": "a format's name or alias (default: found from the template)"},
+    "parser": {"metavar": "P", "help": "a format's name, or a .yaml file of one (default: found from the template)"},
     "engine": {"metavar": "KIND", "help": "the engine's kind (default: ask it)"},
     "upstream-model": {"metavar": "NAME", "help": "the engine's name for the model"},
     "upstream-key": {"metavar": "KEY", "help": "the engine's API key"},
@@ -76,6 +77,10 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"thinkgate: {error}")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        # Python flushes standard output as it exits, and would complain of the pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_PIPE_CLOSED)
 
 
 def _arguments(argv: list[str]) -> argparse.Namespace:
@@ -103,13 +108,20 @@ def _argument_parser() -> argparse.ArgumentParser:
 
     check = commands.add_parser("check", help="report what the gateway makes of a template and an engine")
     _add_flags(check, *_MODEL_FLAGS, "model")
+    check.add_argument("--no-engine", action="store_true", help="ask no engine, and check all that needs none")
 
     render = commands.add_parser("render", help="print the prompt for a request")
     render.add_argument("request", help="a request's body as JSON, in any of the three APIs; - for standard input")
     _add_flags(render, *_MODEL_FLAGS, "model")
+    render.add_argument("--jsonl", action="store_true", help="each line is a body (default for a .jsonl file)")
+    render.add_argument(
+        "--no-generation-prompt", action="store_true", help="the conversation is finished, for training"
+    )
 
-    parse = commands.add_parser("parse", help="turn raw model text on standard input into the assistant message")
+    parse = commands.add_parser("parse", help="turn raw model text into the assistant message")
+    parse.add_argument("file", nargs="?", default="-", help="the model's text (default: standard input)")
     _add_flags(parse, *_MODEL_FLAGS, "model")
+    parse.add_argument("--jsonl", action="store_true", help='each line has a "text" (default for a .jsonl file)')
     parse.add_argument("--request", metavar="FILE", help="the request it answers, for its tools and thinking mode")
     parse.add_argument("--thinking", choices=("open", "closed"), help="how the prompt ended, in place of a template")
     parse.add_argument("--cut", action="store_true", help="the token limit ended the text")

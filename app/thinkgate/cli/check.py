@@ -45,6 +45,7 @@ class _CheckReport:
 
     def __init__(self) -> None:
         self.problems = 0
+        self.found_engine_down = False
 
     def line(self, topic: str, text: str) -> None:
         print(f"  {topic:<14}{text}", flush=True)
@@ -63,35 +64,42 @@ def run(arguments: Namespace) -> int:
     for name in names:
         settings = config.models[name]
         alone = config.model_copy(update={"models": {name: settings}})
-        asyncio.run(_check(alone, name, settings, report))
+        asyncio.run(_check(alone, name, settings, report, asks_engine=not arguments.no_engine))
 
     if report.problems == 0:
         print("\nNo problems found.")
-        return 0
-    if report.problems == 1:
+    elif report.problems == 1:
         print("\n1 problem found.")
     else:
         print(f"\n{report.problems} problems found.")
-    return 1
+    if arguments.no_engine:
+        print("No engine was asked, so none was checked.")
+    if report.found_engine_down:
+        print("To check only what needs no running engine, add --no-engine.")
+    return min(report.problems, 1)
 
 
-async def _check(config: Config, name: str, settings: ModelConfig, report: _CheckReport) -> None:
-    """Checks one entry of `models`: on its engine if that answers, and else by its template alone."""
+async def _check(config: Config, name: str, settings: ModelConfig, report: _CheckReport, *, asks_engine: bool) -> None:
+    """Checks one entry of `models`: on its engine if that is asked and answers, and else by its template alone."""
     has_engine = settings.upstream != NO_ENGINE
     if name != EVERY_MODEL:
         print(name)
     elif has_engine:
         print(settings.upstream)
-    else:
+    elif settings.template or isinstance(settings.parser, str):
         print(settings.template or settings.parser)
     try:
-        if has_engine and await _check_live(config, report):
+        if has_engine and asks_engine and await _check_live(config, report):
             return
         if settings.template:
             profile = build_profile(load_source(settings.template), settings)
             _describe(profile, profile.problems(), report)
-        elif not has_engine:
+        if not has_engine and not settings.template:
             report.problem("there is nothing to check without --template or --upstream")
+        elif not settings.template:
+            report.line("not checked", "anything but its settings, since its template comes from its engine")
+        elif has_engine:
+            report.line("not checked", "the engine, whether it can be shown images, and a live call")
     except (SetupError, ApiError) as error:
         report.problem(error)
 
@@ -104,6 +112,8 @@ async def _check_live(config: Config, report: _CheckReport) -> bool:
         chats = [(model, await model.for_chat()) for model in models.known().values()]
     except ApiError as error:
         report.problem(error)
+        if error.code == "engine_unavailable":
+            report.found_engine_down = True
         return False
     else:
         for model, chat in chats:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..config.file import Location, describe, read_config
+from ..config.file import Location, describe, read_config, read_format
 from ..config.schema import EVERY_MODEL, Config, StoreConfig
 from ..core.errors import SetupError
 from ..core.json import Json
@@ -19,6 +19,7 @@ NO_ENGINE = "http://engine.invalid"  # This stands in where a command is given o
 _MODEL_KEYS = ("upstream", "template", "parser", "engine", "upstream_model", "upstream_key", "tool_calls")
 _GATEWAY_KEYS = ("store", "traces", "no_auth")
 _DEFAULT_FILE = Path("config.yaml")
+_FORMAT_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def configure(
@@ -47,6 +48,8 @@ def configure(
         raise SetupError("name an engine with --upstream URL, --config FILE or --local [MODEL]")
     if not model:
         raise SetupError("name a model with --template T, --upstream URL or --config FILE")
+    if model.get("parser", "").lower().endswith(_FORMAT_SUFFIXES):
+        model["parser"] = read_format(Path(model["parser"]))
     return _from_flags(model, settings)
 
 

@@ -1,4 +1,4 @@
-"""Reads config.yaml. Every complaint names the file and the line, and none repeats a secret.
+"""Reads config.yaml, or a file of one format. Every complaint names the file and the line, and none repeats a secret.
 
 Values stay text until the schema gives them a type, so YAML never turns `no` into false or `0123` into 83.
 Where there is no schema, a number is read as JSON and YAML 1.2 write it: `1e-5` is one, and `12:30` is not.
@@ -10,17 +10,20 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from thinkgate_parsers import Format
+
 from ..core.errors import SetupError
 from ..core.prompt import is_hub_id
-from .schema import MAPPING, WORD, Config
+from .schema import MAPPING, WORD, Config, Settings
 
 Location = tuple[str | int, ...]  # the keys and indexes that lead to a value
+_Root = TypeVar("_Root", bound=BaseModel)  # the schema of a whole file
 
 _DEEPEST = 32  # levels; only a value that contains itself has more
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -35,12 +38,22 @@ _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 def read_config(path: Path) -> Config:
     reader = _ConfigReader(path)
-    try:
-        return Config.model_validate(reader.read())
-    except ValidationError as invalid:
-        # Unknown keys come first, since a misspelt key is often why another is missing.
-        problems = sorted(invalid.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise SetupError("\n".join(reader.explain(problem) for problem in problems)) from None
+    return reader.validated(Config, reader.read())
+
+
+class _PrintedFormat(Settings):
+    """A format as `thinkgate check` prints it."""
+
+    parser: Format
+
+
+def read_format(path: Path) -> Format:
+    """A format's description. It is the whole file, or stands under `parser:`."""
+    reader = _ConfigReader(path)
+    values = reader.read()
+    if isinstance(values, dict) and "parser" in values:
+        return reader.validated(_PrintedFormat, values).parser
+    return reader.validated(Format, values)
 
 
 def decode_saved(data: bytes, name: str) -> str:
@@ -57,11 +70,11 @@ def decode_saved(data: bytes, name: str) -> str:
         raise SetupError(f"{name}, line {line}: this is not UTF-8; save it as UTF-8") from None
 
 
-def describe(problem: ErrorDetails) -> str:
+def describe(problem: ErrorDetails, root: type[BaseModel] = Config) -> str:
     """What is wrong with a value, in words for the operator."""
     if problem["type"] == "extra_forbidden":
         location = _location(problem)
-        nearest = difflib.get_close_matches(str(location[-1]), _keys_beside(location), n=1, cutoff=0)
+        nearest = difflib.get_close_matches(str(location[-1]), _keys_beside(location, root), n=1, cutoff=0)
         if not nearest:
             return "unknown key"
         return f"unknown key; the nearest valid one is '{nearest[0]}'"
@@ -103,14 +116,23 @@ class _ConfigReader:
             hint = _hint(str(error.problem), text)
             raise self._error(line, f"{error.problem}{hint}") from None
 
-    def explain(self, problem: ErrorDetails) -> str:
+    def validated(self, root: type[_Root], values: object) -> _Root:
+        """The values that were read, as an instance of the file's schema."""
+        try:
+            return root.model_validate(values)
+        except ValidationError as invalid:
+            # Unknown keys come first, since a misspelt key is often why another is missing.
+            problems = sorted(invalid.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise SetupError("\n".join(self._explain(problem, root) for problem in problems)) from None
+
+    def _explain(self, problem: ErrorDetails, root: type[BaseModel]) -> str:
         """One of the schema's complaints, with its line. That of a missing key is the line of what should hold it."""
         location = _location(problem)
         present = location
         while present not in self._lines:
             present = present[:-1]
         name = ".".join(str(step) for step in location) or "the file"
-        return str(self._error(self._lines[present], f"{name}: {describe(problem)}"))
+        return str(self._error(self._lines[present], f"{name}: {describe(problem, root)}"))
 
     def _error(self, line: int, message: str) -> SetupError:
         return SetupError(f"{self._path}, line {line}: {message}")
@@ -228,12 +250,12 @@ def _location(problem: ErrorDetails) -> Location:
     return tuple(step for step in problem["loc"] if step not in (WORD, MAPPING))
 
 
-def _keys_beside(location: Location) -> list[str]:
+def _keys_beside(location: Location, root: type[BaseModel]) -> list[str]:
     """The valid keys of the section in which an unknown one stands."""
     steps = list(location[:-1])
     if steps[:1] == ["models"]:
         del steps[1:2]  # This is a model's name, and no key of the schema.
-    section: type[BaseModel] = Config
+    section = root
     for step in steps:
         if isinstance(step, str):
             section = next(_sections_in(section.model_fields[step].annotation))
