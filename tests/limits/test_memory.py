@@ -6,9 +6,11 @@ import json
 import tracemalloc
 from contextlib import contextmanager
 
+import openai
 import pytest
 
 from tests.support.client import ask
+from tests.support.engine import Script
 from tests.support.samples import HELLO
 from tests.support.servers import call, connected, eventually
 
@@ -62,6 +64,21 @@ async def test_large_bodies_in_flight_keep_out_other_large_ones_but_not_small_on
     holder.close()
     await eventually(is_let_in)
     assert await status_of(client, path, 11 * MB) == 413
+
+
+@pytest.mark.parametrize("way", ["chat", "responses", "responses-stream"])
+async def test_log_probabilities_that_a_reply_holds_are_counted(start, engine, way):
+    client = await start({"limits": {"in_flight_mb": 0.2}})
+    engine.choose = lambda body: Script(["word "] * 100)
+    assert (await ask(client, way, top_logprobs=1)).finish == "stop"
+    with pytest.raises(openai.APIError, match="in_flight_mb"):
+        await ask(client, way, top_logprobs=20)
+
+
+async def test_log_probabilities_that_are_streamed_and_forgotten_are_not(start, engine):
+    client = await start({"limits": {"in_flight_mb": 0.2}})
+    engine.writes(["word "] * 100, gap=0.001)
+    assert (await ask(client, "chat-stream", top_logprobs=20)).content == "word " * 100
 
 
 async def test_announcing_a_body_reserves_nothing(stack, start):

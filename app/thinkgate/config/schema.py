@@ -33,7 +33,8 @@ MAPPING = "<mapping>"
 
 _LONGEST_KEY_NAME = 64
 _OWN_ROUTES = re.compile(
-    r"(/v1)?/(chat/completions|(responses|messages|models|traces|inspector)(/.*)?)|/(health|ready|metrics|inspect|openapi.json)"
+    r"(/v1)?/(chat/completions(/render)?|(responses|messages|models|traces|inspector)(/.*)?)"
+    r"|/(health|ready|metrics|inspect|openapi.json)"
 )
 
 

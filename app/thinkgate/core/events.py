@@ -16,12 +16,21 @@ from .completion import TokenLogprob
 from .json import Json
 from .prompt import Prompt
 from .request import Sampling
+from .trace import Problem
 
 
 class Logprobs(Struct, frozen=True):
     """The log probabilities of the tokens in the next Text event."""
 
     entries: list[TokenLogprob]
+
+
+class Tokens(Struct, frozen=True):
+    """The next token ids of a choice, for a client that has asked for them. They are not in step with its text."""
+
+    ids: list[int]
+    mask: list[int]  # 1 for a token that the model sampled, and 0 for one that the gateway wrote
+    logprobs: list[TokenLogprob]  # one for each id, if they were asked for
 
 
 class Raw(Struct, frozen=True):
@@ -34,17 +43,18 @@ class Raw(Struct, frozen=True):
 class Finish(Struct, frozen=True):
     """The end of a choice."""
 
-    reason: Literal["stop", "length", "tool_calls"]
+    reason: Literal["stop", "length", "tool_calls", "abort"]  # only a client that trains or evaluates gets the last
     stop_string: str = ""  # the client's, if one ended the answer
+    problems: list[Problem] | None = None  # only under `invalid_output: return`
 
 
-Event = ParserEvent | Logprobs | Raw | Finish
+Event = ParserEvent | Logprobs | Tokens | Raw | Finish
 Batch = tuple[int, list[Event]]  # a choice's index, and what one read from the engine gave
 
 
 def message_of(events: list[Event]) -> Message:
     """One choice's events, folded into a whole message."""
-    return fold(event for event in events if not isinstance(event, Logprobs | Raw | Finish))
+    return fold(event for event in events if not isinstance(event, Logprobs | Tokens | Raw | Finish))
 
 
 class Preparation(Struct, frozen=True):
@@ -58,6 +68,9 @@ class Preparation(Struct, frozen=True):
     streamed_tools: frozenset[str] | None  # those whose arguments go out in fragments; None is all
     token_limit: int | None  # the client's, or else the model's
     context_size: int | None  # in tokens, if the engine says
+    # These two are there only if the client has asked for them.
+    prompt_ids: list[int] | None = None
+    prompt_logprobs: list[Json | None] | None = None
 
     def facts(self) -> Json:
         """What a trace and the inspector show of it."""

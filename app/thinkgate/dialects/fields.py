@@ -361,7 +361,7 @@ _MEANINGS: dict[str, str | dict[Api, str]] = {
         "messages": _NO_STATE,
     },
     "continue_final_message": {"responses": _CHAT_ONLY, "messages": "a final assistant message is always continued"},
-    "n add_generation_prompt": _CHAT_ONLY,
+    "n add_generation_prompt return_token_ids return_prompt_text prompt_logprobs invalid_output": _CHAT_ONLY,
     "modalities": "replies are text only",
     "moderation": "the gateway has no moderation model, and so could block nothing",
     "background": "use 'stream' for a long reply",
@@ -388,6 +388,10 @@ def _asks_nothing(name: str, value: object) -> bool:
             return False
         case "parallel_tool_calls" | "add_generation_prompt", _:
             return value is True
+        case "prompt_logprobs", _:  # even 0 asks for each token's own
+            return False
+        case "invalid_output", "error":
+            return True
         case ("n", 1) | ("modalities", ["text"]) | ("function_call", "auto") | ("response_format", {"type": "text"}):
             return True
         case "text", dict(options):

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from msgspec import Raw
+from msgspec.json import encode
 from pydantic import Field, field_validator
 
 from ..core.completion import TokenLogprob
@@ -85,11 +87,12 @@ def _media_part(part: Json, medium: str, place: str) -> MediaPart:
     return MediaPart(medium, place)
 
 
-def logprob_entries(tokens: Iterable[TokenLogprob]) -> list[Json]:
+def logprob_entries(tokens: Iterable[TokenLogprob]) -> list[Raw]:
+    """Each token's entry, already as JSON. As objects, a long reply's entries would take six times the memory."""
     entries = []
     for token in tokens:
         alternatives = [_logprob_entry(alternative) for alternative in token.alternatives]
-        entries.append(_logprob_entry(token) | {"top_logprobs": alternatives})
+        entries.append(Raw(encode(_logprob_entry(token) | {"top_logprobs": alternatives})))
     return entries
 
 

@@ -91,8 +91,15 @@ class ReplyAttempt(NamedTuple):
 
 
 def as_first_attempted(chat: ChatModel, request: Request) -> Request:
-    """The request for a reply's first attempt. A call that could not be read could not be stopped either."""
-    if _forbidden_names(request) and (chat.profile.detection.basis == "unknown" or chat.hidden_markers()):
+    """The request for a reply's first attempt, with what it leaves to the model's settings."""
+    if request.invalid_output is None:
+        request = replace(request, invalid_output=chat.config.invalid_output)
+    if request.invalid_output == "return":  # Its problems are found as those of a trace are.
+        request = replace(request, recorded=True)
+    if not _forbidden_names(request):
+        return request
+    # A call that could not be read could not be stopped either. And token ids are one sequence, from one prompt.
+    if chat.profile.detection.basis == "unknown" or chat.hidden_markers() or request.returns_ids:
         return _with_showing(request, Showing.HIDDEN)
     return request
 

@@ -16,6 +16,7 @@ from ..core.events import Event, Finish
 from ..core.isolation import isolated
 from ..core.json import Json
 from ..core.request import Tool
+from ..core.trace import Problem
 from .planner import Goal
 from .schemas import arguments_error, json_error, schema_error
 
@@ -31,11 +32,13 @@ async def check_schemas(schemas: list[Json], param: str) -> None:
 class ReplyChecker:
     """Sees each batch of one choice's events before the client does, and raises if the reply falls short of its goal.
 
-    A call that does not fit its schema is also added to `failed_calls`, even where it is passed on.
+    A call that does not fit its schema is also added to `failed_calls`, even where it is passed on. With `shortfalls`,
+    nothing is raised for a reply's faults. Those that are no call's are added to that list instead.
     """
 
-    def __init__(self, goal: Goal, failed_calls: list[str]) -> None:
+    def __init__(self, goal: Goal, failed_calls: list[str], shortfalls: list[Problem] | None) -> None:
         self._goal = goal
+        self._shortfalls = shortfalls
         self._failed_calls = failed_calls
         self._checked_tools = {tool.name: tool for tool in goal.unshown_tools if tool.strict}
         self._checked_tools |= {tool.name: tool for tool in goal.tools if tool.strict or goal.is_strict(tool)}
@@ -79,7 +82,8 @@ class ReplyChecker:
                 self._checked_tools.pop(tool.name, None)
             self._failed_calls.append("off_schema")
             is_waived = self._goal.strict_tools == "none" and not self._goal.constrains_calls
-            if tool.strict and not is_waived:
+            is_returned = self._shortfalls is not None and error.code == BAD_OUTPUT
+            if tool.strict and not is_waived and not is_returned:
                 raise
 
     async def _check_reply_without_call(self) -> None:
@@ -87,8 +91,8 @@ class ReplyChecker:
             cause = "it named no offered tool"
             if self._has_tried_call:
                 cause = "its call was malformed"
-            raise bad_output(f"tool_choice requires a call, but the model did not make one: {cause}.")
-        if self._goal.answer_schema is not None:
+            self._fail("error", bad_output(f"tool_choice requires a call, but the model did not make one: {cause}."))
+        elif self._goal.answer_schema is not None:
             await self._check_answer(self._goal.answer_schema)
 
     async def _check_answer(self, schema: Json) -> None:
@@ -97,7 +101,12 @@ class ReplyChecker:
         except ApiError as error:
             if error.code != BAD_OUTPUT:  # The schema could not be applied.
                 raise
-            raise AnswerOffSchema(error) from None
+            self._fail("off_schema", AnswerOffSchema(error))
+
+    def _fail(self, kind: str, error: ApiError) -> None:
+        if self._shortfalls is None:
+            raise error from None
+        self._shortfalls.append(Problem(kind=kind, message=error.message))
 
 
 async def _check_json(find_error: Callable[[str, Json], str], text: str, schema: Json, what: str) -> None:

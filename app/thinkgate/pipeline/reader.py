@@ -6,6 +6,9 @@ One `ReplyReader` reads all the phases of a choice, so the client sees one reply
                                |
                            Transcript, for the prompt of the next phase
 
+For a client that wants token ids, a `TokenSequence` is told all that the transcript is. It then has the log
+probabilities too, in the matcher's place.
+
 The reader does not remember how a phase ended. The call that reads the end returns it, and the caller hands it back
 to `outcome` or `finish`. These calls append their events to a list of the caller's, since they run for every token.
 """
@@ -26,9 +29,11 @@ from ..core.events import Event, Logprobs, Raw, Usage
 from ..core.json import Json
 from ..core.prompt import Generated, Prefilled, Prompt
 from ..core.request import Request
+from ..core.trace import Problem
 from .circles import CircleWatch
 from .filters import FilterChain
 from .planner import Goal, Outcome, Phase, PhaseEnd, Purpose
+from .sequence import TokenSequence, with_alternatives
 
 _LONGEST_PREAMBLE = 1000  # characters
 _PREFILL_PIECE = 512  # characters that are parsed between two looks at the clock
@@ -56,12 +61,15 @@ class ReplyReader:
         prompt: Prompt,
         settings: "ParserSettings",
         filters: FilterChain,
+        sequence: TokenSequence | None,
         max_chars: int,
     ) -> None:
         self.filters = filters
+        self.sequence = sequence
         self.counter = UsageCounter()
+        self.shortfalls: list[Problem] = []  # what would have been errors, under `invalid_output: return`
         self._logprobs: LogprobMatcher | None = None
-        if request.logprobs is not None:
+        if request.logprobs is not None and not sequence:
             self._logprobs = LogprobMatcher(request.logprobs)
         self._chars_left = max_chars
         self._sends_raw_text = request.inspected
@@ -71,6 +79,7 @@ class ReplyReader:
 
         # These belong to the current phase.
         self._may_interrupt = False  # whether the gateway may end it before the engine does
+        self._may_discard = False  # whether some of its text may be thrown away
         self._budget: int | None = None
         self._circle_watch: CircleWatch | None = None  # until the reasoning is over
         self._preamble: list[ParserEvent] | None = None  # held until a call follows it
@@ -79,6 +88,15 @@ class ReplyReader:
     def needs_running_counts(self) -> bool:
         """Whether this phase's tokens have to be counted before its end."""
         return self._may_interrupt or self.parser.thinking is not _CLOSED
+
+    @property
+    def waiting_tokens(self) -> int:
+        """How many tokens it holds the log probabilities of."""
+        if self._logprobs:
+            return self._logprobs.waiting
+        if self.sequence:
+            return self.sequence.waiting
+        return 0
 
     def begin_attempt(self, goal: Goal, prompt: Prompt, settings: "ParserSettings") -> None:
         """Starts to read a reply to this prompt. A reply has further attempts only after a forbidden call."""
@@ -99,7 +117,11 @@ class ReplyReader:
             self.parser = self.settings.parser(self.transcript.prompt)
             if self._logprobs:
                 self._logprobs.discard_waiting()
-        self._may_interrupt = self._may_stop or phase.may_be_interrupted
+            if self.sequence:
+                self.sequence.rewind()
+        # A reply with token ids is read delta by delta too.
+        self._may_interrupt = self._may_stop or phase.may_be_interrupted or self.sequence is not None
+        self._may_discard = bool(phase.until)
         self._budget = phase.budget
         self._circle_watch = None
         if self._breaks_circles and self.parser.thinking is not _CLOSED:
@@ -109,6 +131,8 @@ class ReplyReader:
             self._preamble = []
         self.parser.pause_at(phase.until)
         self.transcript.begin_phase(phase.prefill)
+        if self.sequence:
+            self.sequence.write(phase.prefill)
         return self._feed(phase.prefill, events, by_model=False)
 
     def read(self, deltas: list[Delta], events: list[Event]) -> Ending | None:
@@ -152,6 +176,8 @@ class ReplyReader:
         self.filters.apply(parsed, events, final=True)
         if self._logprobs:
             events = self._logprobs.attach(None, events)
+        if self.sequence:
+            events += self.sequence.take_all()
         if self.filters.needs_attempt:
             return events
         return [*events, self.filters.finish(is_cut=is_cut)]
@@ -162,12 +188,14 @@ class ReplyReader:
         may_join = not (self._may_interrupt or self._logprobs)
         joined: list[str] = []
         divided: Iterable[Delta] = deltas
-        if self._budget is not None:
+        if self._budget is not None and not self.sequence:
             divided = self._divided_at_budget(deltas, self._budget)
         for delta in divided:
             tokens = self.counter.add(delta)
             if finish:
                 continue
+            if self.sequence:
+                self.sequence.add(delta)
             if delta.text is not None:
                 if may_join and self.parser.thinking is _CLOSED:
                     joined.append(delta.text)  # Nothing depends on where these deltas end, so they are parsed as one.
@@ -178,6 +206,8 @@ class ReplyReader:
                 break
         if joined:
             end = self._feed("".join(joined), events)
+        if self.sequence and not self._may_discard:
+            events += self.sequence.take_spelt()
 
         if finish:
             return Ending(end or _ENGINE_ENDS[finish], engine_has_finished=True)
@@ -252,6 +282,8 @@ class ReplyReader:
                 if pause.point is Point.REASONING:  # Only a budget of 0 pauses there.
                     end = PhaseEnd.BUDGET_SPENT
                 self.transcript.drop_tail(pause.discarded)
+                if self.sequence:
+                    self.sequence.drop_tail(pause.discarded)
                 text = text[: max(len(text) - pause.discarded, 0)]
         if self._sends_raw_text and text:
             events.append(Raw(text, by_model))
@@ -417,11 +449,14 @@ class LogprobMatcher:
         self._alternatives = alternatives
         self._waiting: list[TokenLogprob] = []  # tokens whose text the parser still holds, or has dropped as markup
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def attach(self, tokens: list[TokenLogprob] | None, events: list[Event]) -> list[Event]:
         """Takes one delta's tokens, and gives its events with a Logprobs before their text."""
         for token in tokens or ():
-            alternatives = token.alternatives[: self._alternatives]
-            self._waiting.append(structs.replace(token, alternatives=alternatives))
+            self._waiting.append(with_alternatives(token, self._alternatives))
         texts = [event for event in events if isinstance(event, Text)]
         if texts:
             first = events.index(texts[0])

@@ -8,7 +8,7 @@ conversation. It is a stored format, case files version 1, and is small enough f
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal
@@ -44,22 +44,16 @@ _MOST_CHECKED_CALLS = 64
 _BYTES_PER_DELTA = 100  # roughly what is held for each delta: its text, its events and its spans
 _LONGEST_HEADER = 200  # characters of a channel's header
 _LONGEST_PROMPT_END = 1000  # characters in which a marker of the reasoning is looked for
-# How a problem's message names the place of a cut, by the kind of the reply's last span.
-_PLACES_OF_CUTS = {
-    "reasoning": " inside its reasoning",
-    "content": " inside its answer",
-    "cut": " inside a call, which must not be run",
-}
 
 
 class Recording:
-    """One generation's record. It is to be read only once the generation has ended."""
+    """One generation's record. A choice is to be read from it only once that choice has ended."""
 
     def __init__(self, prompt: Prompt) -> None:
         self._prompt = prompt
         self._readers: list[ReplyReader] = []
         self._sent: list[list[SentRequest]] = []  # for each choice
-        self._choices: list[TracedChoice] | None = None  # once they have been described
+        self._choices: dict[int, TracedChoice] = {}  # those that have been described
         self._unchecked_tools: set[str] = set()  # the names of those whose schemas could not be applied
 
     def add_choice(self, reader: ReplyReader) -> list[SentRequest]:
@@ -77,14 +71,22 @@ class Recording:
 
     async def problems(self, *, checks_calls: bool = True) -> list[Problem]:
         """What was cut, malformed, recovered or off its schema. Every call is checked, and not only strict ones."""
+        most_calls = 0
+        if checks_calls:
+            most_calls = _MOST_CHECKED_CALLS
+        return await self._problems_of(range(len(self._readers)), most_calls)
+
+    async def problems_of_choice(self, index: int) -> list[Problem]:
+        return await self._problems_of([index], _MOST_CHECKED_CALLS)
+
+    async def _problems_of(self, indexes: Sequence[int], most_calls: int) -> list[Problem]:
         problems: list[Problem] = []
         calls: list[tuple[int, TracedPart]] = []
-        for index, choice in enumerate(await self._described_choices()):
+        for index in indexes:
+            choice = await self._described(index)
             problems += _reading_problems(index, choice, self._readers[index])
             calls += [(index, part) for part in choice.parts if part.status == "complete"]
-        if not checks_calls:
-            return problems
-        for index, call in calls[:_MOST_CHECKED_CALLS]:
+        for index, call in calls[:most_calls]:
             error = await self._call_error(call)
             if error:
                 problems.append(Problem(kind="off_schema", choice=index, message=f"The call to {call.name} {error}"))
@@ -102,14 +104,15 @@ class Recording:
             prompt=self._prompt.text,
             raw="".join(request.raw for request in requests if request.choice == 0),
             engine_requests=requests,
-            reply=TracedReply(await self._described_choices()),
+            reply=TracedReply([await self._described(index) for index in range(len(self._readers))]),
             parser=_describe_parser(self._readers[0].settings, self._readers[0].first_prompt),
         )
 
-    async def _described_choices(self) -> list[TracedChoice]:
-        if self._choices is None:
-            self._choices = await offload(self.size, lambda: [_describe_choice(reader) for reader in self._readers])
-        return self._choices
+    async def _described(self, index: int) -> TracedChoice:
+        if index not in self._choices:
+            size = sum(len(request.texts) for request in self._sent[index]) * _BYTES_PER_DELTA
+            self._choices[index] = await offload(size, partial(_describe_choice, self._readers[index]))
+        return self._choices[index]
 
     async def _call_error(self, call: TracedPart) -> str:
         """How a complete call fails to fit its tool, or "" if it fits."""
@@ -129,23 +132,17 @@ class Recording:
 
 def _reading_problems(index: int, choice: TracedChoice, reader: ReplyReader) -> Iterator[Problem]:
     """The problems that showed while a choice was read, which are all but those with a schema."""
-    for span in choice.spans:
-        if span.slip is not None:
-            slip = span.slip.replace("_", " ")
-            yield Problem(kind="recovered", choice=index, message=f"A slip was recovered: {slip}.")
-    for _ in range(reader.filters.failed_calls.count("malformed")):
-        yield Problem(kind="malformed", choice=index, message="A call was malformed.")
+    for problem in reader.parser.problems:
+        if problem.kind != "cut" or choice.finish == "length":  # A filter or the engine may have ended it first.
+            yield Problem(kind=problem.kind, choice=index, message=problem.message)
     for _ in range(reader.broken_circles):
         yield Problem(kind="circle", choice=index, message="The reasoning went round in a circle, and was closed.")
     if reader.filters.guard:
         for name in reader.filters.guard.refused:
             message = f"The model began a call to {name}, which tool_choice forbids, and that was dropped."
             yield Problem(kind="forbidden", choice=index, message=message)
-    if choice.finish == "length":
-        place = ""
-        if choice.spans:
-            place = _PLACES_OF_CUTS.get(choice.spans[-1].kind, "")
-        yield Problem(kind="cut", choice=index, message=f"The token limit or the context cut the reply{place}.")
+    for shortfall in reader.shortfalls:
+        yield structs.replace(shortfall, choice=index)
 
 
 def _describe_request(choice: int, sent: SentRequest) -> TracedEngineRequest:
@@ -282,6 +279,6 @@ def case_of(report: GenerationReport) -> Json:
     return {
         "version": 1,
         "text": reply[len(report.parser.prefill) :],
-        "cut": choice.finish in ("length", None),
+        "cut": choice.finish in ("length", "abort", None),
         **structs.asdict(report.parser),
     }

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 _CLIENTS_ID = re.compile(rb"[\w.:-]{1,128}")  # a request id that a client may choose
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}
-_WITHOUT_V1 = re.compile(r"/(chat/completions|completions|embeddings|rerank|(models|responses)(/.*)?)")
+_WITHOUT_V1 = re.compile(r"/(chat/completions(/render)?|completions|embeddings|rerank|(models|responses)(/.*)?)")
 _GZIP = zlib.MAX_WBITS | 16  # zlib's way to ask for gzip's header
 
 

@@ -1,4 +1,4 @@
-"""The routes that generate a reply, or count its prompt. All three APIs take the same steps, and take them here:
+"""The routes that generate a reply, or count or render its prompt. All three APIs take the same steps here:
 
 1. Receive the body, and have its dialect read it.
 2. Fetch the stored items that it refers to.
@@ -19,6 +19,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
+from msgspec.json import encode
 from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -77,6 +78,16 @@ async def compact_conversation(http: Request) -> Response:
     return await _reply(http, CompactionDialect.path)
 
 
+@router.post(f"{ChatDialect.path}/render", openapi_extra=_takes_body_of(ChatDialect))
+async def render_chat_prompt(http: Request) -> Response:
+    """The prompt that a reply would get, as text and as token ids. The ids are null if the engine will not say."""
+    context = RequestContext.of(http)
+    generation = await _prepared_only(http, ChatDialect.path)
+    ids = await context.while_connected(generation.prompt_ids(), http.receive)
+    document = {"prompt_text": generation.preparation.prompt.text, "token_ids": ids or None}
+    return Response(encode(document), media_type="application/json")
+
+
 @router.post("/v1/responses/input_tokens", openapi_extra=_takes_body_of(ResponsesDialect))
 async def count_response_tokens(http: Request) -> Response:
     return await _count(http, ResponsesDialect.path)
@@ -103,16 +114,21 @@ async def _reply(http: Request, path: str) -> Response:
 async def _count(http: Request, path: str) -> Response:
     """Counts the very prompt that a reply would get."""
     context = RequestContext.of(http)
+    generation = await _prepared_only(http, path)
+    tokens = await context.while_connected(generation.count_prompt(), http.receive)
+    return JSONResponse(context.gateway.dialects[path].count_document(tokens))
+
+
+async def _prepared_only(http: Request, path: str) -> Generation:
+    """The generation for a body, for a route that wants only its prompt."""
+    context = RequestContext.of(http)
     gateway = context.gateway
-    dialect = gateway.dialects[path]
     data = await context.receive_body(http.receive)
-    exchange = await decode_body(context, dialect, data, only_counts=True)
+    exchange = await decode_body(context, gateway.dialects[path], data, only_counts=True)
     model = await gateway.models.find(exchange.request.model)
     context.log.model = model.name
     request = await with_thoughts(context, model, exchange)
-    generation = await Generation.prepare(model, request, gateway.config.limits, context.claim)
-    tokens = await context.while_connected(generation.count_prompt(), http.receive)
-    return JSONResponse(dialect.count_document(tokens))
+    return await Generation.prepare(model, request, gateway.config.limits, context.claim)
 
 
 async def decode_body(

@@ -17,7 +17,7 @@ from thinkgate_parsers import CallAbort
 
 from ..config.schema import MB
 from ..core.errors import ApiError, SetupError
-from ..core.events import Event, Finish, Logprobs, message_of
+from ..core.events import Event, Finish, Logprobs, Tokens, message_of
 from ..core.limits import offload
 from ..core.request import Request, TextPart, Turn
 from ..dialects.base import Exchange
@@ -105,8 +105,8 @@ class LoopMemory:
         """Takes each batch of a choice's events. Says whether the choice has ended, and is now to be saved."""
         if not (events and index in self._events):
             return False
-        if self._request.logprobs is not None:
-            events = [event for event in events if not isinstance(event, Logprobs)]
+        if self._request.logprobs is not None or self._request.returns_ids:
+            events = [event for event in events if not isinstance(event, Logprobs | Tokens)]
         self._events[index] += events
         return bool(events) and type(events[-1]) is Finish
 
@@ -125,7 +125,9 @@ class LoopMemory:
 
     def _reply_in(self, events: list[Event]) -> tuple[Turn, str]:
         """The turn that the client will send back, and its thought. A reply that is not whole has none to keep."""
-        if events[-1] == Finish("length") or CallAbort in map(type, events):
+        finish = events[-1]
+        assert isinstance(finish, Finish)
+        if finish.reason in ("length", "abort") or CallAbort in map(type, events):
             return Turn("assistant"), ""
         message = message_of(events)
         calls = self._encoder.as_sent_back(message.calls)

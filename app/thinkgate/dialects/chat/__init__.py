@@ -29,6 +29,7 @@ class ChatDialect(Dialect[ChatBody]):
             as_function_call=bool(body.functions),
             custom_tools=body.custom_tools(),
             include_usage=bool(body.stream_options.include_usage),
+            shows_prompt=body.return_prompt_text,
         )
         encoder: Encoder
         if request.stream:

@@ -107,6 +107,11 @@ class ChatBody(OpenAIFields):
     functions: Entries[Json] = NO_ENTRIES
     function_call: Literal["none", "auto"] | Json = "auto"
     modalities: Entries[str] = NO_ENTRIES
+    # For training and evaluation. All but the last are vLLM's.
+    return_token_ids: bool = False
+    return_prompt_text: bool = False
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=20)
+    invalid_output: Literal["error", "return"] | None = None
 
     def custom_tools(self) -> frozenset[str]:
         """The names of the custom tools. The tools must have been decoded, which checks their shape."""
@@ -134,6 +139,10 @@ def decode(body: ChatBody, size: int = 0) -> Request:
         stop=tuple(filter(None, body.stop)),
         n=body.n,
         logprobs=body.logprob_alternatives(are_asked_for=body.logprobs),
+        streams_logprobs=body.stream,
+        prompt_logprobs=body.prompt_logprobs,
+        returns_ids=body.return_token_ids,
+        invalid_output=body.invalid_output,
         add_generation_prompt=body.add_generation_prompt,
         continue_final=body.continue_final_message,
     )

@@ -12,13 +12,14 @@ import secrets
 import time
 from typing import assert_never
 
+import msgspec
 from msgspec import Struct
 from msgspec.json import encode
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Message, Reasoning, Text, ToolCall
 
 from ...core.errors import ApiError
-from ...core.events import Event, Finish, Logprobs, Raw, Usage, message_of
+from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Tokens, Usage, message_of
 from ...core.json import Json
 from ...core.request import Request
 from ..base import Encoder, StreamEncoder
@@ -37,6 +38,18 @@ class ReplyStyle(Struct, frozen=True):
     as_function_call: bool = False  # it sent `functions`, and so reads `function_call`
     custom_tools: frozenset[str] = frozenset()  # calls to these have raw text in place of arguments
     include_usage: bool = False
+    shows_prompt: bool = False
+
+    def prompt_fields(self, preparation: Preparation) -> Json:
+        """What the client has asked to be told of its prompt."""
+        fields: Json = {}
+        if preparation.prompt_ids is not None:
+            fields["prompt_token_ids"] = preparation.prompt_ids
+        if preparation.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = preparation.prompt_logprobs
+        if self.shows_prompt:
+            fields["prompt_text"] = preparation.prompt.text
+        return fields
 
     def finish_reason(self, finish: Finish) -> str:
         if self.as_function_call and finish.reason == "tool_calls":
@@ -66,15 +79,23 @@ class ChunkEncoder(StreamEncoder):
         self._latest_calls = [-1] * request.n  # the number of each choice's latest call
         self._arguments: dict[int, list[str]] = {}  # what has been sent of each choice's unfinished call
         self._custom_calls: dict[int, list[Event]] = {}  # each choice's unfinished call to a custom tool
-        self._logprobs: list[Json] = []  # those of the next text
+        self._logprobs: list[msgspec.Raw] = []  # those of the next chunk that can have any
+        self._prompt_fields: Json = {}  # until they have gone out
         self._last_chunk = b""
 
+    def prepared(self, preparation: Preparation) -> None:
+        self._prompt_fields = self._style.prompt_fields(preparation)
+
     def open(self) -> bytes:
-        return b"".join([start + b'"role":"assistant","content":""' + _UNFINISHED for start in self._starts])
+        chunks = [start + b'"role":"assistant","content":""' + _UNFINISHED for start in self._starts]
+        chunks[0] = self._with_prompt_fields(chunks[0])
+        return b"".join(chunks)
 
     def encode(self, index: int, events: list[Event]) -> bytes:
         parts: list[bytes] = []
         start = self._starts[index]
+        if self._prompt_fields:  # The stream had to open before they were known.
+            parts.append(self._with_prompt_fields(start + _UNFINISHED))
         for event in events:
             match event:  # the commonest come first
                 case Reasoning():
@@ -103,6 +124,9 @@ class ChunkEncoder(StreamEncoder):
                     parts += self._end_custom_call(index, event)
                 case Logprobs():
                     self._logprobs = logprob_entries(event.entries)
+                case Tokens():
+                    self._logprobs = logprob_entries(event.logprobs)
+                    parts += (start, self._chunk_end(None, {"token_ids": event.ids, "response_mask": event.mask}))
                 case Finish():
                     parts += self._abandon_call(index)
                     parts += self._finish(index, event)
@@ -130,6 +154,13 @@ class ChunkEncoder(StreamEncoder):
 
     def as_sent_back(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
         return tuple(map(self._style.as_sent_back, calls))
+
+    def _with_prompt_fields(self, chunk: bytes) -> bytes:
+        if not self._prompt_fields:
+            return chunk
+        fields = _members(self._prompt_fields)
+        self._prompt_fields = {}
+        return b"data: {%s,%s" % (fields, chunk.removeprefix(b"data: {"))
 
     def _start_call(self, index: int, event: CallStart) -> bytes:
         """The delta that gives a call's id and name."""
@@ -179,19 +210,28 @@ class ChunkEncoder(StreamEncoder):
         has_sent_calls = self._latest_calls[index] >= 0
         if finish.reason == "tool_calls" and self._style.custom_tools and not has_sent_calls:
             reason = "stop"  # its only call was malformed, and went out as text
-        chunk = self._starts[index] + self._chunk_end(reason)
+        chunk = self._starts[index] + self._chunk_end(reason, _problem_fields(finish))
         if len(self._starts) > 1:
             return (chunk,)
         self._last_chunk = chunk
         return ()
 
-    def _chunk_end(self, finish_reason: str | None) -> bytes:
-        """What follows a chunk's delta. It takes the log probabilities that are waiting."""
-        logprobs = None
+    def _chunk_end(self, finish_reason: str | None, more: Json | None = None) -> bytes:
+        """What follows a chunk's delta, with `more` fields of its choice. It takes the log probabilities that wait."""
+        fields: Json = {"logprobs": None, "finish_reason": finish_reason, **(more or {})}
         if self._logprobs:
-            logprobs = {"content": self._logprobs, "refusal": None}
+            fields["logprobs"] = {"content": self._logprobs, "refusal": None}
             self._logprobs = []
-        return b'},"logprobs":%s,"finish_reason":%s}]}\n\n' % (encode(logprobs), encode(finish_reason))
+        return b"},%s}]}\n\n" % _members(fields)
+
+
+class _WholeChoice(Struct):
+    """What has come of one choice of a reply that is not streamed."""
+
+    events: list[Event] = []
+    logprobs: list[msgspec.Raw] = []
+    ids: list[int] = []
+    mask: list[int] = []
 
 
 class CompletionEncoder(Encoder):
@@ -200,38 +240,49 @@ class CompletionEncoder(Encoder):
     def __init__(self, request: Request, style: ReplyStyle) -> None:
         self._style = style
         self._gives_logprobs = request.logprobs is not None
+        self._gives_ids = request.returns_ids
         self._identity = _identity(request, "chat.completion")
         self.reply_id = self._identity["id"]
-        self._events: list[list[Event]] = [[] for _ in range(request.n)]
+        self._prompt_fields: Json = {}
+        self._choices = [_WholeChoice() for _ in range(request.n)]
+
+    def prepared(self, preparation: Preparation) -> None:
+        self._prompt_fields = self._style.prompt_fields(preparation)
 
     def encode(self, index: int, events: list[Event]) -> bytes:
-        self._events[index] += events
+        choice = self._choices[index]
+        for event in events:
+            if type(event) is Logprobs:
+                choice.logprobs += logprob_entries(event.entries)
+            elif type(event) is Tokens:
+                choice.logprobs += logprob_entries(event.logprobs)
+                choice.ids += event.ids
+                choice.mask += event.mask
+            else:
+                choice.events.append(event)
         return b""
 
     def close(self, usage: Usage) -> bytes:
-        choices = [self._choice(index, events) for index, events in enumerate(self._events)]
-        return encode(self._identity | {"choices": choices, "usage": _usage(usage)})
+        choices = [self._choice(index, choice) for index, choice in enumerate(self._choices)]
+        return encode({**self._identity, "choices": choices, "usage": _usage(usage), **self._prompt_fields})
 
     def as_sent_back(self, calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
         return tuple(map(self._style.as_sent_back, calls))
 
-    def _choice(self, index: int, events: list[Event]) -> Json:
-        finish = next(event for event in reversed(events) if isinstance(event, Finish))
-        return {
+    def _choice(self, index: int, choice: _WholeChoice) -> Json:
+        finish = choice.events[-1]
+        assert isinstance(finish, Finish)
+        fields: Json = {
             "index": index,
-            "message": assistant_message(message_of(events), self._style),
-            "logprobs": self._logprobs(events),
+            "message": assistant_message(message_of(choice.events), self._style),
+            "logprobs": None,
             "finish_reason": self._style.finish_reason(finish),
         }
-
-    def _logprobs(self, events: list[Event]) -> Json | None:
-        if not self._gives_logprobs:
-            return None
-        entries = []
-        for event in events:
-            if isinstance(event, Logprobs):
-                entries += logprob_entries(event.entries)
-        return {"content": entries, "refusal": None}
+        if self._gives_logprobs:
+            fields["logprobs"] = {"content": choice.logprobs, "refusal": None}
+        if self._gives_ids:
+            fields |= {"token_ids": choice.ids, "response_mask": choice.mask}
+        return fields | _problem_fields(finish)
 
 
 def assistant_message(reply: Message, style: ReplyStyle) -> Json:
@@ -253,6 +304,17 @@ def _call(call: ToolCall, style: ReplyStyle) -> Json:
     if call.name in style.custom_tools:
         return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call.arguments)}}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _problem_fields(finish: Finish) -> Json:
+    if finish.problems is None:
+        return {}
+    return {"problems": [{"kind": problem.kind, "message": problem.message} for problem in finish.problems]}
+
+
+def _members(fields: Json) -> bytes:
+    """The JSON of an object, without its braces."""
+    return encode(fields)[1:-1]
 
 
 def _identity(request: Request, kind: str) -> Json:

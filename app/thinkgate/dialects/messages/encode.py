@@ -19,7 +19,7 @@ from msgspec.json import encode
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text, ToolCall
 
 from ...core.errors import OVERFLOW, AnswerOffSchema, ApiError, PromptTooLong, bad_output
-from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Usage
+from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Tokens, Usage
 from ...core.json import Json
 from ...core.request import Request, Tool, without_id_mark
 from ..base import StreamEncoder
@@ -124,7 +124,7 @@ class MessageEncoder(StreamEncoder):
                     self._abort_call(cut=event.cut)
                 case Finish():
                     self._finish(event)
-                case Logprobs() | Raw():
+                case Logprobs() | Tokens() | Raw():
                     pass
                 case _:
                     assert_never(event)

@@ -9,13 +9,14 @@ import secrets
 import time
 from typing import assert_never
 
+import msgspec
 from msgspec.json import encode
 
 from thinkgate_parsers import CallAbort, CallArguments, CallEnd, CallStart, Reasoning, Text, ToolCall
 from thinkgate_parsers.integration import MessageStart
 
 from ...core.errors import OVERFLOW, ApiError
-from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Usage
+from ...core.events import Event, Finish, Logprobs, Preparation, Raw, Tokens, Usage
 from ...core.json import Json
 from ...core.request import Sampling
 from ..base import FinishedResponse, StreamEncoder
@@ -70,7 +71,7 @@ class ResponseEncoder(StreamEncoder):
 
         self._output: list[Json] = []  # the items that have ended
         self._item: Item | None = None
-        self._logprobs: list[Json] = []  # those of the next text
+        self._logprobs: list[msgspec.Raw] = []  # those of the next text
         self._phase = ""  # of the next message
         self._is_cut = False
 
@@ -117,7 +118,7 @@ class ResponseEncoder(StreamEncoder):
                     self._logprobs = logprob_entries(event.entries)
                 case Finish():
                     self._finish(event)
-                case Raw() | Reasoning():
+                case Raw() | Tokens() | Reasoning():
                     pass
                 case _:
                     assert_never(event)

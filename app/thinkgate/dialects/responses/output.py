@@ -8,6 +8,7 @@ import secrets
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from msgspec import Raw
 from msgspec.json import decode, encode
 
 from ...core.errors import bad_output
@@ -150,14 +151,14 @@ class MessageItem(Item):
         self._message = {"type": "message", "role": "assistant"}
         if phase:
             self._message["phase"] = phase
-        self._logprobs: list[Json] = []
+        self._logprobs: list[Raw] = []
 
     def open(self) -> None:
         super().open()
         self._send("content_part.added", content_index=0, part=self._part(""))
         self._stream_as("output_text", content_index=0, logprobs=[])
 
-    def add_scored(self, text: str, logprobs: list[Json]) -> None:
+    def add_scored(self, text: str, logprobs: list[Raw]) -> None:
         """As `add`, for a text that has log probabilities."""
         self._pieces.append(text)
         self._logprobs += logprobs
