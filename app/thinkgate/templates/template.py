@@ -8,17 +8,17 @@ The short cuts
 The sandbox's checks would take a third of a long conversation's cost. So `Sandbox` and `_Compiler` have short cuts for
 what chat templates do on every message. Each one covers an exact built-in type and a name that those checks always
 allow, and gives what they would. All else goes through the checks. The short cuts use Jinja's internals, which is why
-its version is capped, and no other module may.
+its version is capped. No other module may, but for `scans.py` and `skipping.py`, which shorten a template's loops.
 """
 
 import json
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from datetime import datetime
 from itertools import cycle
-from types import BuiltinMethodType
+from types import BuiltinMethodType, MethodDescriptorType
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
+from jinja2 import TemplateError, TemplateRuntimeError, TemplateSyntaxError, meta, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -30,12 +30,15 @@ from ..core.deadline import check_time
 from ..core.errors import SetupError
 from ..core.json import Json
 from ..core.prompt import TemplateSource
+from .scans import WALK, Scan, rewrite_scans
+from .skipping import SKIPPER, Skipper, walk
 
 # The filters and methods that look for one string in another
 _SEARCHES = ("replace", "split", "rsplit", "partition", "rpartition", "find", "rfind", "startswith", "endswith")
 
 _UNCHECKED_STEPS = 16  # loop turns and macro calls, between two looks at the clock
 _DATA_TYPES = (str, list, dict)
+_READING_METHODS = frozenset(("get", "items", "keys", "values", "index", "count"))  # others may change their object
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 # What the sandbox always allows. `format` can reach any attribute, so the sandbox has a version of its own.
 _PLAIN_ATTRIBUTES = {
@@ -72,12 +75,14 @@ class Template:
         self.tokens = {"bos_token": "", "eos_token": "", **source.tokens}
         self.variables: set[str] = set()  # those that it reads
         self.searched_words: set[str] = set()  # the strings that it looks for in others
+        self._scans: list[Scan] = []
         compiled = []
         try:
             for text in filter(None, (source.text, source.tool_text)):
                 tree = _ENVIRONMENT.parse(text)
                 self.variables |= meta.find_undeclared_variables(tree)
                 self.searched_words.update(_searched_words(tree))
+                rewrite_scans(tree, self._scans)
                 compiled.append(_ENVIRONMENT.from_string(tree))
         except TemplateSyntaxError as error:
             raise SetupError(f"the template from {source.origin}, line {error.lineno}: {error.message}") from None
@@ -101,6 +106,7 @@ class Template:
         variables["messages"] = messages
         variables["tools"] = tools
         variables["add_generation_prompt"] = generate
+        variables[SKIPPER] = Skipper(_ENVIRONMENT, self._scans)
         try:
             if tools:
                 return self._compiled[-1].render(variables)
@@ -163,6 +169,19 @@ class _Compiler(CodeGenerator):
         else:
             super().visit_Getattr(node, frame)
 
+    def visit_Assign(self, node: nodes.Assign, frame: Frame) -> None:
+        """Has `set ns.text = ns.text ~ more` extend the text, since some templates gather the whole prompt that way."""
+        is_plain_text = not (frame.eval_ctx.autoescape or frame.eval_ctx.volatile)
+        match node:
+            case nodes.Assign(target=nodes.NSRef() as target, node=nodes.Concat(nodes=parts)) if is_plain_text:
+                namespace = nodes.Name(target.name, "load")
+                if parts[0] == nodes.Getattr(namespace, target.attr, "load"):
+                    self.writeline(f"environment.extend_text({target.attr!r}, ", node)
+                    self._write_around("..., ", namespace, frame)
+                    self._write_around("...)", nodes.List(parts), frame)
+                    return
+        super().visit_Assign(node, frame)
+
     def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
         if node.name in _TESTS and _has_only_operand(node):
             self._write_around(_TESTS[node.name], node.node, frame)
@@ -196,6 +215,16 @@ class Sandbox(SandboxedEnvironment):
     def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
         return {**self.globals, **(d or {})}  # every render copies them, which is slow for Jinja's own ChainMap
 
+    def extend_text(self, name: str, namespace: object, parts: list[Any]) -> None:
+        """Sets a namespace's member to `parts`, joined. Python extends a string in place if nothing else holds it."""
+        if not isinstance(namespace, Namespace):
+            raise TemplateRuntimeError("cannot assign attribute on non-namespace object")
+        text = str(parts.pop(0))
+        tail = "".join(map(str, parts))
+        namespace[name] = None
+        text += tail
+        namespace[name] = text
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
@@ -212,6 +241,10 @@ class Sandbox(SandboxedEnvironment):
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(obj)
+        if kind is BuiltinMethodType or kind is MethodDescriptorType:
+            may_change = obj.__name__ not in _READING_METHODS and type(getattr(obj, "__self__", None)) is not str
+            if may_change and SKIPPER in context.parent:
+                context.parent[SKIPPER].forget()
         is_method_of_data = kind is BuiltinMethodType and type(obj.__self__) in _DATA_TYPES
         if kind is not Macro and not is_method_of_data:
             return super().call(context, obj, *args, **kwargs)
@@ -273,4 +306,5 @@ def _to_json(
 
 _ENVIRONMENT = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.filters[WALK] = walk
 _ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
