@@ -157,6 +157,8 @@ UNDERSTOOD = [
     "for m in messages[at::-1]; if m.role == 'user'; set ns.last = loop.index0; endif; endfor",
     "for m in messages if m.tool_call_id is defined and m.tool_call_id == wanted; >m.content; endfor",
     LOOKUP,
+    EVERY.format("if m.tool_call_id == wanted; set ns.last = loop.index0; endif"),
+    EVERY.format("if loop.index0 > at and m.content; set ns.n = ns.n + 1; endif"),
     CALLS.format("if message.get('content') == c.function.name; >c.id; endif"),
     CALLS.format("if c.id == wanted and not ns.found; >ns.n; set ns.found = true; endif; set ns.n = ns.n + 1"),
 ]
@@ -190,6 +192,7 @@ NEARLY = [
     "set wanted = wanted | safe; " + LOOKUP,
     EVERY.format("if m.tool_call_id == message.absent; >1; endif"),
     EVERY.format("if m.content | length == at; >1; endif"),
+    EVERY.format("if m.tool_calls == wanted; >1; endif"),
     # bounds, counters and overwriting
     EVERY.format("if loop.index0 < ns.limit and m.role == 'tool'; set alias.limit = loop.index0; endif"),
     EVERY.format("if loop.index0 < at or m.role == 'user'; set ns.last = loop.index0; endif"),
@@ -202,7 +205,7 @@ NEARLY = [
     EVERY.format("if m.role == 'tool' and not alias.found; set ns.found = true; set ns.last = loop.index0; endif"),
     EVERY.format("if m.role == 'tool'; set ns.text = alias.last; set ns.last = loop.index0; endif"),
     EVERY.format("if m.role == 'tool'; set ns.last = loop.index0; elif m.role == 'user'; set ns.n = loop.index; endif"),
-    "if at > 25; set ns = {}; endif; " + EVERY.format("if m.role == 'tool'; set ns.last = 1; endif"),
+    "if at > 25; set ns = {'n': 0}; endif; " + EVERY.format("if m.role == 'tool'; set ns.n = ns.n + 1; endif"),
     # inputs, and data that changes
     "set state.on = at > 20; " + EVERY.format("if state.on and m.role == 'user'; >1; endif"),
     "set state.on = true if at > 20 else 1; "
@@ -218,19 +221,18 @@ NEARLY = [
             "set first = messages[1].tool_calls[0]; set first.id; >'c12'; endset",
         )
     ),
-    "if at == 0; >messages[1].update(tool_calls=[state]); set state.function = {}; endif; set state.id = wanted; "
-    + LOOKUP,
+    "if at == 0; >messages[1].update(tool_calls=[state]); set state.function = {'name': 1}; endif; "
+    + f"set state.id = wanted; {LOOKUP}",
     *(
         scan.format("if m.role == 'user' and at == 20 and messages | length < 60; >messages.insert(9, m); endif")
         for scan in (EVERY, LATER)
     ),
-    EVERY.format(
-        "if m.role == 'user'; set state.n = state.n + 1; if state.n == 50; >messages[30].update(m); endif; endif"
-    ),
+    EVERY.format("if m.role == 'user'; >loop.index; if at == 20; >messages[12].update(m); endif; endif"),
     # errors in items that do nothing else
+    "for m in messages[0 if at > 20 else 1:]; if m.role != 'tool'; set ns.last = m.tool_calls[0].id; endif; endfor",
     LATER.format("if m.tool_calls[0].id == wanted; >1; break; endif"),
     EVERY.format("if loop.index0 < at and m.content == 'More.' and m.tool_calls[0].id; >1; endif"),
-    "for k in range(at - 9, at + 9); if messages[k].role == 'user'; >k; endif; endfor",
+    "for k in range(at - 30, at - 15); if messages[k].role == 'user'; >k; endif; endfor",
     "for m in messages[at::2]; if m.role == 'user'; >loop.index0; endif; endfor",
     # text that is extended in place
     "set before = ns.text; set ns.text = ns.text ~ at ~ none ~ absent; >before",

@@ -221,6 +221,8 @@ class _Outliner:
 
     def _find_overwritten(self, body: list[nodes.Node], known: set[str]) -> None:
         tests, rest = _guarded(body)
+        if any(self._key_sides(test, known) for test in tests):
+            return
         overwritten = []
         for statement in rest:
             match statement:
@@ -230,7 +232,9 @@ class _Outliner:
                         tests.append(value)
                 case _:
                     return
-        if all(self._is_known(test, known) for test in tests) and not any(map(self._counted, rest)):
+        if self.scan.latch in overwritten or any(map(self._counted, rest)):
+            return
+        if all(self._is_known(test, known) for test in tests):
             self.scan.overwritten = overwritten
 
     # The outline. Beneath a test of the key, `key` is the item's side of that test, and the outline takes it to hold.
@@ -276,25 +280,24 @@ class _Outliner:
 
         test, *later = _conjuncts(branch.test)
         body = _under(later, branch.body)
-        if not key and not self.scan.overwritten:
-            own_side = self._take_key(test, known)
-            if own_side:
-                inner = self._block(body, known, _load("0key"))
-                return [nodes.With([nodes.Name("0key", "param")], [self._copied(own_side)], inner)]
+        sides = self._key_sides(test, known)
+        if sides and not key:
+            own_side, self.scan.key = sides
+            inner = self._block(body, known, _load("0key"))
+            return [nodes.With([nodes.Name("0key", "param")], [self._copied(own_side)], inner)]
         if not self._is_known(test, known):
             return [_report(key)]
         return [nodes.If(self._copied(test), self._block(body, known, key), [], [])]
 
-    def _take_key(self, test: nodes.Node, known: set[str]) -> nodes.Expr | None:
-        """If the test compares a part of the item with the scan's key, gives that part."""
+    def _key_sides(self, test: nodes.Node, known: set[str]) -> tuple[nodes.Expr, OuterValue] | None:
+        """A part of the item and the key, if the test compares those. A scan has only one key."""
         if not isinstance(test, nodes.Compare) or [operand.op for operand in test.ops] != ["eq"]:
             return None
         for own, other in ((test.expr, test.ops[0].expr), (test.ops[0].expr, test.expr)):
             key = self._outer(other)
             is_of_item = any(name.name in known for name in nodes.List([own]).find_all(nodes.Name))
             if key and self.scan.key in (None, key) and is_of_item and self._is_known(own, known):
-                self.scan.key = key
-                return own
+                return own, key
         return None
 
     def _counted(self, statement: nodes.Node) -> OuterValue | None:
@@ -380,7 +383,7 @@ def _conjuncts(test: nodes.Node) -> list[nodes.Node]:
 
 
 def _report(key: nodes.Expr | None) -> nodes.Node:
-    return _call("0report", nodes.Tuple([_load("0position"), key or nodes.Const(None)], "load"))
+    return _call("0report", nodes.Tuple([_load("0position"), *filter(None, [key])], "load"))
 
 
 def _is_report(node: nodes.Node) -> bool:

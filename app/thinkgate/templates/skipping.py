@@ -159,7 +159,7 @@ class Skipper:
 
 def _surveyed(environment: jinja2.Environment, scan: Scan, items: list[Any], inputs: list[Any]) -> _Survey | None:
     """Runs a scan's outline. If that raises anything, the scan is left to meet the error itself, or not to."""
-    reports: list[tuple[int, Any]] = []
+    reports: list[tuple[Any, ...]] = []
     survey = _Survey({}, [])
     variables: _Variables = {f"{number}input": value for number, value in enumerate(inputs)}
     variables |= {"0items": enumerate(items), "0report": reports.append, "0count": survey.counted.append}
@@ -170,10 +170,12 @@ def _surveyed(environment: jinja2.Environment, scan: Scan, items: list[Any], inp
         _compiled_outline(environment, scan).render(variables)
     except Exception:
         return None
-    for position, key in reports:
-        if type(key) is not str:
-            key = None
-        survey.active.setdefault(key, []).append(position)
+    for report in reports:
+        match report:
+            case (position,):
+                survey.active.setdefault(None, []).append(position)
+            case (position, str(key)):  # only a string is looked up, and no other plain data equals one
+                survey.active.setdefault(key, []).append(position)
     return survey
 
 
