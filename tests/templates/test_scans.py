@@ -34,6 +34,11 @@ SCANNING = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def short_lists_are_surveyed(monkeypatch):
+    monkeypatch.setattr(skipping, "_SHORT", 0)
+
+
 def outcome(render):
     try:
         return render()

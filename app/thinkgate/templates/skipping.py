@@ -28,6 +28,7 @@ from .scans import OuterValue, Scan
 SKIPPER = "0skipper"  # the variable that holds a rendering's `Skipper`
 
 _FEW = 8  # items: to run a body on so few costs less than to find out whether they are idle
+_SHORT = 60  # items: a list of no more is scanned again for less than a survey costs
 _SCALARS = (bool, int, str, type(None), Undefined)
 
 _Variables = dict[str, Any]
@@ -73,6 +74,8 @@ def walk(context: Context, parts: tuple[Any, ...], number: int, *values: Any) ->
             return enumerate(context.environment.filters["reverse"](items))
         items.reverse()
     if type(items) not in (list, range) or len(items) <= _FEW:
+        return enumerate(items)
+    if len(whole) <= _SHORT and not scan.latch:
         return enumerate(items)
 
     variables = dict(zip(scan.names, values, strict=True))
