@@ -102,6 +102,9 @@ class Habits:
         self.router = {}  # for llama.cpp's router mode, each model's template
         self.loaded = set()  # the models that the router has been made to load
         self.tokenizes = True  # some routers have neither /tokenize nor /detokenize
+        self.tokenizer = tokens  # gives the tokens of a prompt's text
+        self.tokenized = []  # the texts that it was asked to tokenize
+        self.takes_ids = True  # some routers take only text
         self.sees = True
         self.trusts_templates = True  # vLLM's --trust-request-chat-template
         self.lacks_keyword = None  # a schema keyword that only this engine's grammar refuses
@@ -142,12 +145,12 @@ class Habits:
                 scores = {"input_token_logprobs": [[None, *first[1:]], *own], "input_top_logprobs": tops}
                 return 200, {"meta_info": scores}
             case "/tokenize", "llamacpp" if not self.router or "model" in body:
-                return 200, {"tokens": ids_of(BOS * (body["add_special"] and self.adds_bos) + body["content"])}
+                return 200, {"tokens": self._tokenize(BOS * (body["add_special"] and self.adds_bos) + body["content"])}
             case ("/tokenize", "vllm" | "sglang") | ("/_internal/tokenize", "trtllm"):
-                ids = ids_of(self.prompt(body))
+                ids = self._tokenize(self.prompt(body))
                 return 200, {"tokens": ids, "count": len(ids)}
             case "/v1/encode", "lmdeploy":
-                return 200, {"input_ids": ids_of(self.prompt({"prompt": body["input"]}))}
+                return 200, {"input_ids": self._tokenize(self.prompt({"prompt": body["input"]}))}
             case "/v1/chat/completions", "lmdeploy" if not self.is_old:
                 details = {"reasoning_tokens": 0} if self.has_reasoning_parser else None
                 return 200, {"usage": {"prompt_tokens": len(body["input_ids"]), "completion_tokens_details": details}}
@@ -167,7 +170,11 @@ class Habits:
     def read_ids(self, body):
         """The ids that the model reads: those that it was sent, or else its own for the text."""
         prompt = body.get("input_ids") or body["prompt"]
-        return prompt if isinstance(prompt, list) else ids_of(self.prompt(body))
+        return prompt if isinstance(prompt, list) else ids_of(self.tokenizer(self.prompt(body)))
+
+    def _tokenize(self, text):
+        self.tokenized.append(text)
+        return ids_of(self.tokenizer(text))
 
     def gives_ids(self, body):
         """Whether a request gets every id, with the end token's. SGLang 0.5 ignores the field."""
@@ -193,6 +200,9 @@ class Habits:
             - (_LMDEPLOY_FIELDS if kind == "lmdeploy" else {}).get(path, FIELDS[kind])
         ):
             return f"unknown fields {unknown}"
+        needs_text = not self.takes_ids or (kind == "llamacpp" and self.sees and path == COMPLETIONS)
+        if needs_text and isinstance(body.get("prompt"), list):
+            return "a prompt that is no text"
         if path == CHAT and not self.trusts_templates:
             return "an untrusted template"
         if body["images"] and not self.sees and kind not in ("sglang", "transformers"):  # these two ignore them

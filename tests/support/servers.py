@@ -88,10 +88,10 @@ def running(child, url, *, wait=60):
         child.wait()
 
 
-def llama_server(port, *flags, gguf=None):
+def llama_server(port, *flags, gguf=None, context=2048):
     """The real llama-server with one slot, and by default with the model that LIVE_GGUF names."""
     flags += ("-m", gguf or os.environ["LIVE_GGUF"])
-    flags += ("--host", "127.0.0.1", "--port", str(port), "-c", "2048", "-np", "1")
+    flags += ("--host", "127.0.0.1", "--port", str(port), "-c", str(context), "-np", "1")
     child = subprocess.Popen(["llama-server", *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     return running(child, f"http://127.0.0.1:{port}")
 

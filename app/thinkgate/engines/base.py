@@ -12,6 +12,9 @@ All text comes through `Engine.generate`:
 If the engine refuses, `attempts.py` chooses another form of the request. A request is never sent again once it has
 given a delta. The constraint of a call first goes through `grammars.py`, which writes it as a grammar.
 
+A prompt becomes ids in one place, `Engine.token_ids`. A long one is sent so even where text would do, since passages.py
+can spare the engine most of its tokenizing.
+
 Owners and the prefix cache
 ---------------------------
 A shared prefix cache tells one owner how far a prompt agrees with another's, by `cached_tokens` and by its speed. An
@@ -46,6 +49,8 @@ from .frames import CompletionsDecoder
 from .grammars import CallGrammars
 from .listing import ListedModel, list_models
 from .own_fields import OwnFields, for_phase, refuse_harmful, without_lengthening
+from .passages import Passages, TokenIds
+from .substitution import Substitution
 
 OPENAI_SAMPLING = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
 ALL_SAMPLING = (*OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
@@ -63,6 +68,7 @@ _LEAST_TOP_P = 1e-6  # engines refuse 0, and this too leaves only the likeliest 
 _SIGNS_OF_A_RESTART = ("engine_error", "engine_refused", "engine_unavailable")
 _SIGNS_OF_NO_VISION = ("engine_refused", "engine_error", "unsupported_parameter")
 _STATED_CONTEXT_SIZE = re.compile(r"context length is (\d+)")
+_TRUNCATION = "truncate_prompt_tokens"
 _PROMPT_FIELDS = ("prompt", "text", "messages", "chat_template", "chat_template_kwargs", "image_data", "input_ids")
 
 
@@ -81,6 +87,7 @@ class EngineCapabilities:
     logprobs: bool = False
     prompt_logprobs: bool = False
     gives_ids: bool = False  # it takes a prompt as token ids, and says which ones it samples
+    prefers_ids: bool = False  # /v1/completions reads the text of a prompt, but ids with less work
 
     # Token limits
     reduces_limit: bool = False  # in every release, it lowers a token limit that does not fit
@@ -119,6 +126,9 @@ class Engine:
         self.divides_cache = bool(self.capabilities.cache_salts)  # the salts have an effect
         self.is_suspect = False  # it has failed since it was discovered; behind a proxy, a restart looks like that
         self._adds_bos: bool | None = None  # not known until a prompt begins with one
+        self.wants_text = False  # `token_ids: never`
+        self.passages = Passages(self.tokenize)
+        self._substitution = Substitution(self.passages)
         self._mid_sequence = MidSequence(self.tokenize, self.detokenize)
         self._call_grammars = CallGrammars(
             self._generate, listed.id, self.capabilities.grammar_forms, self.backend_advice
@@ -203,8 +213,8 @@ class Engine:
         if request.has_images:
             raise unsupported(param, "only the engine knows the tokens of a prompt that has an image")
         fields = self.extra_body | request.other_fields
-        if fields.get("truncate_prompt_tokens") and "truncate_prompt_tokens" in self.capabilities.own_fields.passed:
-            raise unsupported(param, "with truncate_prompt_tokens, the engine would read only a part of the prompt")
+        if fields.get(_TRUNCATION) and _TRUNCATION in self.capabilities.own_fields.passed:
+            raise unsupported(param, f"with {_TRUNCATION}, the engine would read only a part of the prompt")
 
     def check_relayed(self, fields: Json) -> None:
         """Refuses what no client may send to any route: fields and grammars that do harm."""
@@ -240,8 +250,13 @@ class Engine:
             attempts = plan_attempts()
         shares_cache = self.shares_cache
         has_begun = False
+        has_refused_ids = False  # in this attempt
         while True:
             prepared = await self._request_for(attempts.request)
+            by_ids = None
+            if self.capabilities.prefers_ids and not has_refused_ids:
+                by_ids = await self._by_ids(prepared, attempts.request)
+            prepared = by_ids or prepared
             sent = prepared
             if self.extra_body:
                 sent = structs.replace(prepared, body=self.extra_body | prepared.body)
@@ -253,16 +268,18 @@ class Engine:
             try:
                 async with aclosing(stream):
                     async for deltas in stream:
-                        if not has_begun and attempts.lowered_limit:
-                            self.note_lowered_limit()
+                        if not has_begun:
+                            self._note_success(attempts, by_ids=bool(by_ids), has_refused_ids=has_refused_ids)
                         has_begun = True
                         if shares_cache:
                             _hide_cached_tokens(deltas)
                         yield deltas
                 return
             except ApiError as error:
-                if not has_begun and await self._prepare_retry(attempts, sent, error):
-                    continue
+                if not has_begun:
+                    has_refused_ids = bool(by_ids) and self._substitution.may_be_the_cause(error)
+                    if has_refused_ids or await self._prepare_retry(attempts, sent, error):
+                        continue
                 if error.code in _SIGNS_OF_A_RESTART:
                     self.is_suspect = True
                 raise
@@ -273,6 +290,14 @@ class Engine:
 
     def note_lowered_limit(self) -> None:
         """Is told that a refused request went through with a lower limit, so that later ones can start with one."""
+
+    def _note_success(self, attempts: Attempts, *, by_ids: bool, has_refused_ids: bool) -> None:
+        if attempts.lowered_limit:
+            self.note_lowered_limit()
+        if by_ids:
+            self._substitution.note_ids_taken()
+        if has_refused_ids:
+            self._substitution.note_only_text_taken()
 
     async def _prepare_retry(self, attempts: Attempts, sent: StreamRequest, error: ApiError) -> bool:
         """Moves to another form of a request that has given no text, and says whether there is one."""
@@ -307,6 +332,21 @@ class Engine:
         if request.prompt.images:
             return await self.image_request(request)
         return await self.stream_request(request)
+
+    async def _by_ids(self, for_text: StreamRequest, request: EngineRequest) -> StreamRequest | None:
+        """The same request with ids in place of its text, if that saves the engine work and changes nothing else."""
+        if request.ids is not None or request.prompt.images:
+            return None
+        if _TRUNCATION in request.own_fields or _TRUNCATION in self.extra_body:  # text and ids may be cut differently
+            return None
+        ids = await self._substitution.ids(request.prompt, self.context_size)
+        if ids is None:
+            return None
+        return self.with_prompt_ids(for_text, request, ids)
+
+    def with_prompt_ids(self, for_text: StreamRequest, request: EngineRequest, ids: TokenIds) -> StreamRequest:
+        """Puts ids where a request has its prompt's text. The reply is still read as text."""
+        return structs.replace(for_text, body=for_text.body | {"prompt": ids.as_json()})
 
     async def stream_request(self, request: EngineRequest) -> StreamRequest:
         """The route, the body and the frame decoder for a request."""
@@ -391,9 +431,20 @@ class Engine:
         """Asks for the text of ids, with special tokens shown. It is empty if it will not say."""
         return ""
 
-    async def prompt_ids(self, prompt: Prompt) -> list[int]:
+    async def token_ids(self, prompt: Prompt) -> TokenIds:
         """Exactly the ids that the engine would make of a prompt's text, or none if it will not say."""
-        return await self.tokenize(prompt)
+        return await self.passages.ids(prompt) or TokenIds.of(await self.tokenize(prompt))
+
+    async def prompt_ids(self, prompt: Prompt) -> list[int]:
+        """The same, as a list."""
+        ids = await self.token_ids(prompt)
+        return ids.as_list()
+
+    async def ids_of_request(self, request: EngineRequest) -> TokenIds:
+        """The ids to send, for a route that needs ids."""
+        if request.ids is not None:
+            return TokenIds.of(request.ids)
+        return await self.token_ids(request.prompt)
 
     async def continuation_ids(self, text: str) -> list[int]:
         """The ids of a text in the middle of a sequence, such as a prefill. It raises a 400 if they cannot be had."""
@@ -441,7 +492,8 @@ class Engine:
 
     async def tokenized_length(self, prompt: Prompt) -> int | None:
         """The length of a prompt's text, if the engine can tell that without generating a token."""
-        return len(await self.prompt_ids(prompt)) or None
+        ids = await self.token_ids(prompt)
+        return ids.count or None
 
     async def with_token_counts(self, overflow: ApiError, prompt: Prompt) -> ApiError:
         """The overflow with the lengths of the prompt and the context, if those are its cause and can be had."""

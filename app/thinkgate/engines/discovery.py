@@ -41,6 +41,7 @@ async def discover(client: EngineClient, name: str, config: ModelConfig) -> Engi
     if config.context_size:
         engine.context_size = config.context_size
     engine.extra_body = config.extra_body
+    engine.wants_text = config.token_ids == "never"
     return engine
 
 

@@ -42,6 +42,7 @@ class MidSequence:
             ids = await self._tokenize(Prompt((Rendered(anchor + text),)))
             if before and ids[: len(before)] == before:
                 return ids[len(before) :]
+        self._forget()
         raise no_ids("the engine does not tokenize the text that the gateway has to write into this reply")
 
     async def text(self, ids: list[int]) -> str:
@@ -49,8 +50,9 @@ class MidSequence:
             return ""
         if await self.has_exact_text():
             text = await self._detokenize(await self._ids_of_anchor(_ANCHORS[0]) + ids)
-            if text.startswith(self._anchor_text):
+            if self._anchor_text and text.startswith(self._anchor_text):
                 return text.removeprefix(self._anchor_text)
+        self._forget()
         raise no_ids("this reply needs the exact text of some ids, and the engine has no /detokenize that gives it")
 
     async def has_exact_text(self) -> bool:
@@ -63,10 +65,15 @@ class MidSequence:
             self._anchor_text = anchor_text
         return bool(self._anchor_text)
 
+    def _forget(self) -> None:
+        """The engine may have another tokenizer by now."""
+        self._anchor_ids = {}
+        self._anchor_text = ""
+
     async def _ids_of_anchor(self, anchor: str) -> list[int]:
-        if not self._anchor_ids.get(anchor):
-            self._anchor_ids[anchor] = await self._tokenize(Prompt((Rendered(anchor),)))
-        return self._anchor_ids[anchor]
+        ids = self._anchor_ids.get(anchor) or await self._tokenize(Prompt((Rendered(anchor),)))
+        self._anchor_ids[anchor] = ids
+        return ids
 
 
 async def with_every_id(

@@ -36,6 +36,7 @@ from .fragments import Fragments
 from .frames import LogprobReader
 from .grammars import answer_grammar
 from .own_fields import LLAMACPP
+from .passages import TokenIds
 
 _BUILT_IN_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.0}
 _NATIVE_NAMES = {"max_tokens": "n_predict", "logprobs": "n_probs"}  # on /completion
@@ -70,6 +71,7 @@ class LlamaCpp(Engine):
         merges_all_of=True,
         logprobs=True,
         gives_ids=True,
+        prefers_ids=True,
         awaits_close=True,
         reduces_limit=True,
         wraps_images=True,
@@ -79,11 +81,13 @@ class LlamaCpp(Engine):
     _own_sampling: tuple[str, ...] = ()  # the settings that its flags or its model's file have changed
     _checkpoints: Checkpoints | None = None
     _fragments: Fragments
+    _has_projector = False
 
     async def discover(self) -> None:
         self._fragments = Fragments(self.client, self.model)
         props = await self._props()
         self.context_size = _generation_settings(props).get("n_ctx") or self.context_size
+        self._has_projector = any((props.get("modalities") or {}).values())
         self._own_sampling = self._changed_sampling(props)
         self.source = TemplateSource(
             origin="the engine",
@@ -150,6 +154,12 @@ class LlamaCpp(Engine):
         body["prompt"] = request.ids
         body["return_tokens"] = True
         return _native_request(body, request)
+
+    def with_prompt_ids(self, for_text: StreamRequest, request: EngineRequest, ids: TokenIds) -> StreamRequest:
+        by_ids = super().with_prompt_ids(for_text, request, ids)
+        if self._has_projector:  # Then /v1/completions takes only text.
+            return _native_request(by_ids.body, request)
+        return by_ids
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request)

@@ -121,10 +121,10 @@ class Lmdeploy(Engine):
 
     async def _chat_request(self, request: EngineRequest) -> StreamRequest:
         body = await self.body(request) | _RAW_CHAT
-        ids = request.ids or await self.prompt_ids(request.prompt)
+        ids = await self.ids_of_request(request)
         del body["prompt"]
-        body["input_ids"] = ids
-        prompt_tokens = len(ids)
+        body["input_ids"] = ids.as_json()
+        prompt_tokens = ids.count
         if request.prompt.images:  # only the engine can count those
             prompt_tokens = 0
         with_ids = request.ids is not None

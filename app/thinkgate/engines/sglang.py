@@ -21,7 +21,7 @@ from ..core.deadline import check_time
 from ..core.errors import unsupported
 from ..core.json import Json
 from ..core.limits import offload
-from ..core.prompt import Prompt
+from ..core.prompt import Prompt, Rendered
 from ..core.request import Grammar, JsonSchema, Regex, Request, Sampling, StructuralTag
 from . import failures
 from .base import ALL_SAMPLING, DEFAULT_LIMIT, Engine, EngineCapabilities, running_usage
@@ -130,15 +130,25 @@ class Sglang(Engine):
         likeliest = meta.get("input_top_logprobs") or [None] * len(tokens)
         return await offload(0, partial(_in_vllms_shape, tokens, likeliest))
 
+    async def adds_bos(self, bos: str) -> bool:
+        """It reads the text of a prompt as /tokenize does when that is told to add special tokens."""
+        ids = await self.tokenize(Prompt((Rendered(bos),), lacks_bos=True))
+        if ids:
+            return len(ids) > 1
+        return await super().adds_bos(bos)
+
     def note_lowered_limit(self) -> None:
         self._keeps_reserve = True
 
     async def body(self, request: EngineRequest) -> Json:
-        ids = request.ids or await self.prompt_ids(request.prompt)
-        limit = self._limit(request, len(ids))
+        ids = await self.ids_of_request(request)
+        limit = self._limit(request, ids.count)
         body = self.common_fields(request) | running_usage(request)
         body["skip_special_tokens"] = False
-        body["prompt"] = ids or await self.with_one_bos(request.prompt)  # a router may lack /tokenize
+        if ids.count and not self.wants_text:  # a router may lack /tokenize
+            body["prompt"] = ids.as_json()
+        else:
+            body["prompt"] = await self.with_one_bos(request.prompt)
         body["max_tokens"] = limit
         if isinstance(request.constraint, StructuralTag):  # only /generate has a field of its own for that
             return body | {"response_format": json.loads(request.constraint.json)}

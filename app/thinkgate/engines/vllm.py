@@ -49,6 +49,7 @@ class Vllm(ImagesThroughChat):
         logprobs=True,
         prompt_logprobs=True,
         gives_ids=True,
+        prefers_ids=True,
         max_breaks=4,
         cache_salts=("cache_salt",),
     )

@@ -42,6 +42,8 @@ _QUESTION = "zqquestion"
 _USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>")  # for a bare template, which spells none
 _BOS_AND_ONE_TOKEN = 2
 _MOST_MARKERS = 8  # to ask the engine about
+_MOST_PLACES_TO_CUT = 16  # Each takes a request to the engine, before the first long prompt.
+_ONE_WORD = re.compile(r"[^\s'{]+")  # and no scrap of Jinja
 _WORD = re.compile(r"[^\W\d]+")
 _DATE_WORDS = {*calendar.month_name, *calendar.month_abbr, *calendar.day_name, *calendar.day_abbr}
 
@@ -127,6 +129,8 @@ def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSou
     if refused:
         raise SetupError(f"sampling.{refused[0]}: the engine ({engine.kind}) cannot honour it")
     sampling = configured_sampling.over(engine.sampling_defaults(source.sampling))
+    if not engine.wants_text:
+        engine.passages.markers = _places_to_cut(profile)
     markers = tuple(profile.format.markers())
     return ChatModel(config, engine, profile, markers, sampling, Vision(engine, profile))
 
@@ -142,6 +146,16 @@ def _profile_for(engine: Engine, source: TemplateSource, config: ModelConfig) ->
     special_tokens = (*source.special_tokens, *re.findall(MARKER, needed))  # so that clients' text cannot hold them
     profile = build_profile(replace(source, special_tokens=special_tokens), config)
     return replace(profile, images=replace(profile.images, for_engine=needed))
+
+
+def _places_to_cut(profile: TemplateProfile) -> list[str]:
+    """The markers that may bound the turns of a prompt, the likeliest first."""
+    source = profile.source
+    markers = re.findall(MARKER, _sample_prompt(profile))
+    markers.append(source.tokens.get("eos_token", ""))
+    markers += re.findall(MARKER, source.text + source.tool_text)
+    words = [marker for marker in dict.fromkeys(markers) if _ONE_WORD.fullmatch(marker)]
+    return words[:_MOST_PLACES_TO_CUT]
 
 
 def _source_for(engine: Engine) -> TemplateSource:
