@@ -7,6 +7,7 @@ from one rendering to the next, so it holds for a conversation's first request a
 """
 
 import argparse
+import gc
 import json
 import statistics
 import time
@@ -79,6 +80,7 @@ def main():
     for path in sorted(options.folder.glob("*.jinja")):
         source = TemplateSource(path.name, path.read_text(encoding="utf-8"))
         profile = build_profile(source, ModelConfig(upstream="http://127.0.0.1:1"))
+        gc.freeze()  # as the gateway does once it has started, or each full collection would visit every profile
         try:
             ratios = [ratio(profile, shape, options.turns) for shape in SHAPES.values()]
         except ApiError as refusal:
