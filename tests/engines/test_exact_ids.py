@@ -1,5 +1,7 @@
 """A request by ids gives the very ids that the engine read and sampled, or a 400 that says why not."""
 
+import json
+
 import pytest
 
 from tests.support.direct import deltas_by_ids, discovered, ids_in, prompt_of, text_in
@@ -113,3 +115,36 @@ async def test_a_router_with_no_tokenizer_gives_nothing_in_place_of_ids(direct, 
 async def test_what_cannot_give_ids_is_refused_beforehand(direct, wish, words):
     with pytest.raises(ApiError, match=words):
         direct.check(Request(**{"model": "m", "turns": [Turn("user", (TextPart("Hi"),))]} | wish))
+
+
+def frames(*documents):
+    return b"".join(b"data: %s\n\n" % json.dumps(document).encode() for document in documents)
+
+
+async def test_the_frames_of_one_character_are_joined_so_that_each_id_has_its_bytes(direct, engine):
+    def frame(text, id, **ending):
+        logprobs = {"tokens": [text], "token_logprobs": [-1]}
+        return {"choices": [{"text": text, "token_ids": [id], "logprobs": logprobs} | ending]}
+
+    engine.writes(then=frames(frame("", 7), frame("ö", 8), frame("!", 9, finish_reason="length")), finish=None)
+    deltas = await deltas_by_ids(direct, PROMPT, logprobs=0)
+    assert [(delta.ids, [entry.utf8 for entry in delta.logprobs]) for delta in deltas] == [
+        ([7, 8], [b"\xc3", b"\xb6"]),
+        ([9], [b"!"]),
+    ]
+
+
+@pytest.mark.parametrize("kind", ["llamacpp"])
+@pytest.mark.parametrize("is_ambiguous", [False, True])
+async def test_a_token_that_llama_server_hides_is_found_or_missed_aloud(direct, engine, is_ambiguous):
+    ids = await direct.prompt_ids(PROMPT)
+    fragments = [b"\x8a", b"\xf0\x9f", b"\x8c", b"\xf0", *[b"\x9f\x8c"] * is_ambiguous]
+    engine.answers("/v1/models", {"data": [{"id": "m", "meta": {"n_vocab": len(fragments)}}]})
+    engine.answers("/tokenize", {"tokens": [{"id": id, "piece": [*utf8]} for id, utf8 in enumerate(fragments)]})
+    wave = {"content": "🌊", "tokens": [0], "tokens_predicted": 3}
+    engine.writes(then=frames(wave, {"stop": True, "stop_type": "limit", "tokens_predicted": 3}), finish=None)
+    if is_ambiguous:
+        with pytest.raises(ApiError, match="cannot be told for sure"):
+            await deltas_by_ids(direct, PROMPT, ids=ids)
+    else:
+        assert ids_in(await deltas_by_ids(direct, PROMPT, ids=ids)) == [1, 2, 0]

@@ -21,8 +21,9 @@ def prompt_of(text, **facts):
     return Prompt((Rendered(text),), **facts)
 
 
-async def deltas_by_ids(engine, prompt, **options):
-    request = EngineRequest(prompt, **{"ids": await engine.prompt_ids(prompt)} | options)
+async def deltas_by_ids(engine, prompt, ids=None, **options):
+    ids = ids or await engine.prompt_ids(prompt)
+    request = EngineRequest(prompt, ids=ids, **options)
     return [delta async for deltas in engine.generate(request) for delta in deltas]
 
 

@@ -9,10 +9,10 @@ a prompt is cut at control tokens into *passages*, whose ids do not depend on wh
 under a hash of the passage's text, and one request to the engine's tokenizer asks for all that are not known:
 
     the prompt      system text <|end|> a file <|end|> a new result <|end|> assistant
-    the question    <|end|> <|end|> witness <|end|> <|end|> a new result <|end|> <|end|> assistant
+    the request     <|end|> <|end|> witness <|end|> <|end|> a new result <|end|> <|end|> assistant
 
 A passage is always tokenized with both its control tokens, since those may swallow whitespace or be followed by a dummy
-space. The first passage has the BOS, so it is tokenized at the start of the question. What follows the last cut is
+space. The first passage has the BOS, so it is tokenized at the start of the request. What follows the last cut is
 tokenized every time.
 
 Nothing here is taken on trust:
@@ -20,7 +20,7 @@ Nothing here is taken on trust:
 - A marker is cut at only once the engine has shown that it is one token, whatever stands beside it.
 - A sample must then give the same ids in passages as it does whole.
 - In every answer, each marker's id must come as often as its text does.
-- Every question has the *witness*, a short text whose ids are known. If they change, the engine has another tokenizer,
+- Every request has the *witness*, a short text whose ids are known. If they change, the engine has another tokenizer,
   though nothing else may show it, and all that was kept is dropped.
 
 Each owner has its own passages, or the speed of a reply would show what another owner has sent.
@@ -157,7 +157,7 @@ class _Cutter:
 
     @property
     def lead(self) -> _Passage:
-        """What begins a question that does not need the prompt's own start."""
+        """What begins a request that does not need the prompt's own start."""
         return _Passage(self.witness.opener, "", self.witness.opener)
 
     def cut(self, prompt: Prompt) -> list[_Passage]:
@@ -178,7 +178,7 @@ class _Cutter:
             salt = self.salt
 
     def divide(self, ids: list[int], asked: list[_Passage]) -> list[TokenIds]:
-        """Each passage's share of a question's ids. It is empty if the markers' ids are not where their texts are."""
+        """Each passage's share of a request's ids. It is empty if the markers' ids are not where their texts are."""
         for marker in {passage.closer for passage in asked} - {""}:
             check_time()
             if ids.count(self.marker_ids[marker]) != sum(passage.text.count(marker) for passage in asked):
@@ -253,7 +253,7 @@ class Passages:
         """The ids of each passage, in one request. The first stands where `prompt` would begin."""
         text = "".join([passage.text for passage in asked])
         ids = await self._tokenize(Prompt((Rendered(text),), prompt.bos, prompt.lacks_bos))
-        return await offload(len(text), partial(cutter.divide, ids, asked), is_light=True)
+        return await offload(len(text), partial(cutter.divide, ids, asked))
 
     async def _ids_of_witness(self, cutter: _Cutter) -> TokenIds | None:
         shares = await self._ask(cutter, [cutter.lead, cutter.witness], Prompt(()))
