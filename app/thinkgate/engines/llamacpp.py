@@ -143,7 +143,7 @@ class LlamaCpp(Engine):
 
     def open_stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
         stream = super().open_stream(request)
-        if request.body.get("return_tokens"):
+        if isinstance(request.body["prompt"], list):  # It is a request by ids.
             return self._fragments.restored(stream, request.body)
         return stream
 
