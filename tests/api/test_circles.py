@@ -29,7 +29,7 @@ async def test_a_circle_is_closed_and_the_model_answers(client, engine, way):
     await circling.hung_up.wait()
 
 
-@pytest.mark.parametrize("circle", ["a", "等等。", "0, ", paragraph(700), paragraph(5000)], ids=len)
+@pytest.mark.parametrize("circle", ["ha", "no, ", "等等。", "x = 2. Wait, ", paragraph(700), paragraph(5000)], ids=len)
 async def test_a_round_may_be_short_or_long(client, engine, circle):
     engine.writes(in_frames("<think>" + circle * (50_000 // len(circle))), finish="length")
     assert len((await ask(client, "chat")).reasoning) < 42_000
@@ -39,11 +39,12 @@ async def test_a_round_may_be_short_or_long(client, engine, circle):
     "thought",
     [
         "".join(f"Row {number}: the tide is at noon.\n" for number in range(400)),
-        ("0 " * 64 + "\n") * 64,
+        ("0 " * 64 + "\n") * 200,
+        "| x | o | 0xff |\n" * 400,
         paragraph(1500) * 7,
         (ROUND * 40).join("123456"),
     ],
-    ids=["table", "grid", "a few repeats", "circles that end"],
+    ids=["table", "grid", "board", "a few repeats", "circles that end"],
 )
 async def test_work_that_only_looks_alike_goes_on(client, engine, thought):
     engine.writes(in_frames(f"<think>{thought}Done.</think>Yes."))
