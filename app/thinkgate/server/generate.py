@@ -25,7 +25,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ..core.errors import OVERFLOW, ApiError
-from ..core.events import Usage
+from ..core.events import Finish, Usage
 from ..core.json import Json
 from ..core.limits import offload
 from ..core.request import Request as ModelRequest
@@ -212,19 +212,23 @@ class Reply(Response):
         generation = await Generation.prepare(self._model, request, context.gateway.config.limits, context.claim)
         context.log.generation = generation
         encoder.prepared(generation.preparation)
+        if memory and not memory.saves:
+            memory = None
+        unfinished = request.n
         async with aclosing(generation.batches()) as batches:
             async for index, events in batches:
                 if context.log.first_token is None:
                     context.log.record_first_token()
-                has_ended = memory and memory.follow(index, events)
+                if memory:
+                    memory.follow(index, events)
                 if stream and not stream.is_open:
                     await stream.open(stream.encoder.open() + encoder.encode(index, events))
-                    continue
-                data = encoder.encode(index, events)
-                if memory and has_ended and stream:  # a client may be back as soon as it has seen its choice end
-                    await stream.write_after(memory.save(index), data)
-                elif memory and has_ended:
-                    await memory.save(index)
+                    data = b""
+                else:
+                    data = encoder.encode(index, events)
+                if events and type(events[-1]) is Finish:
+                    unfinished -= 1
+                    await _finish_choice(index, data, memory, stream, is_last=not unfinished)
                 elif stream and data:
                     await stream.write(data)
         return generation.usage
@@ -253,6 +257,21 @@ class Reply(Response):
         return ending
 
 
+async def _finish_choice(
+    index: int, data: bytes, memory: LoopMemory | None, stream: "EventStream | None", *, is_last: bool
+) -> None:
+    """Saves a choice's thought before its last bytes go out, since a client may be back as soon as it has seen them.
+
+    Those of the last choice wait for the stream's end, which follows at once. That saves a write.
+    """
+    if stream:
+        stream.hold(data)
+    if memory:
+        await memory.save(index)
+    if stream and not is_last:
+        await stream.release()
+
+
 class EventStream:
     """The sending side of a streamed reply.
 
@@ -265,7 +284,7 @@ class EventStream:
     def __init__(self, context: RequestContext, send: Send, encoder: StreamEncoder) -> None:
         self.encoder = encoder
         self.is_open = False
-        self._is_holding = False  # events that are encoded, and not yet sent
+        self._held = b""  # events that are encoded, and not yet sent
         self._send_head = send
         self._send_body = context.send_body
         self._heartbeat_seconds = context.gateway.config.heartbeat
@@ -281,11 +300,13 @@ class EventStream:
         self._is_quiet = False
         return self._send_body({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def write_after(self, work: Awaitable[None], data: bytes) -> None:
-        """Holds events back until the work is done. They may be numbered, so no heartbeat overtakes them."""
-        self._is_holding = True
-        await work
-        self._is_holding = False
+    def hold(self, data: bytes) -> None:
+        """Keeps events back until `release` or `close`. They may be numbered, so no heartbeat overtakes them."""
+        self._held = data
+
+    async def release(self) -> None:
+        data = self._held
+        self._held = b""
         if data:
             await self.write(data)
 
@@ -293,7 +314,7 @@ class EventStream:
         self._next_beat.cancel()
 
     async def close(self, data: bytes) -> None:
-        await self._send_body({"type": "http.response.body", "body": data})
+        await self._send_body({"type": "http.response.body", "body": self._held + data})
 
     def _schedule_beat(self) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(self._heartbeat_seconds, self._start_beat)
@@ -304,7 +325,7 @@ class EventStream:
     async def _beat(self) -> None:
         if not self.is_open:
             await self.open(self.encoder.open())
-        elif self._is_quiet and not self._is_holding:
+        elif self._is_quiet and not self._held:
             await self.write(self.encoder.heartbeat())
         self._is_quiet = True
         self._next_beat = self._schedule_beat()

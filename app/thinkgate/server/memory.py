@@ -7,6 +7,7 @@ before anything is escaped or rendered. So the prompt is the one that a client w
 A thought that is not found leaves the turn as the client sent it. `store/sealing.py` says how one is found.
 """
 
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Self
@@ -72,9 +73,8 @@ class LoopMemory:
         self._encoder = exchange.encoder
         self._gaps = gaps
         self._history: HistoryHash | None = None  # of all the request's turns, once they have been hashed
-        self._events: dict[int, list[Event]] = {}  # those of each choice that may be saved
-        if saves:
-            self._events = {index: [] for index in range(exchange.request.n)}
+        self.saves = saves  # only then is it to follow the reply
+        self._events: dict[int, list[Event]] = defaultdict(list)  # of each choice
 
     async def restore(self) -> Request:
         """The request with its thoughts put back. It is the same object if none was."""
@@ -101,27 +101,31 @@ class LoopMemory:
             turns[at] = replace(turns[at], reasoning=thought)
         return replace(request, turns=turns, size=request.size + size)
 
-    def follow(self, index: int, events: list[Event]) -> bool:
-        """Takes each batch of a choice's events. Says whether the choice has ended, and is now to be saved."""
-        if not (events and index in self._events):
-            return False
+    def follow(self, index: int, events: list[Event]) -> None:
+        """Takes each batch of a choice's events."""
         if self._request.logprobs is not None or self._request.returns_ids:
             events = [event for event in events if not isinstance(event, Logprobs | Tokens)]
         self._events[index] += events
-        return bool(events) and type(events[-1]) is Finish
 
     async def save(self, index: int) -> None:
         """Saves the thought of a choice whose events have all been encoded."""
         events = self._events.pop(index)
-        reply, thought = await offload(len(events), partial(self._reply_in, events))
-        if not thought or not (reply.calls or self._gaps.ends_in_results):
-            return
+        size = len(events)
         if self._history is None:
-            self._history, _ = await offload(self._request.size, self._hash_history, is_light=True)
-        seal = await offload(0, partial(self._history.seal_of_reply, reply))
-        sealed = await offload(len(thought), partial(seal.close, thought), is_light=True)
-        if await self._store.save(self._context.owner.id, seal.name, sealed):
+            size += self._request.size
+        sealed = await offload(size, partial(self._sealed_thought, events), is_light=True)
+        if sealed and await self._store.save(self._context.owner.id, *sealed):
             self._count("saved", 1)
+
+    def _sealed_thought(self, events: list[Event]) -> tuple[str, bytes] | None:
+        """The name of a reply's thought and the thought itself, sealed. It is None if there is none to keep."""
+        reply, thought = self._reply_in(events)
+        if not thought or not (reply.calls or self._gaps.ends_in_results):
+            return None
+        if self._history is None:  # It is the same for every choice, and however often this is run.
+            self._history, _ = self._hash_history()
+        seal = self._history.seal_of_reply(reply)
+        return seal.name, seal.close(thought)
 
     def _reply_in(self, events: list[Event]) -> tuple[Turn, str]:
         """The turn that the client will send back, and its thought. A reply that is not whole has none to keep."""

@@ -127,8 +127,8 @@ class SealedThought:
 class ThoughtBackend(Protocol):
     """A place to keep thoughts. One that was last used before `since` has expired, and the oldest is evicted first."""
 
-    async def save(self, thought_id: str, sealed: bytes, now: float) -> None:
-        """Replaces any thought that has this id."""
+    async def save(self, thoughts: list[SealedThought]) -> None:
+        """Each replaces any thought that has its id."""
 
     async def find(self, ids: list[str], since: float, most_bytes: int) -> list[SealedThought]:
         """Those that are there, in the order of the ids, up to the first that would go beyond `most_bytes`."""

@@ -142,8 +142,11 @@ class RedisThoughts:
     def __init__(self, url: str) -> None:
         self._run = _LuaScript(url, "thoughts.lua", [f"thinkgate:thoughts:{name}" for name in _THOUGHT_NAMES.split()])
 
-    async def save(self, thought_id: str, sealed: bytes, now: float) -> None:
-        await self._run("save", thought_id, sealed, now)
+    async def save(self, thoughts: list[SealedThought]) -> None:
+        fields: list[str | bytes | float] = []
+        for thought in thoughts:
+            fields += [thought.id, thought.sealed, thought.used]
+        await self._run("save", *fields)
 
     async def find(self, ids: list[str], since: float, most_bytes: int) -> list[SealedThought]:
         found = await self._run("find", since, most_bytes, *ids)

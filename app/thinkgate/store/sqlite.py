@@ -14,6 +14,7 @@ import json
 import os
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -126,6 +127,7 @@ _THOUGHTS_SWEEP = _SweepQueries(
 )
 # A cross join keeps the order of the ids.
 _FIND = "SELECT thoughts.* FROM json_each(?) CROSS JOIN thoughts ON thoughts.id = value WHERE used >= ?"
+_PRESENT = "SELECT id FROM thoughts WHERE id IN (SELECT value FROM json_each(?))"
 _RENEW = "UPDATE thoughts SET used = ? WHERE id IN (SELECT value FROM json_each(?))"
 
 
@@ -286,11 +288,23 @@ class SqliteThoughts:
     def __init__(self, path: Path) -> None:
         self._database = _Database(path, _THOUGHTS_SCHEMA, _THOUGHTS_BUSY_SECONDS)
 
-    async def save(self, thought_id: str, sealed: bytes, now: float) -> None:
+    async def save(self, thoughts: list[SealedThought]) -> None:
+        """It takes few statements, since the thread has to win the GIL back after each."""
+        by_id = {thought.id: thought for thought in thoughts}
+
         def save(db: sqlite3.Connection) -> None:
-            self._remove(db, thought_id)
-            db.execute("INSERT INTO thoughts VALUES (?, ?, ?)", (thought_id, now, sealed))
-            _charge(db, owner_of(thought_id), len(sealed) + _ROW_SIZE, 1)
+            for (replaced,) in db.execute(_PRESENT, (json.dumps([*by_id]),)).fetchall():
+                self._remove(db, replaced)
+            values: list[object] = []
+            sizes = Counter[str]()  # by owner
+            counts = Counter[str]()
+            for thought in by_id.values():
+                values += [thought.id, thought.used, thought.sealed]
+                sizes[owner_of(thought.id)] += len(thought.sealed) + _ROW_SIZE
+                counts[owner_of(thought.id)] += 1
+            db.execute("INSERT INTO thoughts VALUES " + ", ".join(["(?, ?, ?)"] * len(by_id)), values)
+            for owner, size in sizes.items():
+                _charge(db, owner, size, counts[owner])
 
         await self._database.write(save)
 

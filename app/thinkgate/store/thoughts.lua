@@ -60,12 +60,16 @@ end
 
 local operations = {}
 
-function operations.save(id, thought, now)
-  records.remove(id)
-  call('HSET', sealed, id, thought)
-  call('INCRBY', size, size_of(id))
-  charge(owner_of(id), id, size_of(id))
-  list(id, now)
+-- Each thought's id, text and time follow in ARGV.
+function operations.save()
+  for at = 2, #ARGV, 3 do
+    local id = ARGV[at]
+    records.remove(id)
+    call('HSET', sealed, id, ARGV[at + 1])
+    call('INCRBY', size, size_of(id))
+    charge(owner_of(id), id, size_of(id))
+    list(id, ARGV[at + 2])
+  end
 end
 
 -- The ids follow in ARGV.
@@ -100,4 +104,4 @@ function operations.sweep(since, max_bytes)
   return sweep(records, since, max_bytes)
 end
 
-return operations[ARGV[1]](ARGV[2], ARGV[3], ARGV[4])
+return operations[ARGV[1]](ARGV[2], ARGV[3])

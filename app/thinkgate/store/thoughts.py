@@ -3,6 +3,9 @@
 A request waits for a backend only briefly. Once one has waited in vain, the others do not wait at all, until a probe in
 the background is answered in time. Reads and writes stall apart, since a store that is locked can still be read.
 
+A write costs nearly as much as all else in a short request. So under load, the thoughts of several requests are written
+together, and each of those waits for that write.
+
 Thoughts have a cap of their own, so they push out no response. Within it, the owner who holds most loses first.
 """
 
@@ -16,7 +19,7 @@ from typing import TypeVar
 
 from ..config.schema import MB, StoreConfig
 from ..core.errors import SetupError
-from .records import StoreUnavailable, Sweep, ThoughtBackend, owned
+from .records import SealedThought, StoreUnavailable, Sweep, ThoughtBackend, owned
 
 log = logging.getLogger("thinkgate")
 
@@ -26,6 +29,8 @@ _HOUR = 3600
 _PATIENCE = 0.5  # seconds that a request waits for a read, or for a write
 _SECONDS_BETWEEN_WARNINGS = 60.0
 _RENEWALS = 24  # in a thought's lifetime, at most. So a read seldom brings a write with it.
+_BETWEEN_WRITES = 0.02  # seconds, at least, from the start of one to that of the next
+_LARGEST_WRITE = 256  # thoughts; SQLite limits the values in a statement
 _SWEEP_EVERY = 60.0  # seconds
 _SWEEPS_PER_CAP = 100
 
@@ -41,6 +46,9 @@ class ThoughtStore:
         self._unswept = 0  # bytes written since the last sweep
         self._sweep_is_due = asyncio.Event()
         self._warned_at = -math.inf
+        self._unwritten: list[SealedThought] = []
+        self._next_write: asyncio.Task[bool] | None = None  # of those
+        self._written_at = -math.inf
         self._reads = _Guard(lambda: backend.find([], since=0, most_bytes=0), self._warn)
         self._writes = _Guard(lambda: backend.renew([], now=0), self._warn)
 
@@ -57,14 +65,31 @@ class ThoughtStore:
 
     async def save(self, owner_id: str, name: str, sealed: bytes) -> bool:
         """Says whether the thought is now in the store."""
+        if len(sealed) > self._max_bytes:
+            return False
+        if self._next_write is None or len(self._unwritten) >= _LARGEST_WRITE:
+            self._unwritten = []
+            self._next_write = asyncio.create_task(self._write(self._unwritten))
+        self._unwritten.append(SealedThought(owned(owner_id, name), time.time(), sealed))
+        return await asyncio.shield(self._next_write)
+
+    async def _write(self, thoughts: list[SealedThought]) -> bool:
+        """Writes thoughts as soon as the last write is long enough ago. Until then, others may join the list."""
 
         async def save() -> bool:
-            await self._backend.save(owned(owner_id, name), sealed, time.time())
+            await self._backend.save(thoughts)
             return True
 
-        if len(sealed) > self._max_bytes or not await self._writes.ask(save):
+        pause = self._written_at + _BETWEEN_WRITES - time.monotonic()
+        if pause > 0:
+            await asyncio.sleep(pause)
+        self._written_at = time.monotonic()
+        if self._unwritten is thoughts:
+            self._unwritten = []
+            self._next_write = None
+        if not await self._writes.ask(save):
             return False
-        self._unswept += len(sealed)
+        self._unswept += sum(len(thought.sealed) for thought in thoughts)
         if self._unswept > self._max_bytes // _SWEEPS_PER_CAP:
             self._sweep_is_due.set()
         return True
