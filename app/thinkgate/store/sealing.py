@@ -1,8 +1,8 @@
 """Names and encrypts a thought, the reasoning of one reply, so that only the whole conversation can find or open it.
 
     secret = SHA-256 of the owner, the model, and every turn up to and with the reply, without reasoning
-    name   = HMAC(secret, "name")     the store has this,
-    key    = HMAC(secret, "key")      and never this
+    name   = the first 16 bytes of BLAKE2b(secret)     the store has this,
+    key    = its last 32 bytes                         and never this
     sealed = nonce + AES-GCM(key, nonce, thought)
 
 What is hashed of a turn is what survives a client. So a reply that comes back respelt has the same secret, and one
@@ -10,7 +10,6 @@ that was edited, or that follows an edit, has another.
 """
 
 import hashlib
-import hmac
 import secrets
 from dataclasses import dataclass, field
 
@@ -25,6 +24,7 @@ from ..core.request import MediaPart, Part, TextPart, Turn
 
 _NONCE_SIZE = 12
 _NAME_SIZE = 16
+_KEY_SIZE = 32
 _WHITESPACE = b" \t\r\n"
 _ENCODER = msgspec.msgpack.Encoder()
 
@@ -69,9 +69,8 @@ class HistoryHash:
 
 
 def _seal(secret: bytes) -> Seal:
-    name = hmac.digest(secret, b"name", "sha256")
-    key = hmac.digest(secret, b"key", "sha256")
-    return Seal(name[:_NAME_SIZE].hex(), key)
+    derived = hashlib.blake2b(secret).digest()
+    return Seal(derived[:_NAME_SIZE].hex(), derived[-_KEY_SIZE:])
 
 
 def _essence(turn: Turn) -> bytes:
