@@ -16,6 +16,7 @@ from ._format.prefills import (
     reasoning_closers,
     rule_out_reasoning,
     start_of_answer,
+    start_of_any_call,
     start_of_call,
     starting_mode,
     thinking_mode,
@@ -51,6 +52,7 @@ __all__ = [  # noqa: RUF022
     "reasoning_closers",
     "rule_out_reasoning",
     "start_of_answer",
+    "start_of_any_call",
     "start_of_call",
     "write_calls",
     # Holding a model to one

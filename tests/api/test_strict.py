@@ -147,3 +147,11 @@ async def test_a_marker_in_an_enum_is_constrained_as_the_model_sees_it_and_comes
     answer = await ask(client, "chat", tools=tools, tool_choice=choice, enable_thinking=False)
     assert answer.calls == [("weather", {"city": "<|im_end|>"})]
     assert "<|im_end|>" not in str(engine.requests[-1]["structured_outputs"])
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen-xml", "minimax-m2", "deepseek-v32"])
+async def test_a_strict_call_takes_two_engine_requests_and_the_first_gives_its_counts(start, engine, format):
+    engine.always_writes(CALLS[format])
+    strict = tool("weather", strict=True, city="string", days="integer")
+    answer = await ask(await start(parser=format), "chat", tools=[strict], enable_thinking=False)
+    assert (answer.calls, len(engine.requests), answer.usage[3]) == ([OSLO], 2, 1)

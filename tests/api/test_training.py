@@ -119,6 +119,14 @@ async def test_a_token_that_lies_across_the_pause_is_written_again_in_part(clien
     assert pieces_of(sample.ids[:8]) == [*THOUGHT, "<tool_call>", "\n"] and sample.written == "\n"
 
 
+async def test_a_budget_that_ends_inside_a_frame_keeps_whole_tokens(client, engine):
+    engine.pack = 50
+    engine.writes(["<think>", *[" ab", " cd"] * 10, "</think>", "No."])
+    engine.writes(["Yes."])
+    sample = await rollout(client, engine, False, thinking_budget=5)
+    assert (spell(sample.ids[:4]), sample.written, sample.content) == ("<think> ab cd ab", "\n</think>", "Yes.")
+
+
 @streamed_or_not
 async def test_a_budget_keeps_the_reasonings_tokens_and_marks_its_closer(client, engine, stream):
     engine.writes([*THOUGHT[:4], " not", " go", " on"], hang=True)

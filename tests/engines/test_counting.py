@@ -103,3 +103,10 @@ async def test_lmdeploy_gets_the_best_route_that_loses_nothing(every_model, engi
     answer = await ask(await every_model(), "chat", **options)
     assert (answer.summary, answer.usage[1:3], engine.paths[-1]) == (("Why.", "So.", [], "stop"), (6, 4), route)
     assert options.items() <= engine.requests[0].items()
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_options": {"include_usage": True}}])
+async def test_a_count_in_each_frame_is_asked_for_only_if_the_client_is_told_its_usage(client, engine, options):
+    async for _ in await client.chat.completions.create(model="m", messages=HELLO, stream=True, **options):
+        pass
+    assert engine.requests[0]["stream_options"]["continuous_usage_stats"] is bool(options)

@@ -276,6 +276,7 @@ class Request(Struct, frozen=True):
     add_generation_prompt: bool = True
     continue_final: bool = False
     stream: bool = False
+    shows_usage: bool = True  # the client is told how many tokens its reply took
     streams_logprobs: bool = False  # they are sent and forgotten, where any other reply holds them until its end
     streamed_tools: frozenset[str] | None = None  # those whose arguments the client wants in fragments; None is all
     inspected: bool = False  # its prompt and its raw text are streamed too, whatever `stream` says

@@ -17,7 +17,7 @@ from ..engines.base import Engine
 from ..engines.client import EngineClient
 from ..engines.listing import DEFAULT_MODEL, base_model, list_models
 from ..sources.files import load_source
-from ..templates.profile import build_profile
+from ..templates.profile import TemplateProfile, build_profile
 from .chat_model import ChatModel, NoTemplateError, check_agreement, load_chat_model
 from .upstream import SingleFlight, Upstream
 
@@ -50,6 +50,11 @@ class Model:
         while self._chat is None or self._chat.engine is not engine:  # a load under way may be for an earlier engine
             self._chat = await self._loading.run(lambda: self._load(engine))
         return self._chat
+
+    async def profile(self) -> TemplateProfile:
+        """Its template's profile as it was last known. Once there is one, this asks the engine nothing."""
+        chat = self._chat or await self.for_chat()
+        return chat.profile
 
     async def context_size(self) -> int | None:
         size = self.config.context_size or await self.upstream.context_size()

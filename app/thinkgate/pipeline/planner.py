@@ -54,6 +54,7 @@ from thinkgate_parsers.integration import (
     reasoning_closers,
     rule_out_reasoning,
     start_of_answer,
+    start_of_any_call,
     start_of_call,
 )
 
@@ -377,7 +378,7 @@ def _with_breaks(goal: Goal, phase: Phase) -> Phase:
         return phase
     breaks = goal.stop
     if goal.call_points:
-        breaks += goal.format.openers[:1]
+        breaks += start_of_any_call(goal.format)
     elif goal.tools and not goal.parallel_calls:
         breaks += call_closers(goal.format)
     return replace(phase, breaks=breaks)

@@ -74,6 +74,7 @@ class ReplyReader:
         self._chars_left = max_chars
         self._sends_raw_text = request.inspected
         self._is_recorded = request.recorded
+        self._shows_usage = request.shows_usage
         self.broken_circles = 0
         self.begin_attempt(goal, prompt, settings)
 
@@ -86,8 +87,8 @@ class ReplyReader:
 
     @property
     def needs_running_counts(self) -> bool:
-        """Whether this phase's tokens have to be counted before its end."""
-        return self._may_interrupt or self.parser.thinking is not _CLOSED
+        """Whether this phase's tokens have to be counted before its end. That makes each frame cost vLLM more."""
+        return self._may_interrupt or (self._shows_usage and self.parser.thinking is not _CLOSED)
 
     @property
     def waiting_tokens(self) -> int:
@@ -187,16 +188,18 @@ class ReplyReader:
         finish: str | None = None  # the engine's
         may_join = not (self._may_interrupt or self._logprobs)
         joined: list[str] = []
+        read = 0  # characters
         divided: Iterable[Delta] = deltas
-        if self._budget is not None and not self.sequence:
-            divided = self._divided_at_budget(deltas, self._budget)
+        if self.sequence:
+            divided = self.sequence.taking(deltas)
+        if self._budget is not None:
+            divided = self._divided_at_budget(divided, self._budget)
         for delta in divided:
             tokens = self.counter.add(delta)
             if finish:
                 continue
-            if self.sequence:
-                self.sequence.add(delta)
             if delta.text is not None:
+                read += len(delta.text)
                 if may_join and self.parser.thinking is _CLOSED:
                     joined.append(delta.text)  # Nothing depends on where these deltas end, so they are parsed as one.
                 else:
@@ -206,8 +209,10 @@ class ReplyReader:
                 break
         if joined:
             end = self._feed("".join(joined), events)
-        if self.sequence and not self._may_discard:
-            events += self.sequence.take_spelt()
+        if self.sequence:
+            self.sequence.keep_of_last_taken(read)  # A budget may have run out inside a delta.
+            if not end and not self._may_discard:
+                events += self.sequence.take_spelt()
 
         if finish:
             return Ending(end or _ENGINE_ENDS[finish], engine_has_finished=True)
@@ -215,7 +220,7 @@ class ReplyReader:
             return Ending(end, engine_has_finished=False)
         return None
 
-    def _divided_at_budget(self, deltas: list[Delta], budget: int) -> Iterator[Delta]:
+    def _divided_at_budget(self, deltas: Iterable[Delta], budget: int) -> Iterator[Delta]:
         """Divides a delta where the budget runs out inside it, taking its tokens to be equally long."""
         for delta in deltas:
             may_reason = self.parser.thinking is not _CLOSED

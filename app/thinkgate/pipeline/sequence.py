@@ -20,6 +20,7 @@ The pause is after `{"name":`, and the prefill is ` "f"`.
 The token that ends a turn stays only at the very end of the reply.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import structs
@@ -62,9 +63,21 @@ class TokenSequence:
         self._dropped = 0  # how many of the stretches' last characters are thrown away
         self._written = ""  # what the gateway has written after them
         self.waiting = 0  # how many sampled tokens that is
+        self._taken = 0  # characters, in the last read
 
-    def add(self, delta: Delta) -> None:
-        """Takes the tokens that the engine has sampled."""
+    def taking(self, deltas: list[Delta]) -> Iterator[Delta]:
+        """The deltas of one read. It takes each one's tokens as it gives that out."""
+        self._taken = 0
+        for delta in deltas:
+            self._add(delta)
+            self._taken += len(delta.text or "")
+            yield delta
+
+    def keep_of_last_taken(self, length: int) -> None:
+        """Throws away all but so many characters of the last read's text."""
+        self.drop_tail(self._taken - length)
+
+    def _add(self, delta: Delta) -> None:
         ids = delta.ids or []
         logprobs: list[TokenLogprob | None] = [None] * len(ids)
         if self._alternatives is not None:

@@ -179,10 +179,10 @@ def _gaps_in(request: Request) -> _LoopGaps:
 async def _reads_its_thoughts(model: Model) -> bool:
     """Whether the model reasons, and its template has a place for past reasoning."""
     try:
-        chat = await model.for_chat()
+        profile = await model.profile()
     except SetupError:  # Preparing the request reports this.
         return False
-    return chat.profile.expects_thought and chat.profile.capabilities.reasoning != "dropped"
+    return profile.expects_thought and profile.capabilities.reasoning != "dropped"
 
 
 def _opened(seals: dict[int, Seal], found: dict[str, bytes]) -> dict[int, str]:

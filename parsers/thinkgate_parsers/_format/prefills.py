@@ -116,6 +116,19 @@ def reasoning_closers(format: Format) -> tuple[str, ...]:
     return ()
 
 
+def start_of_any_call(format: Format) -> tuple[str, ...]:
+    """The text with which every call begins, as far as it takes to tell one from a mention of its opener.
+
+    It is only the opener where models differ in what follows that, as in the spaces of a list.
+    """
+    opening = call_opening(format, None, 0).lstrip()
+    if format.channels or format.section.listed or not opening.startswith(format.openers):
+        return format.openers[:1]
+    if envelope_of(format):
+        opening += "{"
+    return (opening,)
+
+
 def call_closers(format: Format) -> tuple[str, ...]:
     """The marker at which a call usually ends, if the format has one that is the same for every tool.
 

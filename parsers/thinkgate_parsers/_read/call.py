@@ -82,6 +82,8 @@ class CallReader:
         lacks_opener = marked and not opened and bool(self._format.call.open)
         if lacks_opener and not state.can_recover:
             raise Malformed
+        if marked and opened and state.opener_confirmed:  # at once, since an engine may have ended its stream here
+            yield from state.reach(Point.CALL)
         yield from cursor.read_while(SPACE)
         if marked:
             if self._format.envelope and (yield from cursor.peek(("{",))):

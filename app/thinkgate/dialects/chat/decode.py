@@ -139,6 +139,7 @@ def decode(body: ChatBody, size: int = 0) -> Request:
         stop=tuple(filter(None, body.stop)),
         n=body.n,
         logprobs=body.logprob_alternatives(are_asked_for=body.logprobs),
+        shows_usage=not body.stream or bool(body.stream_options.include_usage),
         streams_logprobs=body.stream,
         prompt_logprobs=body.prompt_logprobs,
         returns_ids=body.return_token_ids,
