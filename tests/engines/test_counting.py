@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.client import ask
 from tests.support.habits import CHAT, COMPLETIONS, GENERATE, tokens
-from tests.support.samples import CALLS, OSLO, WEATHER
+from tests.support.samples import CALLS, HELLO, OSLO, WEATHER
 
 counting_engines = pytest.mark.parametrize("kind", ["vllm", "sglang", "trtllm", "llamacpp", "lmdeploy"])
 JSON = {"type": "json_object"}
