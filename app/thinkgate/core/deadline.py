@@ -38,6 +38,16 @@ def within(seconds: float, work: Callable[[], T]) -> T:
         _deadline.not_before = math.inf
 
 
+def within_wall_time(seconds: float, work: Callable[[], T]) -> T:
+    """As `within`, by the wall clock. That spares a system call, and is what others wait for on the event loop."""
+    _deadline.cpu_time = 0
+    _deadline.not_before = monotonic() + seconds
+    try:
+        return work()
+    finally:
+        _deadline.not_before = math.inf
+
+
 def check_time() -> None:
     """Raises OutOfTime if this thread's work has used up its time."""
     if monotonic() > _deadline.not_before:

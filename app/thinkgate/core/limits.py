@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from .deadline import OutOfTime, within
+from .deadline import OutOfTime, within, within_wall_time
 from .errors import ApiError, too_costly
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _MB = 2**20
 
 
 class _Lane(NamedTuple):
-    """A place for work of at most `size` bytes and `seconds` of CPU time."""
+    """A place for work of at most `size` bytes and `seconds`: of CPU time, if it has threads."""
 
     size: float
     seconds: float
@@ -58,7 +58,7 @@ async def offload(size: int, work: Callable[[], T], *, is_light: bool = False) -
             continue
         try:
             if threads is None:
-                return within(seconds, work)
+                return within_wall_time(seconds, work)
             return await asyncio.get_running_loop().run_in_executor(threads, within, seconds, work)
         except OutOfTime:
             continue
