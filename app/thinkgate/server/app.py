@@ -19,10 +19,11 @@ from fastapi.middleware.cors import CORSMiddleware
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from ..core.json import Json
 from . import generate, inspector, relay, status, stored
-from .context import RequestContext, RequestMiddleware
+from .context import SERVERS_SEND, RequestContext, RequestMiddleware
 from .gateway import Gateway
 
 _VERSION = version("thinkgate")
@@ -67,6 +68,10 @@ class GatewayApp(FastAPI):
                 allow_headers=["*"],
                 expose_headers=["x-request-id", "request-id", "retry-after", "x-should-retry"],
             )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[SERVERS_SEND] = send
+        await super().__call__(scope, receive, send)
 
     def openapi(self) -> Json:
         """FastAPI's document, with what it cannot know: the bodies' schemas, the responses, and how a key is sent."""

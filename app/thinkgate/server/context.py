@@ -30,6 +30,8 @@ from .log import CLIENT_LEFT, RequestLog
 
 T = TypeVar("T")
 
+SERVERS_SEND = "thinkgate.send"  # the key in a scope of the server's own `send`, which no middleware has wrapped
+
 _CLIENTS_ID = re.compile(rb"[\w.:-]{1,128}")  # a request id that a client may choose
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}
 _WITHOUT_V1 = re.compile(r"/(chat/completions(/render)?|completions|embeddings|rerank|(models|responses)(/.*)?)")
@@ -39,11 +41,11 @@ _GZIP = zlib.MAX_WBITS | 16  # zlib's way to ask for gzip's header
 class RequestContext:
     """All that belongs to one request. A route gets it with `RequestContext.of`."""
 
-    def __init__(self, gateway: Gateway, scope: Scope, send: Send) -> None:
+    def __init__(self, gateway: Gateway, scope: Scope) -> None:
         self.gateway = gateway
         # A stream's tokens are sent with this. The `send` that a route gets is wrapped once for each layer on the way,
         # to watch for the start of the response, and those wrappers would add to the cost of every token.
-        self.send_body = send
+        self.send_body: Send = scope.pop(SERVERS_SEND)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.claim = Claim(gateway.memory)  # what it holds of the memory for requests
         self.log = RequestLog(self._request_id(), scope["method"], scope["path"])
@@ -182,7 +184,7 @@ class RequestMiddleware:
         if scope["type"] != "http":
             raise NotImplementedError(f"only HTTP is served, and not {scope['type']}")
 
-        context = RequestContext(self._gateway, scope, send)
+        context = RequestContext(self._gateway, scope)
         state = scope.setdefault("state", {})
         state["context"] = context
         if _WITHOUT_V1.fullmatch(scope["path"]):  # OpenAI's routes also answer without their prefix
