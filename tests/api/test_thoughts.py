@@ -11,6 +11,7 @@ import redis
 
 from tests.support.client import as_items, ask, every_way, followed_by
 from tests.support.habits import CONTEXT
+from tests.support.loops import step
 from tests.support.messages import WEATHER_TOOL, Asker, sdk_for, user
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER, hermes, tool
 from tests.support.servers import call, eventually, serving
@@ -194,6 +195,14 @@ async def test_no_heartbeat_overtakes_the_events_that_wait_for_a_save(start, eng
     messages = await first_step(client, engine)
     engine.writes("<think>Known.</think>Sunny.")
     assert (await ask(client, "responses-stream", messages)).content == "Sunny."  # it checks the events' numbers
+
+
+@pytest.mark.parametrize(("thinks", "saves"), [([True], 1), ([True, True], 0), ([False, True, True], 1)])
+async def test_nothing_is_saved_once_a_client_has_shown_that_it_keeps_reasoning(client, engine, asked, thinks, saves):
+    engine.writes(f"<think>THOUGHT</think>{OSLO}")
+    loop = [turn for number, kept in enumerate(thinks) for turn in step(number, thinks=kept)]
+    await ask(client, "chat", [*HELLO, *loop], tools=[WEATHER])
+    assert asked.count("save") == saves
 
 
 async def test_an_alias_at_another_replica(start, engine, url):

@@ -37,6 +37,12 @@ class _LoopGaps(NamedTuple):
 
     places: list[int]  # among the turns
     ends_in_results: bool  # results have come since the last reply, so the next one is part of a loop
+    kept: int  # how many of the loops' replies came back with their reasoning
+
+    @property
+    def client_keeps_all(self) -> bool:
+        """It takes two replies to show that, since some clients send back only the latest reasoning."""
+        return self.kept >= 2 and not self.places
 
 
 class LoopMemory:
@@ -51,7 +57,7 @@ class LoopMemory:
         request = exchange.request
         gaps = _gaps_in(request)
         may_loop = bool(request.tools) or gaps.ends_in_results
-        if not (gaps.places or may_loop) or not await _reads_its_thoughts(model):
+        if gaps.client_keeps_all or not (gaps.places or may_loop) or not await _reads_its_thoughts(model):
             return None
         saves = may_loop and exchange.may_be_remembered and not request.continue_final
         return cls(context, store, model.name, exchange, gaps, saves=saves)
@@ -165,15 +171,19 @@ def _gaps_in(request: Request) -> _LoopGaps:
     if request.continue_final:  # That turn is the client's own, and is not finished.
         turns = turns[:-1]
     places = []
+    kept = 0
     follows_results = False
     for at, turn in enumerate(turns):
         if turn.role == "tool":
             follows_results = True
         elif turn.role == "assistant":
-            if (turn.calls or follows_results) and not turn.reasoning:
+            is_in_loop = bool(turn.calls) or follows_results
+            if is_in_loop and turn.reasoning:
+                kept += 1
+            elif is_in_loop:
                 places.append(at)
             follows_results = False
-    return _LoopGaps(places[-_MOST_THOUGHTS:], follows_results)
+    return _LoopGaps(places[-_MOST_THOUGHTS:], follows_results, kept)
 
 
 async def _reads_its_thoughts(model: Model) -> bool:
