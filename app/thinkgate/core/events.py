@@ -49,12 +49,13 @@ class Finish(Struct, frozen=True):
 
 
 Event = ParserEvent | Logprobs | Tokens | Raw | Finish
+_NOT_THE_PARSERS = (Logprobs, Tokens, Raw, Finish)
 Batch = tuple[int, list[Event]]  # a choice's index, and what one read from the engine gave
 
 
 def message_of(events: list[Event]) -> Message:
     """One choice's events, folded into a whole message."""
-    return fold(event for event in events if not isinstance(event, Logprobs | Tokens | Raw | Finish))
+    return fold(event for event in events if not isinstance(event, _NOT_THE_PARSERS))
 
 
 class Preparation(Struct, frozen=True):

@@ -13,7 +13,7 @@ _LEAST_ROUNDS = 8
 _LONGEST_ROUND = 8192  # characters, as are the rest
 _SHORTEST_CIRCLE = 4096
 _SAMPLE = _SHORTEST_CIRCLE // 2  # the end of the text, whose last copy shows how long a round is
-_LOOK_EVERY = 1024
+LOOK_EVERY = 1024
 
 _WORD = regex.compile(r"[\s\p{P}][\p{L}\p{M}]{2,}+[\s\p{P}]")
 
@@ -21,21 +21,13 @@ _WORD = regex.compile(r"[\s\p{P}][\p{L}\p{M}]{2,}+[\s\p{P}]")
 class CircleWatch:
     """Watches the reasoning of one phase."""
 
-    __slots__ = ("_is_circling", "_seen", "_unseen")
-
     def __init__(self) -> None:
-        self._seen = ""  # the end of the reasoning, at the last look
-        self._unseen = ""
-        self._is_circling = False
+        self._seen = ""  # the end of the reasoning
 
-    def add(self, text: str) -> bool:
-        """Takes the next piece of the reasoning, and says whether it was in a circle at the last look."""
-        self._unseen += text
-        if len(self._unseen) >= _LOOK_EVERY:
-            self._seen = (self._seen + self._unseen)[-_LEAST_ROUNDS * _LONGEST_ROUND :]
-            self._unseen = ""
-            self._is_circling = _ends_in_circle(self._seen)
-        return self._is_circling
+    def sees_circle(self, text: str) -> bool:
+        """Takes the reasoning since the last look, and says whether it ends in a circle."""
+        self._seen = (self._seen + text)[-_LEAST_ROUNDS * _LONGEST_ROUND :]
+        return _ends_in_circle(self._seen)
 
 
 def _ends_in_circle(text: str) -> bool:

@@ -14,7 +14,6 @@ to `outcome` or `finish`. These calls append their events to a list of the calle
 """
 
 from collections.abc import Iterable, Iterator
-from io import StringIO
 
 from msgspec import Struct, structs
 
@@ -30,7 +29,7 @@ from ..core.json import Json
 from ..core.prompt import Generated, Prefilled, Prompt
 from ..core.request import Request
 from ..core.trace import Problem
-from .circles import CircleWatch
+from .circles import LOOK_EVERY, CircleWatch
 from .filters import FilterChain
 from .planner import Goal, Outcome, Phase, PhaseEnd, Purpose
 from .sequence import TokenSequence, with_alternatives
@@ -83,6 +82,7 @@ class ReplyReader:
         self._may_discard = False  # whether some of its text may be thrown away
         self._budget: int | None = None
         self._circle_watch: CircleWatch | None = None  # until the reasoning is over
+        self._next_look = 0  # what `_chars_left` will be by then
         self._preamble: list[ParserEvent] | None = None  # held until a call follows it
 
     @property
@@ -127,6 +127,7 @@ class ReplyReader:
         self._circle_watch = None
         if self._breaks_circles and self.parser.thinking is not _CLOSED:
             self._circle_watch = CircleWatch()
+            self._next_look = self._chars_left - LOOK_EVERY
         self._preamble = None
         if phase.purpose is Purpose.PREAMBLE:
             self._preamble = []
@@ -246,7 +247,8 @@ class ReplyReader:
         was_thinking = parser.thinking is _OPEN
         given: list[Event] = []
         end = self._feed(text, given)
-        if was_thinking or parser.thinking is _OPEN or any(isinstance(event, Reasoning) for event in given):
+        thinking = parser.thinking
+        if was_thinking or thinking is _OPEN or any(isinstance(event, Reasoning) for event in given):
             # Where the reasoning ends inside a delta of several tokens, each side gets its share of them.
             answer_tokens = 0
             if tokens > 1 and text:
@@ -254,17 +256,25 @@ class ReplyReader:
             self.counter.mark_reasoning(answer_tokens)
             if self._budget is not None and parser.can_close_reasoning and self.counter.reasoning >= self._budget:
                 end = PhaseEnd.BUDGET_SPENT
-        if parser.thinking is _CLOSED:
+        if thinking is _CLOSED:
             self._circle_watch = None
-        elif self._circle_watch and self._circle_watch.add(text) and parser.can_close_reasoning and not end:
-            end = PhaseEnd.CIRCLING
-            self.broken_circles += 1
+        elif self._chars_left < self._next_look and not end:
+            end = self._look_for_circle()
         if self._logprobs:
             given = self._logprobs.attach(logprobs, given)
             if parser.pause:
                 self._logprobs.discard_waiting()
         events += given
         return end
+
+    def _look_for_circle(self) -> PhaseEnd | None:
+        if not self._circle_watch or not self.parser.can_close_reasoning:
+            return None
+        self._next_look = self._chars_left - LOOK_EVERY
+        if not self._circle_watch.sees_circle(self.transcript.take_new_text()):
+            return None
+        self.broken_circles += 1
+        return PhaseEnd.CIRCLING
 
     def _feed(self, text: str, events: list[Event], *, by_model: bool = True) -> PhaseEnd | None:
         """Passes text through the parser and the filters. Returns the phase's end, if either of them ends it."""
@@ -278,9 +288,9 @@ class ReplyReader:
 
         end = None
         # Text is kept only while another phase may need it, so a long answer takes no more memory than a short one.
-        if self._keeps_all_text or self._circle_watch:
-            if by_model:
-                self.transcript.add(text)
+        if by_model and (self._keeps_all_text or self._circle_watch):
+            self.transcript.add(text)
+        if self._keeps_all_text:  # This is so in every reply that can pause.
             pause = self.parser.pause
             if pause:
                 end = PhaseEnd.PAUSED
@@ -362,20 +372,28 @@ class Transcript:
 
     def __init__(self, prompt: Prompt) -> None:
         self._prompt = prompt
-        self._generated = StringIO()  # since the last prefill or engine request began
+        self._generated: list[str] = []  # since the last prefill or engine request began
+        self._looked_at = 0  # how many of those pieces `take_new_text` has given
         self.dropped_tail = ""  # what `drop_tail` last removed
 
     @property
     def prompt(self) -> Prompt:
         """The prompt with the reply so far. Each engine request's text is a segment of its own."""
-        return self._prompt.extended(Generated(self._generated.getvalue()))
+        return self._prompt.extended(Generated("".join(self._generated)))
 
     def begin_phase(self, prefill: str) -> None:
         self._prompt = self.prompt.extended(Prefilled(prefill))
-        self._generated = StringIO()
+        self._forget_generated()
 
     def add(self, text: str) -> None:
-        self._generated.write(text)
+        self._generated.append(text)
+
+    def take_new_text(self) -> str:
+        """What was added since the last time. It is kept as one piece from now on, which takes far less memory."""
+        text = "".join(self._generated[self._looked_at :])
+        self._generated[self._looked_at :] = [text]
+        self._looked_at += 1
+        return text
 
     def drop_tail(self, length: int) -> None:
         """Removes the last characters, which the model wrote beyond a pause."""
@@ -384,11 +402,15 @@ class Transcript:
         if length:
             self.dropped_tail = prompt.reply[-length:]
         self._prompt = prompt.without_tail(length)
-        self._generated = StringIO()
+        self._forget_generated()
 
     def rewind(self) -> None:
         """Removes what the last engine request wrote."""
-        self._generated = StringIO()
+        self._forget_generated()
+
+    def _forget_generated(self) -> None:
+        self._generated = []
+        self._looked_at = 0
 
 
 class UsageCounter:
