@@ -101,7 +101,7 @@ class Generation:
             filters = FilterChain(request, chat.profile, prompt, goal.forbidden)
             sequence = None
             if request.returns_ids:
-                sequence = TokenSequence(chat.engine, request.logprobs)
+                sequence = TokenSequence(request.logprobs)
             reader = ReplyReader(request, goal, prompt, attempt.settings, filters, sequence, int(limits.reply_mb * MB))
             sent = None
             if self.recording:

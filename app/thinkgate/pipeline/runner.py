@@ -165,7 +165,7 @@ class ChoiceRunner:
         """The request with its prompt as ids. Those that have now become certain are added to `events`."""
         sequence = self.reader.sequence
         assert sequence
-        events += await sequence.take_for_continuation()
+        events += await sequence.take_for_continuation(self._engine)
         return replace(request, ids=prompt_ids + sequence.ids)
 
     def _claim_logprobs(self) -> None:

@@ -21,13 +21,20 @@ The token that ends a turn stays only at the very end of the reply.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
 from ..core.completion import Delta, TokenLogprob
 from ..core.events import Tokens
-from ..engines.base import Engine
+
+
+class Tokenizer(Protocol):
+    """Turns text into ids and back. A sequence is lent one between phases, so that reading a reply does no I/O."""
+
+    async def spell(self, ids: list[int], /) -> str: ...
+
+    async def continuation_ids(self, text: str, /) -> list[int]: ...
 
 
 def with_alternatives(token: TokenLogprob, count: int) -> TokenLogprob:
@@ -52,8 +59,7 @@ class _Stretch(NamedTuple):
 class TokenSequence:
     """The ids of one choice's reply. `alternatives` is how many each log probability has, or None for none at all."""
 
-    def __init__(self, engine: Engine, alternatives: int | None) -> None:
-        self._engine = engine
+    def __init__(self, alternatives: int | None) -> None:
         self._alternatives = alternatives
         self.ids: list[int] = []  # those that are certain, and have been given out
 
@@ -121,19 +127,19 @@ class TokenSequence:
         self._unspelt = []
         return self.take_spelt()
 
-    async def take_for_continuation(self) -> list[Tokens]:
+    async def take_for_continuation(self, tokenizer: Tokenizer) -> list[Tokens]:
         """Gives out all that the next engine request goes on from, so that `ids` has the whole reply so far."""
         length = max(sum(len(stretch.text) for stretch in self._stretches) - self._dropped, 0)
         sampled: list[_Token] = []
         rest = ""  # of a token that lies across the pause
         for text, tokens in self._stretches:
             if len(text) > length:
-                count, rest = await self._whole_tokens_in(text[:length], tokens)
+                count, rest = await self._whole_tokens_in(text[:length], tokens, tokenizer)
                 sampled += tokens[:count]
                 break
             sampled += tokens
             length -= len(text)
-        written = await self._tokens_of(rest + self._written)
+        written = await self._tokens_of(rest + self._written, tokenizer)
 
         self._stretches = []
         self._unspelt = []
@@ -142,7 +148,7 @@ class TokenSequence:
         self.waiting = 0
         return self._given(sampled, written)
 
-    async def _whole_tokens_in(self, start: str, tokens: list[_Token]) -> tuple[int, str]:
+    async def _whole_tokens_in(self, start: str, tokens: list[_Token], tokenizer: Tokenizer) -> tuple[int, str]:
         """How many of a stretch's tokens lie within the start of its text, and what is left of that start."""
         ids = [token.id for token in tokens]
         count = 0
@@ -152,7 +158,7 @@ class TokenSequence:
         high = len(ids)
         while start and high - low > 1:
             middle = (low + high) // 2
-            text = await self._engine.spell(ids[:middle])
+            text = await tokenizer.spell(ids[:middle])
             if start.startswith(text):
                 count = middle
                 spelt = text
@@ -162,15 +168,15 @@ class TokenSequence:
                 high = middle
         return count, start.removeprefix(spelt)
 
-    async def _tokens_of(self, text: str) -> list[_Token]:
+    async def _tokens_of(self, text: str, tokenizer: Tokenizer) -> list[_Token]:
         """The tokens of the gateway's own text. Each has the log probability 0."""
         if not text:
             return []
         tokens = []
-        for token_id in await self._engine.continuation_ids(text):
+        for token_id in await tokenizer.continuation_ids(text):
             logprob = None
             if self._alternatives is not None:
-                spelt = await self._engine.spell([token_id])
+                spelt = await tokenizer.spell([token_id])
                 logprob = TokenLogprob(spelt, 0.0, spelt.encode())
             tokens.append(_Token(token_id, logprob))
         return tokens
