@@ -82,6 +82,13 @@ def test_reasoning_is_written_even_where_results_are_a_users_text():
     assert prompts[2].startswith(prompts[1]) and "Thought0." in prompts[2] and "Thought1." in prompts[2]
 
 
+def test_a_late_system_message_does_not_displace_the_default_one():
+    default = "{% if 'system' not in messages | map(attribute='role') %}<|system|>Be kind.<|stop|>{% endif %}"
+    profile = profile_of(template(CALLS, turn=THOUGHT + "{{ m.content }}", before=default + SHOW_TOOLS))
+    _, before, after = prompts_of(profile, [step(0), [*step(1), {"role": "system", "content": "Late."}]])
+    assert after.startswith(before) and "Be kind." in after and "Late." in after
+
+
 def test_a_sound_template_is_left_alone_and_one_beyond_repair_is_reported():
     sound = profile_of(template(CALLS, turn=THOUGHT + "{{ m.content }}"))
     assert (sound.capabilities.repairs(), sound.loop_break) == ([], "")

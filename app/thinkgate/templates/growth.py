@@ -49,12 +49,17 @@ def repair_loops(prober: Prober, thinking_off: Json) -> str:
         _keep_first_that_grows(prober, _WITH_TEXT, [{"call_text": "inserted"}])
     if _first_break(prober, _WITH_USER_MESSAGE):
         prober.set(user_ends_loop=True)
-    if prober.capabilities.late_system == "user" or _first_break(prober, _WITH_SYSTEM_MESSAGE):
+    if prober.capabilities.late_system == "user" or _system_message_breaks_loop(prober):
         prober.set(system_in_loop="result")
     if _first_break(prober, _WITHOUT_THOUGHT, thinking_off):
         openings = LoopOpenings(_lost_opening(prober, [ASK], thinking_off), _lost_opening(prober, LOOP, thinking_off))
         _keep_first_that_grows(prober, _WITHOUT_THOUGHT, [{"empty_thought": openings}], thinking_off)
     return _first_break(prober, _WITH_TEXT)
+
+
+def _system_message_breaks_loop(prober: Prober) -> bool:
+    """A loop with no system message at its start is tried too, since a late one may displace the template's default."""
+    return any(_first_break(prober, _WITH_SYSTEM_MESSAGE, start=start) for start in ([SYSTEM, ASK], [ASK]))
 
 
 def _keep_first_that_grows(
@@ -101,10 +106,12 @@ def _up_to_next_call(prober: Prober, turns: list[TextTurn], kwargs: Json) -> str
 # Judging a loop
 
 
-def _first_break(prober: Prober, steps: list[_Step], kwargs: Json | None = None) -> str:
+def _first_break(
+    prober: Prober, steps: list[_Step], kwargs: Json | None = None, start: Iterable[TextTurn] = (SYSTEM, ASK)
+) -> str:
     """In words, how a prompt of this loop first fails to go on from the one before. It is "" if none does."""
     kwargs = kwargs or {}
-    turns = [SYSTEM, ASK]
+    turns = list(start)
     earlier = prober.render(turns, TOOLS, **kwargs)
     for step in steps:
         turns = turns + step
