@@ -130,6 +130,19 @@ async def test_a_new_connection_costs_one_question_and_not_a_discovery(client, e
     assert engine.paths == ["/props", COMPLETIONS]
 
 
+async def test_an_engine_that_closes_the_connection_of_a_question_is_not_asked_before_every_request(
+    client, engine, monkeypatch
+):
+    monkeypatch.setattr(upstream, "_VOUCHES_FOR", 10)
+    engine.answers("/v1/models", engine.describe("/v1/models", {})[1])
+    await engine.__aexit__()
+    await engine.__aenter__()
+    await ask(client, "chat")
+    engine.paths.clear()
+    await ask(client, "chat")
+    assert engine.paths == [COMPLETIONS]
+
+
 async def test_a_restarted_engine_is_asked_again_what_it_is(every_model, engine):
     client = await every_model()
     await ask(client, "chat", model="default")

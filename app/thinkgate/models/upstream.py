@@ -3,7 +3,8 @@
 An open connection leads to the same server for as long as it lasts, and a new one may lead anywhere. So:
 
 - A request that can reuse a connection asks the engine nothing.
-- A request that needs a new connection first asks for the engine's fingerprint.
+- A request that needs a new connection first asks for the engine's fingerprint. The answer also vouches for connections
+  that are opened a moment later, since the server may close the one that it answered on.
 - The whole discovery runs again only if the fingerprint has changed, or after a failure.
 
 A proxy can change what is behind an open connection too, so the fingerprint is also asked for at intervals.
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 # Seconds
 _TRUSTED_FOR = 30.0  # between two requests for the fingerprint, at most
+_VOUCHES_FOR = 0.1  # after a fingerprint, in which new connections are taken to reach the same server
 _LISTING_WAIT = 1.0  # one silent engine must not hold up the list of all models
 
 
@@ -47,7 +49,7 @@ class Upstream:
         engine = self._engine
         if engine and not engine.is_suspect:
             is_recent = time.monotonic() - self._checked_at < _TRUSTED_FOR
-            if is_recent and self._client.can_reuse(opened_before=self._checked_at):
+            if is_recent and self._client.can_reuse(opened_before=self._checked_at + _VOUCHES_FOR):
                 return engine
         return await self._checking.run(self._check)
 
