@@ -212,6 +212,36 @@ async def test_an_alias_at_another_replica(start, engine, url):
     )
 
 
+@pytest.fixture
+def under_load(monkeypatch):
+    """No write is left in the ration once one has been made."""
+    monkeypatch.setattr(thoughts, "_WRITES_IN_A_BURST", 0)
+    monkeypatch.setattr(thoughts, "_BETWEEN_WRITES", 2)
+
+
+async def test_under_load_a_lone_process_finds_what_it_has_not_written_and_writes_it_together(
+    start, stack, engine, tmp_path, asked, under_load
+):
+    client = await start()
+    loops = [await first_step(client, engine, f"THOUGHT {number}") for number in range(4)]
+    assert len(stored(str(tmp_path / "responses.db"))) == 1
+    for number, messages in enumerate(loops):
+        assert f"THOUGHT {number}" in await prompt_for(client, engine, messages)
+    await stack.aclose()
+    assert len(stored(str(tmp_path / "responses.db"))) == 4 and asked.count("save") == 2
+
+
+async def test_under_load_processes_that_share_a_store_find_each_others_thoughts_at_once(
+    start, engine, url, monkeypatch
+):
+    one, other = await start({"store": url}), await start({"store": url})
+    for client in (one, other, one):
+        await first_step(client, engine)
+    monkeypatch.setattr(thoughts, "_WRITES_IN_A_BURST", 0)
+    for _ in range(5):
+        assert "THOUGHT" in await prompt_for(other, engine, await first_step(one, engine))
+
+
 async def test_the_inspector_restores_and_saves_nothing(client, engine, asked):
     body = {"model": "m", "messages": await first_step(client, engine), "tools": [WEATHER]}
     engine.writes(f"<think>More.</think>{OSLO}")

@@ -127,6 +127,8 @@ class SealedThought:
 class ThoughtBackend(Protocol):
     """A place to keep thoughts. One that was last used before `since` has expired, and the oldest is evicted first."""
 
+    is_shared: bool  # another process is known to use it, or may
+
     async def save(self, thoughts: list[SealedThought]) -> None:
         """Each replaces any thought that has its id."""
 

@@ -139,6 +139,8 @@ class RedisTraces:
 class RedisThoughts:
     """Thoughts in Redis."""
 
+    is_shared = True
+
     def __init__(self, url: str) -> None:
         self._run = _LuaScript(url, "thoughts.lua", [f"thinkgate:thoughts:{name}" for name in _THOUGHT_NAMES.split()])
 

@@ -2,7 +2,7 @@
 
 Responses, traces and thoughts each have a file, so that no kind delays another or counts against its size. Each
 operation is one transaction, in a thread, so the event loop never waits for the disk. The tables are a stored format:
-a table or an index may be added, and is then made when an older file is opened.
+a table, an index or a trigger may be added, and is then made when an older file is opened.
 
 When a file is too large, the owner who holds most loses its oldest record, so no owner can push out a smaller one.
 The table `holdings` has each owner's share. It is counted anew if its number of records is not the file's, as in a
@@ -14,7 +14,6 @@ import json
 import os
 import sqlite3
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -112,11 +111,23 @@ _SUMMARIES = "SELECT key, summary FROM traces WHERE owner = ? AND key >= ? AND k
 # The SQL for thoughts.
 
 _THOUGHT_SIZE = f"length(sealed) + {_ROW_SIZE}"
+_CHARGE_NEW_THOUGHT = f"""
+    INSERT INTO holdings VALUES (substr(new.id, 1, instr(new.id, ':') - 1), length(new.sealed) + {_ROW_SIZE}, 1)
+    ON CONFLICT (owner) DO UPDATE SET size = size + excluded.size, records = records + 1;
+"""
+_REFUND_OLD_THOUGHT = f"""
+    UPDATE holdings SET size = size - length(old.sealed) - {_ROW_SIZE}, records = records - 1
+    WHERE owner = substr(old.id, 1, instr(old.id, ':') - 1);
+"""
 _THOUGHTS_SCHEMA = (
     "CREATE TABLE thoughts (id TEXT PRIMARY KEY, used REAL NOT NULL, sealed BLOB NOT NULL)",
     "CREATE INDEX thoughts_by_age ON thoughts (used)",
     f"CREATE INDEX thoughts_by_owner ON thoughts ({_OWNER}, used)",
     _HOLDINGS,
+    f"CREATE TRIGGER thought_added AFTER INSERT ON thoughts BEGIN {_CHARGE_NEW_THOUGHT} END",
+    f"CREATE TRIGGER thought_removed AFTER DELETE ON thoughts BEGIN {_REFUND_OLD_THOUGHT} END",
+    "CREATE TRIGGER thought_replaced AFTER UPDATE OF sealed ON thoughts "
+    f"BEGIN {_REFUND_OLD_THOUGHT} {_CHARGE_NEW_THOUGHT} END",
 )
 _THOUGHTS_SWEEP = _SweepQueries(
     expired="SELECT id FROM thoughts WHERE used < ? ORDER BY used",
@@ -127,7 +138,10 @@ _THOUGHTS_SWEEP = _SweepQueries(
 )
 # A cross join keeps the order of the ids.
 _FIND = "SELECT thoughts.* FROM json_each(?) CROSS JOIN thoughts ON thoughts.id = value WHERE used >= ?"
-_PRESENT = "SELECT id FROM thoughts WHERE id IN (SELECT value FROM json_each(?))"
+_SAVE = """
+    INSERT INTO thoughts VALUES {rows}
+    ON CONFLICT (id) DO UPDATE SET used = excluded.used, sealed = excluded.sealed
+"""
 _RENEW = "UPDATE thoughts SET used = ? WHERE id IN (SELECT value FROM json_each(?))"
 
 
@@ -287,26 +301,24 @@ class SqliteThoughts:
 
     def __init__(self, path: Path) -> None:
         self._database = _Database(path, _THOUGHTS_SCHEMA, _THOUGHTS_BUSY_SECONDS)
+        self.is_shared = False  # until another process has written to the file
+        self._data_version: int | None = None  # SQLite changes it when another connection writes
 
     async def save(self, thoughts: list[SealedThought]) -> None:
-        """It takes few statements, since the thread has to win the GIL back after each."""
-        by_id = {thought.id: thought for thought in thoughts}
+        """One statement saves them all, since the thread has to win the GIL back several times for each."""
+        statement = _SAVE.format(rows=", ".join(["(?, ?, ?)"] * len(thoughts)))
+        values: list[object] = []
+        for thought in thoughts:
+            values += [thought.id, thought.used, thought.sealed]
 
         def save(db: sqlite3.Connection) -> None:
-            for (replaced,) in db.execute(_PRESENT, (json.dumps([*by_id]),)).fetchall():
-                self._remove(db, replaced)
-            values: list[object] = []
-            sizes = Counter[str]()  # by owner
-            counts = Counter[str]()
-            for thought in by_id.values():
-                values += [thought.id, thought.used, thought.sealed]
-                sizes[owner_of(thought.id)] += len(thought.sealed) + _ROW_SIZE
-                counts[owner_of(thought.id)] += 1
-            db.execute("INSERT INTO thoughts VALUES " + ", ".join(["(?, ?, ?)"] * len(by_id)), values)
-            for owner, size in sizes.items():
-                _charge(db, owner, size, counts[owner])
+            db.execute(statement, values)
+            if not self.is_shared:
+                version = _value(db, "PRAGMA data_version")
+                self.is_shared = self._data_version not in (None, version)
+                self._data_version = version
 
-        await self._database.write(save)
+        await self._database.write_singly(save)
 
     async def find(self, ids: list[str], since: float, most_bytes: int) -> list[SealedThought]:
         def find(db: sqlite3.Connection) -> list[SealedThought]:
@@ -333,10 +345,7 @@ class SqliteThoughts:
         await self._database.close()
 
     def _remove(self, db: sqlite3.Connection, thought_id: str) -> None:
-        size = _value(db, f"SELECT {_THOUGHT_SIZE} FROM thoughts WHERE id = ?", thought_id)
-        if size is not None:
-            db.execute("DELETE FROM thoughts WHERE id = ?", (thought_id,))
-            _charge(db, owner_of(thought_id), -size, -1)
+        db.execute("DELETE FROM thoughts WHERE id = ?", (thought_id,))
 
 
 def _charge(db: sqlite3.Connection, owner: str, size: int, records: int) -> None:
@@ -403,7 +412,7 @@ def _value(db: sqlite3.Connection, query: str, *values: object) -> Any:
 
 
 class _Database:
-    """One file, which is opened at its first use. `schema` has the statement that makes each table and index.
+    """One file, which is opened at its first use. `schema` has the statement that makes each part of it.
 
     Reads and writes each have a connection and a thread, so a read never waits behind a write.
     """
@@ -428,6 +437,10 @@ class _Database:
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return await self._writer.run("BEGIN IMMEDIATE", work)
 
+    async def write_singly(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """As `write`, for work in which each statement may be a transaction of its own."""
+        return await self._writer.run("", work)
+
     def note_deletion(self) -> None:
         self._has_deleted = True
 
@@ -439,7 +452,7 @@ class _Database:
             self._has_deleted = bool(was_busy)
 
         if self._has_deleted:
-            await self._writer.run("", checkpoint)
+            await self.write_singly(checkpoint)
 
     async def close(self) -> None:
         await self._reader.close()
@@ -464,6 +477,8 @@ class _Session:
         def in_transaction() -> T:
             if self._db is None:
                 self._db = self._connect()
+            if not begin:
+                return work(self._db)
             with self._db:
                 self._db.execute(begin)
                 return work(self._db)
@@ -505,7 +520,7 @@ def _open(path: Path, schema: Sequence[str], busy_seconds: float) -> sqlite3.Con
 
 
 def _missing_parts(db: sqlite3.Connection, schema: Sequence[str]) -> list[str]:
-    """The statements for those tables and indexes that the file lacks."""
+    """The statements for those tables, indexes and triggers that the file lacks."""
     present = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
     missing = []
     for statement in schema:

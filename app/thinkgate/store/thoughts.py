@@ -3,8 +3,11 @@
 A request waits for a backend only briefly. Once one has waited in vain, the others do not wait at all, until a probe in
 the background is answered in time. Reads and writes stall apart, since a store that is locked can still be read.
 
-A write costs nearly as much as all else in a short request. So under load, the thoughts of several requests are written
-together, and each of those waits for that write.
+A write costs as much as all else in a short request, so writes are rationed. A thought is written at once while the
+ration lasts. Under load, the thoughts of several requests are written together a moment later, and then:
+
+- If another process uses the backend, each request waits for that write, since its next turn may go there.
+- If none does, no request waits. This process finds its unwritten thoughts in its own memory.
 
 Thoughts have a cap of their own, so they push out no response. Within it, the owner who holds most loses first.
 """
@@ -15,6 +18,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from ..config.schema import MB, StoreConfig
@@ -29,7 +33,9 @@ _HOUR = 3600
 _PATIENCE = 0.5  # seconds that a request waits for a read, or for a write
 _SECONDS_BETWEEN_WARNINGS = 60.0
 _RENEWALS = 24  # in a thought's lifetime, at most. So a read seldom brings a write with it.
-_BETWEEN_WRITES = 0.01  # seconds, at least, from the start of one to that of the next
+_BETWEEN_WRITES = 0.25  # seconds, on average
+_BETWEEN_SHARED_WRITES = 0.01  # the same, where requests wait for each
+_WRITES_IN_A_BURST = 10
 _LARGEST_WRITE = 256  # thoughts; SQLite limits the values in a statement
 _SWEEP_EVERY = 60.0  # seconds
 _SWEEPS_PER_CAP = 100
@@ -46,9 +52,11 @@ class ThoughtStore:
         self._unswept = 0  # bytes written since the last sweep
         self._sweep_is_due = asyncio.Event()
         self._warned_at = -math.inf
-        self._unwritten: list[SealedThought] = []
-        self._next_write: asyncio.Task[bool] | None = None  # of those
-        self._written_at = -math.inf
+        self._unwritten: dict[str, SealedThought] = {}  # by id, until their write has ended
+        self._batch: list[SealedThought] = []  # those of them whose write has not begun
+        self._writing: dict[asyncio.Task[bool], None] = {}  # an ordered set; the last one is for the batch
+        self._is_batch_delayed = False
+        self._next_write_due = -math.inf
         self._reads = _Guard(lambda: backend.find([], since=0, most_bytes=0), self._warn)
         self._writes = _Guard(lambda: backend.renew([], now=0), self._warn)
 
@@ -56,7 +64,20 @@ class ThoughtStore:
         """Those of the named thoughts that are kept, by name. They are taken in order, for as long as they fit."""
         now = time.time()
         names_by_id = {owned(owner_id, name): name for name in names}
-        found = await self._reads.ask(lambda: self._backend.find([*names_by_id], now - self._lifetime, most_bytes))
+        found = []
+        ids_to_read = []
+        for thought_id in names_by_id:
+            unwritten = self._unwritten.get(thought_id)
+            if unwritten is None:
+                ids_to_read.append(thought_id)
+                continue
+            if len(unwritten.sealed) > most_bytes:
+                break
+            found.append(unwritten)
+            most_bytes -= len(unwritten.sealed)
+        if ids_to_read:
+            read = partial(self._backend.find, ids_to_read, now - self._lifetime, most_bytes)
+            found += await self._reads.ask(read) or []
         if not found:
             return {}
         if min(thought.used for thought in found) < now - self._lifetime / _RENEWALS:
@@ -64,31 +85,50 @@ class ThoughtStore:
         return {names_by_id[thought.id]: thought.sealed for thought in found}
 
     async def save(self, owner_id: str, name: str, sealed: bytes) -> bool:
-        """Says whether the thought is now in the store."""
+        """Says whether the next request will find the thought."""
         if len(sealed) > self._max_bytes:
             return False
-        if self._next_write is None or len(self._unwritten) >= _LARGEST_WRITE:
-            self._unwritten = []
-            self._next_write = asyncio.create_task(self._write(self._unwritten))
-        self._unwritten.append(SealedThought(owned(owner_id, name), time.time(), sealed))
-        return await asyncio.shield(self._next_write)
+        if not self._batch or len(self._batch) >= _LARGEST_WRITE:
+            self._begin_batch()
+        thought = SealedThought(owned(owner_id, name), time.time(), sealed)
+        self._batch.append(thought)
+        self._unwritten[thought.id] = thought
+        if self._is_batch_delayed and not self._backend.is_shared:
+            return not self._writes.is_failing
+        return await asyncio.shield(next(reversed(self._writing)))
 
-    async def _write(self, thoughts: list[SealedThought]) -> bool:
-        """Writes thoughts as soon as the last write is long enough ago. Until then, others may join the list."""
+    def _begin_batch(self) -> None:
+        """Schedules a write, which thoughts may join until it begins."""
+        interval = _BETWEEN_WRITES
+        if self._backend.is_shared:
+            interval = _BETWEEN_SHARED_WRITES
+        now = time.monotonic()
+        delay = min(self._next_write_due - now, interval)
+        earliest = now - interval * _WRITES_IN_A_BURST
+        self._next_write_due = min(max(self._next_write_due, earliest), now + interval) + interval
 
+        self._batch = []
+        self._is_batch_delayed = delay > 0
+        write = asyncio.create_task(self._write(self._batch, delay))
+        self._writing[write] = None
+        write.add_done_callback(self._writing.pop)
+
+    async def _write(self, thoughts: list[SealedThought], delay: float) -> bool:
         async def save() -> bool:
             await self._backend.save(thoughts)
             return True
 
-        pause = self._written_at + _BETWEEN_WRITES - time.monotonic()
-        if pause > 0:
-            await asyncio.sleep(pause)
-        self._written_at = time.monotonic()
-        if self._unwritten is thoughts:
-            self._unwritten = []
-            self._next_write = None
-        if not await self._writes.ask(save):
-            return False
+        if delay > 0:
+            await asyncio.sleep(delay)
+        if self._batch is thoughts:
+            self._batch = []
+        try:
+            if not await self._writes.ask(save):
+                return False
+        finally:
+            for thought in thoughts:
+                if self._unwritten.get(thought.id) is thought:  # or a later one has replaced it
+                    del self._unwritten[thought.id]
         self._unswept += sum(len(thought.sealed) for thought in thoughts)
         if self._unswept > self._max_bytes // _SWEEPS_PER_CAP:
             self._sweep_is_due.set()
@@ -108,6 +148,7 @@ class ThoughtStore:
                     await self._sweep_is_due.wait()
 
     async def close(self) -> None:
+        await asyncio.gather(*self._writing)
         self._reads.close()
         self._writes.close()
         await self._backend.close()
@@ -132,7 +173,7 @@ class _Guard:
         self._probe = probe
         self._warn = warn
         self._probing: asyncio.Task[None] | None = None  # while the store is stalled
-        self._is_failing = False
+        self.is_failing = False
 
     async def ask(self, operation: Callable[[], Awaitable[T]]) -> T | None:
         """The operation's result, or None if it fails, takes too long or is not tried."""
@@ -150,7 +191,7 @@ class _Guard:
         except SetupError as error:
             self._fail(error)
         else:
-            self._is_failing = False
+            self.is_failing = False
             return result
         return None
 
@@ -159,9 +200,9 @@ class _Guard:
             self._probing.cancel()
 
     def _fail(self, reason: object) -> None:
-        if not self._is_failing:
+        if not self.is_failing:
             self._warn(reason)
-        self._is_failing = True
+        self.is_failing = True
 
     async def _probe_until_quick(self) -> None:
         """It needs no pause, since it goes on only while each probe is slow."""
