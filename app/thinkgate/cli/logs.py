@@ -46,6 +46,7 @@ class JsonFormatter(LogFormatter):
 
 def start_logging(*, as_json: bool) -> None:
     # No line uses these, so every record is spared the cost of finding them.
+    logging._srcfile = None  # the logging HOWTO's way to leave out the caller's place
     logging.logThreads = False
     logging.logProcesses = False
     logging.logMultiprocessing = False

@@ -50,6 +50,8 @@ class ChoiceRunner:
         checker = ReplyChecker(goal, reader.filters.failed_calls, shortfalls)
         if checker.has_work:
             self._checker = checker
+        # Once the engine has finished, such a reply can neither go on nor fail.
+        self._ends_with_its_phase = not (goal.may_continue or goal.forbidden or self._checker or reader.sequence)
 
     async def run(self, index: int, prompt_ids: list[int] | None) -> AsyncGenerator[Batch, None]:
         """Gives the choice's events. The first come with the engine's first frame, so a refusal can be a status.
@@ -79,6 +81,8 @@ class ChoiceRunner:
                                 self._claim_logprobs()
                             if self._checker:
                                 await self._checker.check(events)
+                            if ending is not None and ending.engine_has_finished and self._ends_with_its_phase:
+                                continue  # These events go out with the Finish, in one write.
                             yield index, events
                             events = []
                             if ending is not None and not ending.engine_has_finished:

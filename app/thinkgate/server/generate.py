@@ -13,12 +13,13 @@ A failure never looks like an ending. It is an HTTP status, or in a stream that 
 
 import asyncio
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from msgspec.json import encode
 from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
@@ -38,7 +39,24 @@ from .memory import LoopMemory, with_thoughts
 from .stored import fetch_items
 
 log = logging.getLogger("thinkgate")
-router = APIRouter()
+
+
+class _DirectRoute(APIRoute):
+    """A route whose function takes the request and gives the response.
+
+    It has no dependencies, so it skips FastAPI's solving and closing of them, which is a twentieth of a short request.
+    """
+
+    def __init__(self, path: str, endpoint: Callable[[Request], Awaitable[Response]], **options: Any) -> None:
+        super().__init__(path, endpoint, **options)
+        self.app = self._respond
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self.endpoint(Request(scope, receive, send))
+        await response(scope, receive, send)
+
+
+router = APIRouter(route_class=_DirectRoute)
 
 SCHEMA_PLACE = "#/components/schemas/{model}"  # where the OpenAPI document has the schema of a body
 _STREAM_HEADERS = (
@@ -222,8 +240,8 @@ class Reply(Response):
                 if memory:
                     memory.follow(index, events)
                 if stream and not stream.is_open:
-                    await stream.open(stream.encoder.open() + encoder.encode(index, events))
-                    data = b""
+                    data = stream.encoder.open() + encoder.encode(index, events)
+                    await stream.open()
                 else:
                     data = encoder.encode(index, events)
                 if events and type(events[-1]) is Finish:
@@ -291,10 +309,10 @@ class EventStream:
         self._is_quiet = True  # nothing was sent since the last heartbeat was due
         self._next_beat: asyncio.TimerHandle | asyncio.Task[None] = self._schedule_beat()
 
-    async def open(self, data: bytes) -> None:
+    async def open(self) -> None:
+        """Sends the status. The encoder's opening events have to follow."""
         self.is_open = True
         await self._send_head({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
-        await self.write(data)
 
     def write(self, data: bytes) -> Awaitable[None]:
         self._is_quiet = False
@@ -324,7 +342,8 @@ class EventStream:
 
     async def _beat(self) -> None:
         if not self.is_open:
-            await self.open(self.encoder.open())
+            await self.open()
+            await self.write(self.encoder.open())
         elif self._is_quiet and not self._held:
             await self.write(self.encoder.heartbeat())
         self._is_quiet = True

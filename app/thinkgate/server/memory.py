@@ -81,6 +81,7 @@ class LoopMemory:
         self._history: HistoryHash | None = None  # of all the request's turns, once they have been hashed
         self.saves = saves  # only then is it to follow the reply
         self._events: dict[int, list[Event]] = defaultdict(list)  # of each choice
+        self._has_tokens = self._request.logprobs is not None or self._request.returns_ids  # among its events
 
     async def restore(self) -> Request:
         """The request with its thoughts put back. It is the same object if none was."""
@@ -109,7 +110,7 @@ class LoopMemory:
 
     def follow(self, index: int, events: list[Event]) -> None:
         """Takes each batch of a choice's events."""
-        if self._request.logprobs is not None or self._request.returns_ids:
+        if self._has_tokens:
             events = [event for event in events if not isinstance(event, Logprobs | Tokens)]
         self._events[index] += events
 
