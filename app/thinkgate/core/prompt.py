@@ -6,7 +6,7 @@ follows them. A prompt is never changed: a later phase gets a new one.
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from msgspec import Struct, structs
 
@@ -98,6 +98,14 @@ class Prompt(Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
+class Joining:
+    """How texts are joined before a template sees them. Only a publisher's encoder has ways of its own."""
+
+    between_parts: str = "\n"  # of one message
+    keeps_system_apart: bool = False  # the system messages at a conversation's start are not made one
+
+
+@dataclass(frozen=True, slots=True)
 class TemplateSource:
     """A template's text, and the facts about its model that came with it.
 
@@ -111,6 +119,14 @@ class TemplateSource:
     special_tokens: tuple[str, ...] = ()
     sampling: Sampling = field(default_factory=Sampling)
     context_size: int | None = None
+    control_ids: Mapping[str, int] = field(default_factory=dict, hash=False)  # of Mistral's own tokenizer, by text
+    is_port: bool = False  # the gateway has made it from the publisher's encoder
+    joining: Joining = Joining()
+
+    def with_control_ids(self, control_ids: Mapping[str, int]) -> "TemplateSource":
+        """The same source with these control tokens, which are special tokens too."""
+        special_tokens = tuple(dict.fromkeys((*self.special_tokens, *control_ids)))
+        return replace(self, special_tokens=special_tokens, control_ids=control_ids)
 
 
 def is_hub_id(reference: str) -> bool:

@@ -13,7 +13,7 @@ If the engine refuses, `attempts.py` chooses another form of the request. A requ
 given a delta. The constraint of a call first goes through `grammars.py`, which writes it as a grammar.
 
 A prompt becomes ids in one place, `Engine.token_ids`. A long one is sent so even where text would do, since passages.py
-can spare the engine most of its tokenizing.
+can spare the engine most of its tokenizing. Every prompt is, if the engine cannot read its control tokens: control_ids.py.
 
 Owners and the prefix cache
 ---------------------------
@@ -44,6 +44,7 @@ from ..core.prompt import Prompt, Rendered, TemplateSource
 from ..core.request import Constraint, Grammar, JsonSchema, Request, Sampling, ValidCalls
 from .attempts import Attempts
 from .client import EngineClient, StreamRequest
+from .control_ids import ControlIds
 from .exact_ids import MidSequence, with_every_id
 from .frames import CompletionsDecoder
 from .grammars import CallGrammars
@@ -87,7 +88,8 @@ class EngineCapabilities:
     logprobs: bool = False
     prompt_logprobs: bool = False
     gives_ids: bool = False  # it takes a prompt as token ids, and says which ones it samples
-    prefers_ids: bool = False  # /v1/completions reads the text of a prompt, but ids with less work
+    completes_ids: bool = False  # /v1/completions takes ids as its prompt
+    prefers_ids: bool = False  # it is sent text there, but for a long prompt, which it reads as ids with less work
 
     # Token limits
     reduces_limit: bool = False  # in every release, it lowers a token limit that does not fit
@@ -128,8 +130,9 @@ class Engine:
         self._adds_bos: bool | None = None  # not known until a prompt begins with one
         self.wants_text = False  # `token_ids: never`
         self.passages = Passages(self.tokenize)
+        self.control_ids: ControlIds | None = None  # if its tokenizer reads control tokens as plain text
         self._substitution = Substitution(self.passages)
-        self._mid_sequence = MidSequence(self.tokenize, self.detokenize)
+        self._mid_sequence = MidSequence(self.prompt_ids, self.detokenize)
         self._call_grammars = CallGrammars(
             self._generate, listed.id, self.capabilities.grammar_forms, self.backend_advice
         )
@@ -254,7 +257,7 @@ class Engine:
         while True:
             prepared = await self._request_for(attempts.request)
             by_ids = None
-            if self.capabilities.prefers_ids and not has_refused_ids:
+            if self.capabilities.prefers_ids and not (has_refused_ids or self.control_ids):
                 by_ids = await self._by_ids(prepared, attempts.request)
             prepared = by_ids or prepared
             sent = prepared
@@ -331,7 +334,10 @@ class Engine:
     async def _request_for(self, request: EngineRequest) -> StreamRequest:
         if request.prompt.images:
             return await self.image_request(request)
-        return await self.stream_request(request)
+        prepared = await self.stream_request(request)
+        if self.control_ids and request.ids is None:
+            return self.with_prompt_ids(prepared, request, await self.token_ids(request.prompt))
+        return prepared
 
     async def _by_ids(self, for_text: StreamRequest, request: EngineRequest) -> StreamRequest | None:
         """The same request with ids in place of its text, if that saves the engine work and changes nothing else."""
@@ -432,7 +438,9 @@ class Engine:
         return ""
 
     async def token_ids(self, prompt: Prompt) -> TokenIds:
-        """Exactly the ids that the engine would make of a prompt's text, or none if it will not say."""
+        """Exactly the ids that the model is to read for a prompt's text, or none if the engine will not say."""
+        if self.control_ids:
+            return await self.control_ids.ids(prompt)
         return await self.passages.ids(prompt) or TokenIds.of(await self.tokenize(prompt))
 
     async def prompt_ids(self, prompt: Prompt) -> list[int]:

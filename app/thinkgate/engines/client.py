@@ -57,6 +57,7 @@ class StreamRequest(Struct, frozen=True):
     decode: FrameDecoder
     awaits_close: bool = False  # if it is closed early, wait until the engine has let go of it too
     gives_only_ids: bool = False  # its deltas have token ids, and no text
+    restores: tuple[str, ...] = ()  # control tokens that its text may lack, and that are put back by their ids
 
 
 class WholeResponse(Struct, frozen=True):

@@ -71,6 +71,7 @@ class LlamaCpp(Engine):
         merges_all_of=True,
         logprobs=True,
         gives_ids=True,
+        completes_ids=True,
         prefers_ids=True,
         awaits_close=True,
         reduces_limit=True,

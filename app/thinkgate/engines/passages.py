@@ -133,7 +133,7 @@ def _size_of(ids: TokenIds) -> int:
     return len(ids.members) + _ENTRY_SIZE
 
 
-_store = PassageStore(_STORE_SIZE)
+STORE = PassageStore(_STORE_SIZE)
 
 
 class _Passage(Struct, frozen=True):
@@ -226,7 +226,7 @@ class Passages:
         cutter = await self._proven_cutter(prompt)
         if not cutter:
             return None
-        ids = await self._in_passages(cutter, prompt, _store)
+        ids = await self._in_passages(cutter, prompt, STORE)
         if ids is None and await self._ids_of_witness(cutter) != cutter.witness_ids:
             self._cutter = None
             self._next_proof = 0.0

@@ -57,6 +57,7 @@ class Sglang(Engine):
         logprobs=True,
         prompt_logprobs=True,
         gives_ids=True,
+        completes_ids=True,
         hidden_reserve=64,  # for speculative decoding
         max_breaks=4,
         cache_salts=("cache_salt", "extra_key"),  # earlier releases have only the second on /generate

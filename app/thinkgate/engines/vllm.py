@@ -5,6 +5,8 @@
   prompt. After one such refusal, the gateway counts each long prompt first.
 - It hands out its template only if it was started with a flag for that.
 - Under a grammar in GBNF it forbids every special token, so the grammar of a call goes as a structural tag.
+- With Mistral's own tokenizer it leaves most control tokens out of its text, whatever it is asked. They are put back
+  by their ids.
 - Images go through its chat route, where its parsers cannot be turned off. They take calls out of the text, but leave
   the token ids whole. So if it has a parser, the gateway reads the ids, and has /detokenize turn them into text.
 """
@@ -49,6 +51,7 @@ class Vllm(ImagesThroughChat):
         logprobs=True,
         prompt_logprobs=True,
         gives_ids=True,
+        completes_ids=True,
         prefers_ids=True,
         max_breaks=4,
         cache_salts=("cache_salt",),
@@ -121,6 +124,14 @@ class Vllm(ImagesThroughChat):
                 body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         return body
 
+    async def stream_request(self, request: EngineRequest) -> StreamRequest:
+        prepared = await super().stream_request(request)
+        if not self.control_ids:
+            return prepared
+        markers = tuple(filter(self.control_ids.is_control, request.markers))
+        body = prepared.body | {"return_token_ids": True}
+        return structs.replace(prepared, body=body, restores=markers)
+
     async def image_request(self, request: EngineRequest) -> StreamRequest:
         for_text = await super().image_request(request)
         if time.monotonic() > self._parsers_known_until:
@@ -138,6 +149,8 @@ class Vllm(ImagesThroughChat):
         stream = super().open_stream(request)
         if request.gives_only_ids:
             return _with_text(stream, self.spell)
+        if self.control_ids and request.restores:
+            return self.control_ids.restored(stream, request.restores, self.detokenize)
         return stream
 
     async def _limit(self, request: EngineRequest) -> int:

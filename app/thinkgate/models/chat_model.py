@@ -4,17 +4,18 @@ A model answers a wrong prompt as readily as a right one, so a mismatch would ne
 therefore takes the template that the engine itself uses, wherever the engine says which that is. It refuses to chat if
 it finds that the engine would read its prompts differently.
 
-    load_chat_model    finds the template, and probes it
-    check_agreement    asks the engine about its tokenizer and its own prompts
+    open_chat_model    finds the template and probes it, and then asks the engine about its tokenizer and its own prompts
     Vision             asks whether the model can see, once a request has an image
 """
 
+import asyncio
 import calendar
 import logging
 import math
 import os
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from ..core.json import Json
 from ..core.prompt import Prompt, Rendered, TemplateSource
 from ..core.request import IMAGE_MARK, Image, Request, Sampling, TextPart, Turn
 from ..engines.base import Engine
+from ..engines.control_ids import ControlIds
 from ..sources.files import SUPPLY_ONE, load_source
 from ..sources.tokenizer import source_from_tokenizer_config
 from ..templates.images import ImageStyle
@@ -40,6 +42,7 @@ _IN_HUB_CACHE = re.compile(r"/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapsho
 
 _QUESTION = "zqquestion"
 _USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>")  # for a bare template, which spells none
+_MISTRALS_MARKER = "[INST]"
 _BOS_AND_ONE_TOKEN = 2
 _MOST_MARKERS = 8  # to ask the engine about
 _MOST_PLACES_TO_CUT = 16  # Each takes a request to the engine, before the first long prompt.
@@ -111,10 +114,27 @@ class ChatModel:
         return problems
 
 
+async def open_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSource | None) -> ChatModel:
+    """Raises a SetupError, with the cure, if the engine would not read the gateway's prompts as they are meant.
+
+    An engine that cannot answer the questions about that is taken to agree, unless the model has Mistral's tokenizer.
+    """
+    chat = await asyncio.to_thread(_load_chat_model, config, engine, configured)
+    try:
+        if await _reads_control_tokens_as_text(engine, chat.profile):
+            return await _served_by_ids(config, chat)
+        if not config.template and not chat.profile.source.is_port:  # an engine's own ports differ from the publisher's
+            await _check_template(chat)
+    except ApiError as error:
+        if error.code not in ("engine_error", "engine_refused") or chat.profile.source.control_ids:
+            raise
+    return chat
+
+
 # Finding the template
 
 
-def load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSource | None) -> ChatModel:
+def _load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSource | None) -> ChatModel:
     """Finds and probes the template. It may read files or download, so it belongs in a thread."""
     source = configured or _source_for(engine)
     if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt
@@ -205,21 +225,7 @@ def _reference(model_path: str) -> str:
 # Checking that the engine agrees
 
 
-async def check_agreement(chat: ChatModel) -> None:
-    """Raises a SetupError, with the cure, if the engine would not read the gateway's prompts as its own.
-
-    An engine that cannot answer these questions is taken to agree.
-    """
-    try:
-        await _check_tokenizer(chat.engine, chat.profile)
-        if not chat.config.template:
-            await _check_template(chat)
-    except ApiError as error:
-        if error.code not in ("engine_error", "engine_refused"):
-            raise
-
-
-async def _check_tokenizer(engine: Engine, profile: TemplateProfile) -> None:
+async def _reads_control_tokens_as_text(engine: Engine, profile: TemplateProfile) -> bool:
     """Mistral's own tokenizer never makes a control token of text, so it reads `[INST]` as so many characters.
 
     Some models' markers really are plain text. But a tokenizer that adds a BOS has at least that control token, and
@@ -229,17 +235,42 @@ async def _check_tokenizer(engine: Engine, profile: TemplateProfile) -> None:
     async def length(text: str) -> int:
         return await engine.tokenized_length(Prompt((Rendered(text),), lacks_bos=True)) or 0
 
+    if _MISTRALS_MARKER in profile.source.control_ids:  # The risk is known, so it is worth generating a token to ask.
+        tokens = await engine.count(Prompt((Rendered(_MISTRALS_MARKER),), lacks_bos=True)) or 0
+        return tokens > _BOS_AND_ONE_TOKEN
     adds_bos = await length("a") == _BOS_AND_ONE_TOKEN
     if not adds_bos:
-        return
+        return False
     markers = list(dict.fromkeys(re.findall(MARKER, _sample_prompt(profile))))
     words = [profile.source.tokens.get("bos_token"), *markers[:_MOST_MARKERS], *_USUAL_BOS]
     for word in words:
         if word and await length(word) <= _BOS_AND_ONE_TOKEN:
-            return
+            return False
+    return True
+
+
+async def _served_by_ids(config: ModelConfig, chat: ChatModel) -> ChatModel:
+    """The model, on an engine that has to be sent its control tokens as ids. Those are in its tekken.json."""
+    engine = chat.engine
+    source = chat.profile.source
+    if not source.control_ids:  # The template was named apart from the model's files.
+        with suppress(SetupError):
+            from_model = await asyncio.to_thread(load_source, _reference(engine.model_path))
+            source = source.with_control_ids(from_model.control_ids)
+            chat = await asyncio.to_thread(_load_chat_model, config, engine, source)
+
+    control_ids = ControlIds(source.control_ids, engine.tokenize)
+    if not source.control_ids:
+        obstacle = "The model has no tekken.json that the gateway can see, from which to send their ids"
+    elif not engine.capabilities.completes_ids or not await control_ids.are_the_engines():
+        obstacle = "It cannot be sent their ids either, since it does not tokenize as the model's tekken.json does"
+    else:
+        engine.control_ids = control_ids
+        return chat
     raise SetupError(
         f"the engine ({engine.kind}) reads the control tokens in a prompt as plain text, as Mistral's own tokenizer "
-        f"does, so each prompt would be spoilt. {engine.tokenizer_advice}, or serve a GGUF file with llama-server"
+        f"does, so each prompt would be spoilt. {obstacle}. {engine.tokenizer_advice}, or serve a GGUF file with "
+        "llama-server"
     )
 
 
@@ -297,6 +328,8 @@ class Vision:
         """Why the model cannot be shown an image, or "" if it can."""
         if not self._profile.images.placeholder:
             return _NO_PLACEHOLDER
+        if self._engine.control_ids:
+            return f"a prompt with one cannot be sent as token ids. {self._engine.tokenizer_advice}"
         if time.monotonic() > self._expires:
             self._fault = await self._asking.run(self._ask)
             if self._fault:

@@ -13,12 +13,11 @@ from contextlib import suppress
 from ..config.schema import EVERY_MODEL, MB, Config, ModelConfig
 from ..core.errors import ApiError, SetupError, bad_request
 from ..core.prompt import TemplateSource
-from ..engines.base import Engine
 from ..engines.client import EngineClient
 from ..engines.listing import DEFAULT_MODEL, base_model, list_models
 from ..sources.files import load_source
 from ..templates.profile import TemplateProfile, build_profile
-from .chat_model import ChatModel, NoTemplateError, check_agreement, load_chat_model
+from .chat_model import ChatModel, NoTemplateError, open_chat_model
 from .upstream import SingleFlight, Upstream
 
 log = logging.getLogger("thinkgate")
@@ -48,7 +47,7 @@ class Model:
         """The model with its template, on the engine as it is now."""
         engine = await self.upstream.engine()
         while self._chat is None or self._chat.engine is not engine:  # a load under way may be for an earlier engine
-            self._chat = await self._loading.run(lambda: self._load(engine))
+            self._chat = await self._loading.run(lambda: open_chat_model(self.config, engine, self._source))
         return self._chat
 
     async def profile(self) -> TemplateProfile:
@@ -67,11 +66,6 @@ class Model:
     async def close(self) -> None:
         self._loading.cancel()
         await self.upstream.close()
-
-    async def _load(self, engine: Engine) -> ChatModel:
-        chat = await asyncio.to_thread(load_chat_model, self.config, engine, self._source)
-        await check_agreement(chat)
-        return chat
 
 
 class ModelRegistry:

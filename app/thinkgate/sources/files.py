@@ -3,8 +3,10 @@
 `load_source` takes what an operator writes under `template:`, which is a file, a model's folder or a Hugging Face
 repository. A folder and a repository are read by the same code, so they give the same source.
 
-Whatever cannot be read is a `SetupError` that names the file and the cause. For a model that ships no template, the
-error says where to get one.
+A model that ships an encoder in place of a template gets one from `encoders/`.
+
+Whatever cannot be read is a `SetupError` that names the file and the cause. For a model that is left with no template,
+the error says where to get one.
 """
 
 import codecs
@@ -14,9 +16,9 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -26,14 +28,17 @@ from ..core.errors import SetupError
 from ..core.json import Json
 from ..core.prompt import TemplateSource, is_hub_id
 from ..core.request import Sampling
+from .encoders import Port, Tekken, Unreadable, mistral_port, port_of
 from .gguf import MAX_METADATA, gguf_models, gguf_source, pick_gguf
 from .tokenizer import flags_special_tokens, named_templates, tokenizer_source
 
 log = logging.getLogger("thinkgate")
 
+T = TypeVar("T")
+
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _TEMPLATE_HOLDERS = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tekken.json")
 # If an operator names one of these and it holds no template, then its folder is meant.
 _STAND_FOR_THE_FOLDER = ("config.json", "generation_config.json", "special_tokens_map.json", *_TOKENIZER_FILES)
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -54,8 +59,6 @@ PUBLIC_TEMPLATES = {
     ],
     "DeepseekV41ForCausalLM": [f"{_TRL}/deepseekv4_1_flash.jinja"],
     "KimiK3ForConditionalGeneration": [f"{_LLAMA_CPP}/Kimi-K3.jinja"],
-    "InklingForConditionalGeneration": [f"{_LLAMA_CPP}/thinkingmachines-Inkling.jinja"],
-    "Inkling2ForConditionalGeneration": [f"{_LLAMA_CPP}/thinkingmachines-Inkling-2-Small.jinja"],
 }
 
 
@@ -105,7 +108,7 @@ def _from_folder(folder: Path) -> TemplateSource:
     names = sorted(path.name for path in folder.iterdir() if path.is_file())
     models = gguf_models(names)
     if not models:
-        raise _no_template(str(folder), files.architectures())
+        return files.ported([path.relative_to(folder).as_posix() for path in folder.glob("encoding/*")] + names)
     if len(models) > 1:  # in a folder, unlike in a repository, they need not be one model
         raise SetupError(f"{folder} has several GGUF files; name one of them: {', '.join(models)}")
     return _from_file(folder / models[0])
@@ -129,7 +132,7 @@ def _from_hub(reference: str) -> TemplateSource:
     models = gguf_models(repository.names)
     try:
         if not quantization and not models:
-            raise _no_template(origin, files.architectures())
+            return files.ported(repository.names)
         chosen = pick_gguf(models, quantization, origin)
     except SetupError as error:
         if repository.outage:  # what the cache lacks, the hub may still have
@@ -146,14 +149,17 @@ def _from_gguf(file: BinaryIO, origin: str) -> TemplateSource:
     return source
 
 
-def _no_template(origin: str, architectures: list[str]) -> SetupError:
+def _no_template(origin: str, architectures: list[str], why_no_port: str = "") -> SetupError:
+    lack = f"{origin} has no Jinja chat template"
+    if why_no_port:
+        lack += f", and none can be made from its encoder: {why_no_port}"
     urls = []
     for name in architectures:
         urls += PUBLIC_TEMPLATES.get(name, [])
     where = f"Public ones, for DeepSeek, Kimi, Mistral and others, are in {COLLECTION}"
     if urls:
         where = f"A public one for its architecture is at {' or '.join(urls)}"
-    return SetupError(f"{origin} has no Jinja chat template. {where} (download the file). {SUPPLY_ONE}")
+    return SetupError(f"{lack}. {where} (download the file). {SUPPLY_ONE}")
 
 
 class _AddedTokens(Struct):
@@ -176,10 +182,7 @@ class _ModelFiles:
         """The model's own templates, by name. One in a file of its own wins over one inside a JSON file."""
         in_own_files = {}
         for name, file in _TEMPLATE_FILES.items():
-            path = self._locate(file)
-            if not path:
-                continue
-            text = _read_text(path)
+            text = self._text(file)
             if text:
                 in_own_files[name] = text
         for holder in _TEMPLATE_HOLDERS:
@@ -194,13 +197,39 @@ class _ModelFiles:
         if overrides:
             config |= overrides
         if not flags_special_tokens(config):
-            added = self._added_tokens()
-            if added:
-                config["added_tokens_decoder"] = added
+            tokenizer = self._part_of_tokenizer("tokenizer.json", _AddedTokens)
+            if tokenizer and tokenizer.added_tokens:
+                config["added_tokens_decoder"] = tokenizer.added_tokens
         source = tokenizer_source(config, templates, self._origin)
+        if self._tekken:
+            source = source.with_control_ids(self._tekken.control_ids)
         return replace(source, sampling=self._sampling(), context_size=self._context_size())
 
-    def architectures(self) -> list[str]:
+    def ported(self, names: list[str]) -> TemplateSource:
+        """The source for a model that has no template, and the files with these names."""
+        try:
+            port = self._port(names)
+        except Unreadable as error:
+            raise _no_template(self._origin, self._architectures(), str(error)) from None
+        if port is None:
+            raise _no_template(self._origin, self._architectures())
+        source = self.source({"default": port.text})
+        origin = f"the encoder {port.encoder} of {self._origin}"
+        return replace(source, origin=origin, tokens={**source.tokens, **port.tokens}, is_port=True, joining=port.joining)
+
+    def _port(self, names: list[str]) -> Port | None:
+        if self._tekken:
+            return mistral_port(self._tekken)
+        return port_of(str(self._document("config.json").get("model_type")), names, self._text)
+
+    def _text(self, name: str) -> str:
+        """A file's text, or "" if there is no such file."""
+        path = self._locate(name)
+        if not path:
+            return ""
+        return _read_text(path)
+
+    def _architectures(self) -> list[str]:
         names = self._document("config.json").get("architectures")
         if not isinstance(names, list):
             names = [names]
@@ -213,13 +242,17 @@ class _ModelFiles:
             return {}
         return _read_json(path)
 
-    def _added_tokens(self) -> list[Json] | None:
-        path = self._locate("tokenizer.json")
+    @cached_property
+    def _tekken(self) -> Tekken | None:
+        return self._part_of_tokenizer("tekken.json", Tekken)
+
+    def _part_of_tokenizer(self, name: str, part: type[T]) -> T | None:
+        """What is needed of a file that holds a whole vocabulary. It is None if that is missing or cannot be read."""
+        path = self._locate(name)
         if not path:
             return None
         try:
-            data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-            return msgspec.json.decode(data, type=_AddedTokens).added_tokens
+            return msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=part)
         except (OSError, ValueError, msgspec.DecodeError) as error:  # a clone made without Git LFS has only a pointer
             log.warning("warning: %s cannot be read (%s), so not every special token is escaped.", path, error)
             return None

@@ -22,6 +22,7 @@ from thinkgate_parsers.integration import native_id, write_calls
 
 from ..core.deadline import check_time
 from ..core.json import MAX_NESTING, Json, count_values
+from ..core.prompt import Joining
 from ..core.request import Image, Role, TextPart, Turn, numbered_mark, without_id_mark
 from . import instructions
 from .insertions import as_text_before_call, mark_for_name, mark_for_text
@@ -51,6 +52,7 @@ _REPAIRS: dict[str, dict[object, str]] = {
         "inserted": "it drops or moves the text beside a call, so the gateway puts that before the call",
         "before": "text beside a call becomes a message of its own",
     },
+    "no_text": {"null": "it prints an empty message before a call whose text is empty, so that text is passed as null"},
     "empty_reply": {"dropped": "it refuses an empty past reply or leaves it open, so that is left out"},
     "reasoning": {
         "part": "past reasoning is passed as a content part",
@@ -95,6 +97,7 @@ class TemplateCapabilities:
     needs_user: bool = False
     late_system: Literal["native", "user"] = "native"
     call_text: Literal["beside", "inserted", "before"] = "beside"
+    no_text: Literal["empty", "null"] = "empty"
     empty_reply: Literal["native", "dropped"] = "native"
     reasoning: Literal["field", "part", "written", "inserted", "dropped"] = "field"
     system_in_loop: Literal["native", "result"] = "native"
@@ -104,6 +107,7 @@ class TemplateCapabilities:
     # These are no repairs, but decide how some are made.
     user_ends_loop: bool = False  # it prints a loop anew once a user has spoken
     answer_spelling: int = 0  # which of its format's pairs of markers it puts around an answer
+    joining: Joining = Joining()
 
     def without_tools(self) -> list[Json] | None:
         """What to give the template as `tools` when there are none."""
@@ -152,7 +156,7 @@ class TextTurn(Struct, frozen=True):
 _Results = dict[int, TextTurn]  # the results of one turn's calls, by each call's position
 
 
-def as_text(turn: Turn, images: list[Image]) -> TextTurn:
+def as_text(turn: Turn, images: list[Image], joining: Joining) -> TextTurn:
     """Joins a turn's parts. Each image is added to `images`, and leaves a numbered mark in the text."""
     if len(turn.content) == 1:
         only = turn.content[0]
@@ -167,7 +171,7 @@ def as_text(turn: Turn, images: list[Image]) -> TextTurn:
         else:
             assert isinstance(part, TextPart), "pipeline/media.py has replaced all other media"
             if follows_text:
-                pieces.append("\n")
+                pieces.append(joining.between_parts)
             pieces.append(part.text)
         follows_text = isinstance(part, TextPart)
     return TextTurn(turn.role, "".join(pieces), turn.reasoning, turn.calls, turn.call_id, turn.name, turn.is_note)
@@ -240,6 +244,9 @@ def _place_system_text(
             if turn.role == "system":
                 rest[at] = TextTurn("user", instructions.late_system(turn.content))
 
+    if capabilities.joining.keeps_system_apart and leading:
+        *earlier, last = turns[: len(leading)]
+        return [*earlier, last.followed_by(*additions), *rest]
     if capabilities.system == "native":
         if text or leading:
             rest.insert(0, TextTurn("system", text))
@@ -458,6 +465,8 @@ def _message(turn: TextTurn, capabilities: TemplateCapabilities) -> Json:
     message: Json = {"role": turn.role, "content": turn.content}
     if capabilities.content == "parts":
         message["content"] = [{"type": "text", "text": turn.content}]
+    if capabilities.no_text == "null" and turn.calls and not turn.content:
+        message["content"] = None
     if turn.name:
         message["name"] = turn.name
     if turn.role == "tool":

@@ -92,7 +92,7 @@ def split_at_images(messages: list[Json], placeholder_in_results: str = "") -> l
     """
     numbers: list[int] = []
     for message in messages:
-        text = message["content"]
+        text = message["content"] or ""
         if not isinstance(text, str):
             text = text[-1]["text"]
         pieces = NUMBERED_MARK.split(text)  # every second one is an image's number

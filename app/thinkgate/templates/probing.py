@@ -144,6 +144,7 @@ class Prober:
         )
         self._probe_reasoning(thinks)
         self._probe_call_text()
+        self._probe_no_text()
         if self._markers_after("") != self._markers_after(REPLY.content):
             self.set(empty_reply="dropped")
 
@@ -198,6 +199,18 @@ class Prober:
             styles.append("beside")
         styles += ["inserted", "before"]
         self._choose("call_text", tuple(styles), text_only, both, [*text_only, REPLY, AGAIN], [*both, REPLY, AGAIN])
+
+    def _probe_no_text(self) -> None:
+        """A template may take an empty text beside a call for a message of its own, which the model never writes."""
+        channels = self.format.channels
+        if not channels:
+            return
+        with_empty = self.render(LOOP, TOOLS)
+        self.set(no_text="null")
+        with_null = self.render(LOOP, TOOLS)
+        loses_one_message = with_empty.count(channels.start) == with_null.count(channels.start) + 1
+        if not (loses_one_message and self._keeps(LOOP)):
+            self.set(no_text="empty")
 
     def _markers_after(self, reply: str) -> list[str]:
         """The two markers that follow a past reply's place, which close it and open the next turn."""

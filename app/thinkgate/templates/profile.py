@@ -12,6 +12,7 @@ ones before it:
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal, get_args
@@ -48,7 +49,7 @@ UNKNOWN_FORMAT = (
 )
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
-_USUAL_EFFORTS = ("low", "medium", "high")
+_USUAL_EFFORTS: tuple[Effort, ...] = ("low", "medium", "high")
 _EFFORT_SPELLINGS = {"none": ("none", "no_think", "off"), "xhigh": ("xhigh", "extra_high")}
 _ON_AND_OFF = ((True, False), ("enabled", "disabled"), ("thinking", "chat"), ("on", "off"))
 _BUDGET_ON_AND_OFF = (-1, 0)
@@ -127,6 +128,7 @@ def _build(
     # Probes use ids that every template takes, and the fallback format leaves them alone.
     prober = Prober(template, find_format(FALLBACK), {})
     prober.probe_basics()
+    prober.set(joining=source.joining)
     thinking_kwargs = _probe_thinking_kwargs(prober)
     prober.kwargs = thinking_kwargs.kwargs(thinking=True, effort=None, given={})
 
@@ -323,10 +325,11 @@ def _probe_toggle(prober: Prober, name: str) -> tuple[object, object] | None:
 
 
 def _probe_efforts(prober: Prober, name: str, thinking_on: Json) -> dict[Effort, str]:
-    """The template's word for each level that it names and renders. One that prints any word gets the usual three."""
+    """The template's word for each level that it renders. One that prints any word gets the usual three."""
     takes_any_word = _prints_any_word(prober, name, thinking_on)
     efforts: dict[Effort, str] = {}
     prompts = set()
+    unnamed_prompts = set()
     for level in _EFFORTS:
         for word in _EFFORT_SPELLINGS.get(level, (level,)):
             is_named = re.search(rf"['\"]{word}['\"]", prober.template.text)
@@ -338,9 +341,24 @@ def _probe_efforts(prober: Prober, name: str, thinking_on: Json) -> dict[Effort,
                 efforts[level] = word
                 prompts.add(prompt)
                 break
-    if len(prompts) < 2:  # the kwarg has no effect
+
+    # A template may name only some levels, and have one more prompt for whatever else it is given.
+    for level in _levels_beyond(efforts):
+        prompt = _prompt(prober, thinking_on | {name: level})
+        if prompt and prompt not in prompts and thinking_mode(prompt, prober.format.reasoning) is not Thinking.CLOSED:
+            efforts[level] = level
+            unnamed_prompts.add(prompt)
+    if len(prompts | unnamed_prompts) < 2:  # the kwarg has no effect
         return {}
-    return efforts
+    return {level: efforts[level] for level in _EFFORTS if level in efforts}
+
+
+def _levels_beyond(named: Collection[Effort]) -> list[Effort]:
+    """The usual levels that lie below all the named ones, or above them all."""
+    places = [_EFFORTS.index(level) for level in named if level != "none"]
+    if not places:
+        return []
+    return [level for level in _USUAL_EFFORTS if not min(places) <= _EFFORTS.index(level) <= max(places)]
 
 
 def _probe_off_word(prober: Prober) -> str:

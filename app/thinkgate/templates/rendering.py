@@ -55,7 +55,7 @@ def render(profile: TemplateProfile, request: Request) -> Prompt:
     _check_size_of_arguments(request)
 
     images: list[Image] = []
-    turns = [as_text(turn, images) for turn in request.turns]
+    turns = [as_text(turn, images, profile.source.joining) for turn in request.turns]
     has_images = bool(images)
     if request.continue_final:
         rendering = _render_to_continue(profile, request, turns, has_images)
