@@ -5,8 +5,8 @@
   prompt. After one such refusal, the gateway counts each long prompt first.
 - It hands out its template only if it was started with a flag for that.
 - Under a grammar in GBNF it forbids every special token, so the grammar of a call goes as a structural tag.
-- With Mistral's own tokenizer it leaves most control tokens out of its text, whatever it is asked. They are put back
-  by their ids.
+- With Mistral's own tokenizer it leaves most control tokens out of its text, whatever it is asked. Those that
+  the format needs are put back by their ids.
 - Images go through its chat route, where its parsers cannot be turned off. They take calls out of the text, but leave
   the token ids whole. So if it has a parser, the gateway reads the ids, and has /detokenize turn them into text.
 """
@@ -32,6 +32,7 @@ from .own_fields import VLLM
 
 _PARSERS_KNOWN_FOR = 30.0  # seconds; a restart with other flags changes nothing else that can be seen
 _OFFER_OF_A_TOOL: Json = {"tools": [{"type": "function", "function": {"name": "look"}}], "tool_choice": "auto"}
+_SHOWN_BY_MISTRALS_TOKENIZER = ("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]")
 _NO_EXACT_TEXT = (
     "vLLM's parsers would change the reply, and its /detokenize does not give exact text; "
     "start it without --tool-call-parser and --reasoning-parser"
@@ -125,12 +126,15 @@ class Vllm(ImagesThroughChat):
         return body
 
     async def stream_request(self, request: EngineRequest) -> StreamRequest:
-        prepared = await super().stream_request(request)
-        if not self.control_ids:
-            return prepared
-        markers = tuple(filter(self.control_ids.is_control, request.markers))
-        body = prepared.body | {"return_token_ids": True}
-        return structs.replace(prepared, body=body, restores=markers)
+        hidden: tuple[str, ...] = ()
+        if self.control_ids:
+            controls = filter(self.control_ids.is_control, request.markers)
+            hidden = tuple(marker for marker in controls if marker not in _SHOWN_BY_MISTRALS_TOKENIZER)
+        if not hidden:
+            return await super().stream_request(request)
+        # It holds back the start of a stop string, which would part the text from its ids.
+        prepared = await super().stream_request(structs.replace(request, breaks=()))
+        return structs.replace(prepared, body=prepared.body | {"return_token_ids": True}, restores=hidden)
 
     async def image_request(self, request: EngineRequest) -> StreamRequest:
         for_text = await super().image_request(request)
