@@ -9,7 +9,7 @@
 models:
   qwen3:                             # the name that clients ask for
     upstream: http://127.0.0.1:8000  # the only required key
-    engine: auto                     # vllm, lmdeploy, trtllm, llamacpp, sglang, transformers, generic
+    engine: auto                     # vllm, lmdeploy, trtllm, llamacpp, sglang, ollama, transformers, generic
     parser: auto                     # a name from docs/formats.md, or a format written out in place
     # upstream_model: Qwen/Qwen3-8B  # default: this name if the engine lists it, else its only model
     # template: Qwen/Qwen3-8B        # a .jinja file, a model folder or a Hugging Face id; default: ask the engine

@@ -1,13 +1,14 @@
 """An upstream alone is enough, and the gateway keeps up with what is behind it."""
 
 import asyncio
+import re
 
 import openai
 import pytest
 
 from tests.support.client import ask
 from tests.support.engine import StandIn
-from tests.support.habits import COMPLETIONS, CONTEXT
+from tests.support.habits import BOS, COMPLETIONS, CONTEXT
 from tests.support.prompts import template
 from tests.support.samples import CALLS, CHATML, HELLO, OSLO, WEATHER
 from tests.support.servers import call, gateway, run, serving
@@ -101,11 +102,61 @@ async def test_a_router_loads_only_what_is_asked_for_and_each_model_has_its_own_
     assert engine.prompts[0].startswith("<s><|user|>") and engine.prompts[1].startswith("<s><|im_start|>user")
 
 
-@pytest.mark.parametrize("kind", ["ollama"])
-@pytest.mark.parametrize("flags", [[], ["--engine", "generic", "--template", CHATML]], ids=["alone", "as generic"])
-async def test_a_server_that_applies_its_own_template_is_refused(engine, flags):
-    result = await run("serve", "--upstream", engine.url, "--port", 0, *flags)
-    assert result.returncode == 1 and "Ollama, which applies its own chat template" in result.stderr
+class Swapped(StandIn):
+    """llama-swap before two servers. It passes few routes on, but all of them under /upstream."""
+
+    passes_props = True
+
+    def describe(self, target, body):
+        if target == "/v1/models":
+            states = {name: "loaded" if name in self.loaded else "unloaded" for name in self.models}
+            listed = [{"id": name, "owned_by": "llama-swap", "status": {"value": states[name]}} for name in states]
+            return 200, {"data": listed}
+        if direct := re.fullmatch(r"/upstream/(\w+)(/.*)", target):
+            return super().describe(f"{direct[2]}?model={direct[1]}", body)
+        if self.passes_props and target.startswith("/props?model="):
+            return super().describe(target, body)
+        return 404, b"404 page not found"
+
+
+@pytest.mark.parametrize("passes_props", [True, False])
+async def test_llama_swap_is_taken_for_the_llama_server_behind_it_and_loads_only_what_is_asked_for(passes_props):
+    async with Swapped("llamacpp", CHATML.read_text(), ("one", "two")) as engine:
+        engine.passes_props = passes_props
+        async with serving("--upstream", engine.url) as (_, client):
+            assert await names(client) == ["one", "two"] and (await call(client, "GET", "/ready")).is_success
+            assert not engine.loaded
+            engine.writes(CALLS["hermes"])
+            assert (await ask(client, "chat", model="two", tools=[WEATHER])).calls == [OSLO]
+            reply = await call(client, "POST", "/v1/chat/completions/render", json={"model": "two", "messages": HELLO})
+    assert engine.loaded == {"two"} and "preserved_tokens" in engine.requests[0] and engine.prompts[0].count(BOS) == 1
+    assert reply.json()["token_ids"]
+
+
+async def test_llama_swap_before_another_server_is_generic():
+    async with Swapped("generic", models=("one",)) as engine:
+        result = await run("check", "--upstream", engine.url, "--template", CHATML)
+    assert "generic, serving one" in result.stdout
+
+
+@pytest.mark.parametrize("kind", ["generic"])
+async def test_a_status_alone_does_not_make_a_server_transformers(engine):
+    engine.answers("/v1/models", {"data": [{"id": "m", "owned_by": "koboldcpp", "status": {"value": "loaded"}}]})
+    assert "generic, serving m" in (await run("check", "--upstream", engine.url, "--template", CHATML)).stdout
+
+
+@pytest.mark.parametrize("kind", ["generic"])
+@pytest.mark.parametrize("reason", ["eos_token", "stop_sequence"])
+async def test_tgis_finish_reasons(client, engine, reason):
+    engine.writes("Done.", finish=reason)
+    assert (await ask(client, "chat-stream")).summary == ("", "Done.", [], "stop")
+
+
+@pytest.mark.parametrize("kind", ["llamacpp"])
+async def test_a_llama_server_whose_tokenizer_cannot_be_reached_gets_one_bos(client, engine):
+    engine.tokenizes = False
+    await ask(client, "chat")
+    assert engine.prompts[-1].count(BOS) == 1
 
 
 @pytest.mark.parametrize("kind", ["llamacpp", "vllm"])

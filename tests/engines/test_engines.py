@@ -31,6 +31,13 @@ async def test_no_hidden_limit_and_exactly_one_bos(client, engine):
     assert engine.prompts[0].count(BOS) == 1
 
 
+@pytest.mark.parametrize("kind", ["trtllm"])
+async def test_an_engine_that_adds_a_bos_though_told_not_to_gets_none_from_the_template(client, engine):
+    engine.insists_on_bos = True
+    await ask(client, "chat")
+    assert engine.prompts[0].count(BOS) == 1
+
+
 @every_engine
 async def test_an_engine_that_adds_no_bos_gets_the_templates(client, engine):
     engine.adds_bos = False

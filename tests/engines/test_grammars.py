@@ -36,6 +36,14 @@ async def test_each_engine_gets_its_own_form(client, engine, form):
     assert [*map(form_of, engine.requests)] == [form] and not engine.refused
 
 
+@pytest.mark.parametrize(("kind", "allows_it"), [("trtllm", True), ("llamacpp", False)])
+async def test_only_on_trtllm_may_a_grammar_end_in_an_end_token_that_is_not_the_eos(client, engine, allows_it):
+    engine.writes(ARGUMENTS)
+    await ask(client, "chat", tools=[STRICT], **FORCED)
+    judge = Judge(grammar_in(engine.requests[0]))
+    assert judge.accepts(ARGUMENTS) and judge.accepts(ARGUMENTS + "<|im_end|>") == allows_it
+
+
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 async def test_a_release_that_takes_no_tag_gets_gbnf_and_is_not_asked_again(client, engine, caplog):
     engine.grammar_backend = "early xgrammar"

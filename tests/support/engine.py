@@ -7,7 +7,20 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from .grammar import constrained, is_constrained
-from .habits import CHAT, COMPLETIONS, CONTEXT, CONTROL, END, GENERATE, IMAGE_TOKENS, NATIVE, Habits, ids_of, tokens
+from .habits import (
+    BOS,
+    CHAT,
+    COMPLETIONS,
+    CONTEXT,
+    CONTROL,
+    END,
+    GENERATE,
+    IMAGE_TOKENS,
+    NATIVE,
+    Habits,
+    ids_of,
+    tokens,
+)
 from .image_routes import as_completion
 from .samples import split
 
@@ -165,7 +178,12 @@ class StandIn(Habits):
         prompt = self.prompt(body)
         if prompt in self._interrupted and not is_constrained(body):
             return self._interrupted.pop(prompt)
-        counts_so = self.kind in ("generic", "transformers") or body["images"] or "the tide goes out" in prompt
+        counts_so = (
+            self.kind in ("generic", "transformers")
+            or prompt in (BOS, BOS * 2)
+            or body["images"]
+            or "the tide goes out" in prompt
+        )
         if body.get("max_tokens") == 1 and counts_so:  # the only way to count
             return Script("x")
         if body.get("max_tokens") == 1 and prompt.endswith("Hello") and is_constrained(body):  # a sample of a grammar

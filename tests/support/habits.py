@@ -53,7 +53,6 @@ _LISTINGS = {
     "llamacpp": {"owned_by": "llamacpp", "meta": {"n_ctx": CONTEXT}},
     "transformers": {"owned_by": "someone", "status": {"value": "loaded"}},
     "generic": {"owned_by": "someone"},
-    "ollama": {"owned_by": "library"},
 }
 _IDS, _PIECES = {}, []  # the vocabulary, which gains each piece as it is met
 
@@ -97,6 +96,7 @@ class Habits:
         self.is_old = False  # vLLM 0.15, SGLang 0.5, llama.cpp 9222, or an LMDeploy with only /v1/completions
         self.reserve = 0  # tokens of the context that SGLang keeps for speculative decoding
         self.adds_bos = True  # Qwen's tokenizer adds none
+        self.insists_on_bos = False  # as TRT-LLM does for Gemma 3
         self.hands_out_template = False  # vLLM's --enable-tokenizer-info-endpoint
         self.has_reasoning_parser = False  # LMDeploy's --reasoning-parser
         self.router = {}  # for llama.cpp's router mode, each model's template
@@ -117,8 +117,6 @@ class Habits:
         match path, self.kind:
             case "/health", _:
                 return 200, {}
-            case "/", "ollama":
-                return 200, b"Ollama is running"
             case "/v1/models", _:
                 return 200, {"data": self._listing()}
             case "/props", "llamacpp":
@@ -165,7 +163,7 @@ class Habits:
             return spell(prompt)
         if self.kind == "lmdeploy":
             return BOS + prompt.removeprefix(BOS)
-        return BOS * (self.adds_bos and body.get("add_special_tokens", True)) + prompt
+        return BOS * (self.adds_bos and (self.insists_on_bos or body.get("add_special_tokens", True))) + prompt
 
     def read_ids(self, body):
         """The ids that the model reads: those that it was sent, or else its own for the text."""

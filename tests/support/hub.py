@@ -36,6 +36,8 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions, self.gated, self.downloads = {}, set(), []
         self.outage = None  # "silent", "closing" or a status
+        self.listed_commit = None  # what a stale mirror's listing says, and has no files of
+        self.broken_files = set()
         self.stopping = threading.Event()
 
     def publish(self, name, files, revision="main"):
@@ -67,7 +69,10 @@ class HubHandler(BaseHTTPRequestHandler):
         if kind == "tree":
             return self.reply(200, body=[{"type": "file", "path": f, "size": len(files[f]), "oid": "0"} for f in files])
         if kind != "resolve":
-            return self.reply(200, body={"id": name, "sha": commit, "siblings": [{"rfilename": f} for f in files]})
+            return self.reply(
+                200,
+                body={"id": name, "sha": hub.listed_commit or commit, "siblings": [{"rfilename": f} for f in files]},
+            )
         if name in hub.gated and token != TOKEN:
             return self.reply(403 if token else 401, {"X-Error-Code": "GatedRepo"})
         return self.send_file(unquote(match[4]), commit, files)
@@ -75,6 +80,8 @@ class HubHandler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, name, commit, files):
+        if name in self.server.broken_files:
+            return self.reply(403)
         body, is_gguf = files[name], name.endswith(".gguf")
         if is_gguf and "?" not in self.path:  # the hub keeps large files elsewhere
             return self.reply(302, {"Location": f"{self.path}?signed"})

@@ -72,11 +72,11 @@ async def gateway(settings):
 
 
 @contextmanager
-def running(child, url, *, wait=60):
-    """A server's process, once its /health answers. It is stopped afterwards."""
+def running(child, url, *, wait=60, path="/health"):
+    """A server's process, once that path answers. It is stopped afterwards."""
     try:
         deadline = time.monotonic() + wait
-        while not _is_up(url):
+        while not _is_up(url + path):
             assert child.poll() is None and time.monotonic() < deadline, f"the server for {url} did not start"
             time.sleep(0.05)
         yield child
@@ -98,7 +98,7 @@ def llama_server(port, *flags, gguf=None, context=2048):
 
 def _is_up(url):
     with suppress(httpx.HTTPError):
-        return httpx.get(f"{url}/health", trust_env=False, verify=False).status_code == 200
+        return httpx.get(url, trust_env=False, verify=False).status_code == 200
     return False
 
 

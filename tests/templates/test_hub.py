@@ -82,6 +82,28 @@ def test_in_an_outage_the_cache_stands_in_and_what_it_lacks_gets_the_cause(hub, 
 
 
 @pytest.mark.parametrize("outage", ["silent", "offline"], indirect=True)
+def test_a_mirror_whose_listing_is_stale_gives_its_files_and_spoils_no_cached_copy(hub, outage):
+    hub.publish("acme/packed", {"m-Q4_K_M.gguf": gguf_file()})
+    hub.listed_commit = "f" * 40
+    paths = [HubRepository("acme/model").folder(["*.safetensors", "*.json"], []) for _ in range(2)]
+    assert "from GGUF" in fetched("acme/packed").text and hub.downloads.count("model.safetensors") == 1
+    outage()
+    paths.append(HubRepository("acme/model").folder(["*.safetensors", "*.json"], []))
+    assert len(set(paths)) == 1 and (paths[0] / "model.safetensors").read_bytes() == MODEL["model.safetensors"]
+
+
+def test_a_download_that_fails_half_way_leaves_the_whole_earlier_copy_in_use(hub, caplog):
+    earlier = HubRepository("acme/model").folder(["*"], [])
+    hub.publish("acme/model", MODEL | {"model.safetensors": b"newer"})
+    hub.broken_files = {"model.safetensors"}
+    assert HubRepository("acme/model").folder(["*"], []) == earlier and "using the cached copy" in caplog.text
+    hub.outage = 503
+    assert HubRepository("acme/model").folder(["*"], []) == earlier
+    hub.outage, hub.broken_files = None, set()
+    assert (HubRepository("acme/model").folder(["*"], []) / "model.safetensors").read_bytes() == b"newer"
+
+
+@pytest.mark.parametrize("outage", ["silent", "offline"], indirect=True)
 def test_a_local_engine_gets_its_weights_from_the_hub_and_then_from_the_cache(hub, outage):
     path = HubRepository("acme/model").folder(["*.safetensors"], [])
     outage()

@@ -40,6 +40,21 @@ def test_an_effort_becomes_the_nearest_that_the_template_takes(asked, given):
     )
 
 
+@pytest.mark.parametrize(
+    ("scale", "printed"),
+    [
+        ("'Most.' if reasoning_effort == 'max' else 'Usual.'", "Usual. Usual. Most."),
+        ("{'high': 'More.', 'max': 'Most.'}.get(reasoning_effort, 'Little.')", "Little. More. Most."),
+        ("'Little.' if reasoning_effort == 'low' else 'Usual.'", "Little. Usual. Usual."),
+        ("{'high': 'More.', 'max': 'Most.'}.get(reasoning_effort, '</think>')", "More. More. Most."),
+    ],
+)
+def test_an_effort_that_a_template_takes_and_does_not_spell_out(scale, printed):
+    profile = profile_of(template(tail=f" {{{{ {scale} }}}}"))
+    endings = [prompt_of(profile, reasoning_effort=effort).split()[-1] for effort in ("low", "high", "max")]
+    assert endings == printed.split()
+
+
 def test_a_template_that_prints_any_effort_gets_only_the_usual_three():
     assert prompt_of(profile_of(template(tail="={{ reasoning_effort }}")), reasoning_effort="max").endswith("=high")
 

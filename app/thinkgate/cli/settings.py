@@ -14,6 +14,7 @@ from ..config.file import Location, describe, read_config, read_format
 from ..config.schema import EVERY_MODEL, Config, StoreConfig
 from ..core.errors import SetupError
 from ..core.json import Json
+from ..engines.listing import DEFAULT_MODEL
 
 NO_ENGINE = "http://engine.invalid"  # This stands in where a command is given only a template or a format.
 _MODEL_KEYS = ("upstream", "template", "parser", "engine", "upstream_model", "upstream_key", "tool_calls")
@@ -50,7 +51,7 @@ def configure(
         raise SetupError("name a model with --template T, --upstream URL or --config FILE")
     if model.get("parser", "").lower().endswith(_FORMAT_SUFFIXES):
         model["parser"] = read_format(Path(model["parser"]))
-    return _from_flags(model, settings)
+    return _from_flags(model, settings, given.get("model_name"))
 
 
 def store_of(arguments: Namespace) -> StoreConfig:
@@ -86,8 +87,11 @@ def _is_on(flag: str, value: object) -> bool:
         raise SetupError(f"{flag}: {describe(invalid.errors()[0])}") from None
 
 
-def _from_flags(model: Json, settings: Json) -> Config:
-    models = {EVERY_MODEL: {"upstream": NO_ENGINE} | model}
+def _from_flags(model: Json, settings: Json, name: str | None = None) -> Config:
+    """With a `name`, the engine's one model is served under that. Otherwise each is served under the engine's own."""
+    models: Json = {EVERY_MODEL: {"upstream": NO_ENGINE} | model}
+    if name:
+        models = {name: model | {"aliases": [DEFAULT_MODEL]}}
     try:
         return Config.model_validate({"models": models} | settings)
     except ValidationError as invalid:

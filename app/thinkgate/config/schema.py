@@ -20,7 +20,7 @@ from ..core.request import SamplingFields
 EVERY_MODEL = "*"  # As a model's name, this stands for each model that the engine lists.
 MB = 2**20
 
-EngineKind = Literal["auto", "vllm", "lmdeploy", "trtllm", "llamacpp", "sglang", "transformers", "generic"]
+EngineKind = Literal["auto", "vllm", "lmdeploy", "trtllm", "llamacpp", "sglang", "ollama", "transformers", "generic"]
 Seconds = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Megabytes = Annotated[float, Field(gt=0)]

@@ -124,6 +124,7 @@ class ValidCalls:
     name: str  # of the first call, if that is written already
     parallel: bool  # more calls may follow
     in_list: bool  # the model has put its calls in brackets, in a format where it may choose
+    may_spell_end: bool = False  # the engine takes an end token other than the EOS for text, which a grammar must allow
 
 
 CallPlace = Literal["opened", "before name", "named"]  # how much of the first call is written

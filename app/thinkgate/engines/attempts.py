@@ -33,7 +33,7 @@ _NEARLY_FULL = 8  # tokens; engines keep up to this much of the context from the
 _ONE_SCHEMA = ("items", "additionalProperties")
 _SCHEMA_LISTS = ("items", "prefixItems", "anyOf", "allOf")
 _NAMED_SCHEMAS = ("properties", "$defs", "definitions", "patternProperties")
-_STRUCTURE = {"type", "enum", "const", "required", "$ref", *_ONE_SCHEMA, *_SCHEMA_LISTS, *_NAMED_SCHEMAS}
+STRUCTURE = {"type", "enum", "const", "required", "$ref", *_ONE_SCHEMA, *_SCHEMA_LISTS, *_NAMED_SCHEMAS}
 
 # xgrammar, which vLLM, SGLang, TRT-LLM and LMDeploy use, refuses or ignores these keywords, and so does llama.cpp.
 _NOT_IN_GRAMMARS = {
@@ -60,7 +60,7 @@ class Attempts:
         if isinstance(request.constraint, JsonSchema):
             schemas = loosenings(request.constraint.schema, merges_all_of=merges_all_of)
             if request.constraint.any_order:
-                unordered = _rewritten(schemas[0], _in_any_order)
+                unordered = rewritten(schemas[0], _in_any_order)
                 if unordered != schemas[0]:
                     schemas.insert(0, unordered)
             self._constraints = [*map(JsonSchema, schemas), None]
@@ -94,14 +94,14 @@ class Attempts:
 
 def loosenings(schema: Json, *, merges_all_of: bool = False) -> list[Json]:
     """What to try on an engine, in order: all that grammars are known to take, and then the structure alone."""
-    portable = _rewritten(schema, partial(_portable, merges_all_of=merges_all_of))
-    structure = _rewritten(portable, _structure)
+    portable = rewritten(schema, partial(_portable, merges_all_of=merges_all_of))
+    structure = rewritten(portable, _structure)
     if structure == portable:
         return [portable]
     return [portable, structure]
 
 
-def _rewritten(schema: Any, rewrite: Callable[[Json], Json]) -> Any:
+def rewritten(schema: Any, rewrite: Callable[[Json], Json]) -> Any:
     """Applies `rewrite` to the schema and to each one inside it. `rewrite` must give a new dict."""
     if not isinstance(schema, dict):
         return schema
@@ -109,16 +109,16 @@ def _rewritten(schema: Any, rewrite: Callable[[Json], Json]) -> Any:
     node = rewrite(schema)
     for key, value in node.items():
         if key in _SCHEMA_LISTS and isinstance(value, list):
-            node[key] = [_rewritten(member, rewrite) for member in value]
+            node[key] = [rewritten(member, rewrite) for member in value]
         elif key in _NAMED_SCHEMAS and isinstance(value, dict):
-            node[key] = {name: _rewritten(member, rewrite) for name, member in value.items()}
+            node[key] = {name: rewritten(member, rewrite) for name, member in value.items()}
         elif key in _ONE_SCHEMA:
-            node[key] = _rewritten(value, rewrite)
+            node[key] = rewritten(value, rewrite)
     return node
 
 
 def _structure(schema: Json) -> Json:
-    return {key: value for key, value in schema.items() if key in _STRUCTURE}
+    return {key: value for key, value in schema.items() if key in STRUCTURE}
 
 
 def _in_any_order(schema: Json) -> Json:

@@ -13,7 +13,7 @@ If the engine refuses, `attempts.py` chooses another form of the request. A requ
 given a delta. The constraint of a call first goes through `grammars.py`, which writes it as a grammar.
 
 A prompt becomes ids in one place, `Engine.token_ids`. A long one is sent so even where text would do, since passages.py
-can spare the engine most of its tokenizing. Every prompt is, if the engine cannot read its control tokens: control_ids.py.
+can spare the engine most of its tokenizing. If the engine cannot read control tokens, every prompt is: control_ids.py.
 
 Owners and the prefix cache
 ---------------------------
@@ -24,7 +24,7 @@ other engine, the count is hidden.
 
 import hashlib
 import re
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -100,8 +100,7 @@ class EngineCapabilities:
     awaits_close: bool = False  # a continuation misses its cache unless it has first seen the last stream close
     cache_salts: tuple[str, ...] = ()  # the fields that divide its prefix cache; /v1/completions needs only the first
 
-    # Special tokens and images
-    shows_special_tokens: bool = True
+    # Images
     wraps_images: bool = False  # it writes the tokens around an image itself, so the prompt has only IMAGE_MARK
     image_placeholders: Mapping[str, str] = field(default_factory=dict)  # a template's, and what it needs instead
     unreadable_images: tuple[str, ...] = ()  # media types
@@ -117,6 +116,7 @@ class Engine:
     template_advice: ClassVar[str] = ""  # so that it hands out its chat template, if it can
     tokenizer_advice: ClassVar[str] = "Start it with the model's Hugging Face tokenizer"
     image_advice: ClassVar[str] = ""  # so that it takes images
+    hiding_advice: ClassVar[str] = "Use another engine"  # if it drops a model's markers
     backend_advice: ClassVar[str] = "Start it with xgrammar as its grammar backend"
 
     def __init__(self, client: EngineClient, listed: ListedModel) -> None:
@@ -139,7 +139,8 @@ class Engine:
 
         # What it says about its chat template. Each kind says at most a part of this.
         self.model_path = listed.root or listed.id  # where the model's own files may be found
-        self.source: TemplateSource | None = None  # the template itself
+        self.gguf_path = ""  # the file that it says it serves
+        self.source: TemplateSource | None = None  # the template itself, or only the facts that go with it
         self.tokenizer_config: Json = {}  # the whole file that holds the template
         self.template_setting = ""  # only the name or the path of its operator's template
         self.template_kwargs: Json = {}  # its operator's defaults
@@ -154,6 +155,12 @@ class Engine:
     async def discover(self) -> None:
         """Asks for whatever /v1/models does not say."""
 
+    def configure(self, context_size: int | None, extra_body: Json) -> None:
+        """Takes the operator's settings, which win over what discovery has found."""
+        if context_size:
+            self.context_size = context_size
+        self.extra_body = extra_body
+
     async def fingerprint(self) -> object:
         """A value that is cheap to ask for, and changes when the server is replaced by one with another model."""
         return await list_models(self.client)
@@ -166,6 +173,14 @@ class Engine:
     def sampling_defaults(self, from_model: Sampling) -> Sampling:
         """What to send of the defaults in the model's files. Whatever is sent beats the engine's own settings."""
         return from_model
+
+    def with_own_turns(self, request: Request) -> Request:
+        """The request, with whatever its operator has every conversation begin with."""
+        return request
+
+    def hidden_tokens(self, source: TemplateSource) -> Collection[str]:
+        """Those of a model's tokens that it drops from its output."""
+        return ()
 
     async def own_prompt(self, messages: list[Json], kwargs: Json) -> str:
         """The prompt that its own chat route would render, if it will say and might have a template of its own."""
@@ -311,10 +326,10 @@ class Engine:
             limit = sent.body.get("max_tokens")
         room = None
         if limit is not None or error.code != OVERFLOW:
-            room = await self._room_after(attempts.request, error)
+            room = await self.room_after(attempts.request, error)
         return attempts.advance(error, limit, room, self.capabilities.hidden_reserve)
 
-    async def _room_after(self, request: EngineRequest, refusal: ApiError) -> int | None:
+    async def room_after(self, request: EngineRequest, refusal: ApiError) -> int | None:
         """How many tokens the context has beyond the prompt. Some servers state their size only in a refusal."""
         sizes = [self.context_size]
         stated = _STATED_CONTEXT_SIZE.search(refusal.message)
@@ -385,21 +400,13 @@ class Engine:
 
     def common_fields(self, request: EngineRequest) -> Json:
         """The part of a body that is alike on every engine, as a new dict."""
-        capabilities = self.capabilities
         body: Json = {
             "model": self.model,
             "prompt": request.prompt.text,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        for name, value in request.sampling.given().items():
-            if name not in capabilities.sampling:
-                continue
-            if name == "top_k" and value <= 0:
-                value = capabilities.top_k_off
-            if name == "top_p" and value == 0:
-                value = _LEAST_TOP_P
-            body[capabilities.renamed.get(name, name)] = value
+        body |= self.sampling_fields(request.sampling)
         if request.max_tokens:
             body["max_tokens"] = request.max_tokens
         if request.logprobs is not None:
@@ -408,8 +415,22 @@ class Engine:
             body |= for_phase(request)
         scope = cache_scope()
         if scope:
-            body |= salt_fields(scope, self.extra_body | body, capabilities.cache_salts[:1])
+            body |= salt_fields(scope, self.extra_body | body, self.capabilities.cache_salts[:1])
         return body
+
+    def sampling_fields(self, sampling: Sampling) -> Json:
+        """The settings that it honours, under its own names."""
+        capabilities = self.capabilities
+        fields = {}
+        for name, value in sampling.given().items():
+            if name not in capabilities.sampling:
+                continue
+            if name == "top_k" and value <= 0:
+                value = capabilities.top_k_off
+            if name == "top_p" and value == 0:
+                value = _LEAST_TOP_P
+            fields[capabilities.renamed.get(name, name)] = value
+        return fields
 
     async def with_one_bos(self, prompt: Prompt) -> str:
         """The prompt's text for an engine that cannot be told to leave its own BOS out."""

@@ -9,8 +9,9 @@ Whatever goes wrong leaves this module as an `ApiError`. Of a client's headers, 
 
 import ssl
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -38,7 +39,6 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 _KEY_REFUSED = (401, 403)
 
 _DATA = b"data:"
-_DATA_LENGTH = len(_DATA)
 _IGNORED_LINES = (b":", b"event:", b"id:", b"retry:")
 
 # Turns one frame's JSON into a delta, or into None if it is no part of the reply. It raises ApiError for an error
@@ -58,6 +58,7 @@ class StreamRequest(Struct, frozen=True):
     awaits_close: bool = False  # if it is closed early, wait until the engine has let go of it too
     gives_only_ids: bool = False  # its deltas have token ids, and no text
     restores: tuple[str, ...] = ()  # control tokens that its text may lack, and that are put back by their ids
+    frame_prefix: bytes = _DATA  # what begins each line that is a frame. It is empty in a stream of JSON lines.
 
 
 class WholeResponse(Struct, frozen=True):
@@ -75,6 +76,7 @@ class EngineClient:
         self._base_url = config.upstream
         self._timeouts = config.timeouts
         self._max_frame = max_frame
+        self._detours: Mapping[str, str] = {}
 
         origin = httpx.URL(config.upstream)
         tls = None
@@ -86,6 +88,12 @@ class EngineClient:
         if config.upstream_key:
             key = config.upstream_key.get_secret_value()
             self._headers.append((b"authorization", f"Bearer {key}".encode()))
+
+    def with_detours(self, detours: Mapping[str, str]) -> "EngineClient":
+        """A client on the same connections, which asks for some paths under others."""
+        client = copy(self)
+        client._detours = detours
+        return client
 
     def can_reuse(self, opened_before: float) -> bool:
         """Whether the next request would go over a connection that was already open at that monotonic time."""
@@ -99,7 +107,7 @@ class EngineClient:
 
     async def stream(self, request: StreamRequest) -> AsyncGenerator[list[Delta], None]:
         """Yields the deltas of each read from an event stream. It ends normally only after a finish reason."""
-        reader = FrameReader(request.decode, self._max_frame)
+        reader = FrameReader(request.decode, self._max_frame, request.frame_prefix)
         wait = self._timeouts.first_token
         try:
             response = await self._send_json(request.path, request.body, wait)
@@ -131,7 +139,7 @@ class EngineClient:
                 raise failures.from_transport(error) from None
         if not reader.finished:
             reader.feed(b"\n")  # an unfinished last line may name the cause
-            raise reader.error or failures.broken("its stream ended with no finish reason")
+            raise reader.error or failures.EndedEarly()
 
     async def request_json(
         self, path: str, body: Json | None = None, *, optional: bool = True, may_load: bool = False
@@ -149,17 +157,20 @@ class EngineClient:
         except (ValueError, RecursionError):
             raise failures.broken(f"its answer to {path} is not a JSON object") from None
 
-    async def request(self, path: str, body: Json | None = None, *, may_load: bool = False) -> WholeResponse:
+    async def request(
+        self, path: str, body: Json | None = None, *, may_load: bool = False, most_bytes: int = 0
+    ) -> WholeResponse:
         """Calls a small route, and gives its response whatever the status.
 
         `may_load` says that the engine may have to load a model before it answers.
+        `most_bytes` is for an answer that is known to be larger than a frame may be.
         """
         wait = self._timeouts.first_token
         if not may_load:
             wait = min(wait, _SMALL_CALL_WAIT)
         try:
             response = await self._send_json(path, body, wait)
-            return WholeResponse(response.status_code, response.headers, await self._read_whole(response))
+            return WholeResponse(response.status_code, response.headers, await self._read_whole(response, most_bytes))
         except httpx.HTTPError as error:
             raise failures.from_transport(error) from None
 
@@ -182,7 +193,7 @@ class EngineClient:
 
     async def _send_json(self, path: str, body: Json | None, wait: float) -> httpx.Response:
         """Sends a POST with this body, or a GET if there is none."""
-        url = _parsed_url(self._base_url + path)
+        url = _parsed_url(self._base_url + self._detours.get(path, path))
         if body is None:
             return await self._send("GET", url, b"", _JSON, wait)
         return await self._send("POST", url, msgspec.json.encode(body), _JSON, wait)
@@ -198,14 +209,15 @@ class EngineClient:
         request = httpx.Request(method, url, headers=headers, stream=stream, extensions={"timeout": {"read": wait}})
         return await self._transport.handle_async_request(request)
 
-    async def _read_whole(self, response: httpx.Response) -> bytes:
+    async def _read_whole(self, response: httpx.Response, most_bytes: int = 0) -> bytes:
+        most_bytes = max(most_bytes, self._max_frame)
         body: ResponseBody = response.extensions["body"]
         data = bytearray()
         try:
             async for chunk in body:
                 data += chunk
-                if len(data) > self._max_frame:
-                    raise failures.broken(f"it sent a reply of more than {self._max_frame} bytes (limits.frame_mb)")
+                if len(data) > most_bytes:
+                    raise failures.broken(f"it sent a reply of more than {most_bytes} bytes (limits.frame_mb)")
         finally:
             await body.aclose()
         return bytes(data)
@@ -221,14 +233,16 @@ def _tls_context(config: ModelConfig) -> ssl.SSLContext:
 
 
 class FrameReader:
-    """Reads one stream of server-sent events, and decodes each frame into a delta.
+    """Reads one stream of server-sent events or JSON lines, and decodes each frame into a delta.
 
     It keeps a failure in `error` and does not raise it, so that the deltas before it still reach the client. Lines are
     split as bytes, since the functions that split text also break at U+2028.
     """
 
-    def __init__(self, decode: FrameDecoder, max_frame: int) -> None:
+    def __init__(self, decode: FrameDecoder, max_frame: int, prefix: bytes = _DATA) -> None:
         self._decode = decode
+        self._prefix = prefix
+        self._prefix_length = len(prefix)
         self._max_frame = max_frame
         self._partial = bytearray()  # a line whose end has not come
         self.error: ApiError | None = None
@@ -246,8 +260,8 @@ class FrameReader:
                 break
             if len(line) > self._max_frame:
                 self._refuse_size()
-            elif line.startswith(_DATA):
-                payload = line[_DATA_LENGTH:]
+            elif line.startswith(self._prefix):
+                payload = line[self._prefix_length :]
                 try:
                     delta = self._decode(payload)
                 except (ValueError, RecursionError):

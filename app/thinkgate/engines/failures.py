@@ -15,12 +15,20 @@ from ..core.errors import OVERFLOW, ApiError, EngineAborted
 _OVERFLOW_WORDING = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum context length|maximum model length|model context length"
     r"|context size|default_max_tokens|but the model takes at most|model's context length"
+    r"|(exceeds|longer than) the context length"
     r"|exceeds (the )?maximum (allowed |input |sequence )?length"
     r"|(exceeds?|larger than|greater than|longer than) (the )?`?max_(num_tokens|seq_len|input_len|model_len)",
     re.IGNORECASE,
 )
 _LONGEST_MESSAGE = 2000  # characters
 _LONGEST_PLAIN_BODY = 200  # bytes of a body that is not JSON, such as a proxy's error page
+
+
+class EndedEarly(ApiError):
+    """A stream that ended in good order, but with no finish reason."""
+
+    def __init__(self) -> None:
+        super().__init__(502, "The engine failed: its stream ended with no finish reason.", code="engine_error")
 
 
 def broken(what: str) -> ApiError:

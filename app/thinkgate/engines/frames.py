@@ -21,6 +21,8 @@ GENERATE = "/generate"  # SGLang and LMDeploy both have it
 _FINISHES: dict[str, Literal["stop", "length"]] = {
     "stop": "stop",
     "eos": "stop",
+    "eos_token": "stop",  # TGI's, as is the next
+    "stop_sequence": "stop",
     "length": "length",
     "repetition": "length",
 }

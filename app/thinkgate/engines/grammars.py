@@ -129,6 +129,7 @@ async def _grammar_of(calls: ValidCalls, form: GrammarForm) -> Grammar | Structu
         name=calls.name,
         parallel=calls.parallel,
         in_list=calls.in_list,
+        may_spell_end=calls.may_spell_end,
     )
     text = await _cached(write, "'tools'", [form.name, calls])
     if form is GrammarForm.STRUCTURAL_TAG:

@@ -4,6 +4,7 @@ Some engines answer any name with their base model. So where an engine has adapt
 refused: a misspelt adapter must never be served by the base model.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..core.json import Json
 from .client import EngineClient
 
 DEFAULT_MODEL = "default"  # a name for an engine's base model, whatever the engine calls it
+LLAMA_SWAP = "llama-swap"  # the owner of all that this proxy lists, whatever servers stand behind it
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,13 @@ class ListedModel:
     parent: str = ""  # an adapter's base model
     context_size: int | None = None
     status: str = field(default="", compare=False)  # such as "loaded", on servers that load models on demand
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether any question about the model would make its server load it, and perhaps unload another."""
+        if self.owner == LLAMA_SWAP:  # Its earlier releases give no status.
+            return self.status != "loaded"
+        return self.owner == "llamacpp" and self.status not in ("", "loaded")
 
 
 async def list_models(client: EngineClient) -> dict[str, ListedModel]:
@@ -39,6 +48,14 @@ async def list_models(client: EngineClient) -> dict[str, ListedModel]:
     return {model.id: model for model in models if model.id}
 
 
+def listed_name(name: str, listed: Collection[str]) -> str:
+    """A name as it is listed. Ollama lets its usual tag be left out."""
+    tagged = f"{name}:latest"
+    if name not in listed and tagged in listed:
+        return tagged
+    return name
+
+
 def base_model(models: dict[str, ListedModel]) -> ListedModel | None:
     """The one model that all entries are adapters of, or other names for. None if the server has several."""
     bases = [model for model in models.values() if not model.parent]
@@ -50,7 +67,7 @@ def base_model(models: dict[str, ListedModel]) -> ListedModel | None:
 
 def choose_model(models: dict[str, ListedModel], name: str, upstream_model: str | None) -> ListedModel:
     """The entry for a model. An adapter's entry gets its base model's path and context size."""
-    wanted = upstream_model or name
+    wanted = listed_name(upstream_model or name, models)
     if wanted in models:
         entry = models[wanted]
         parent = models.get(entry.parent, entry)

@@ -128,6 +128,8 @@ class LlamaCpp(Engine):
             raise unsupported(param, fault)
 
     async def adds_bos(self, bos: str) -> bool:
+        if not await self._ids("a"):  # a proxy may lack /tokenize
+            return await super().adds_bos(bos)
         return bool(await self._ids(""))
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
@@ -205,9 +207,14 @@ class LlamaCpp(Engine):
     async def _props(self) -> Json:
         """The model's properties. In router mode, which gives each model a status, the request has to name it."""
         path = "/props"
-        if self.listed.status:
+        if self.listed.status and self.listed.owner == self.kind:
             path += "?" + urlencode({"model": self.model})
         return await self.client.request_json(path, may_load=True)
+
+
+def is_llama_servers(props: Json) -> bool:
+    """Whether an answer to /props comes from llama-server."""
+    return "default_generation_settings" in props or "chat_template" in props
 
 
 def _generation_settings(props: Json) -> Json:

@@ -48,6 +48,7 @@ _STOP_WAIT = 10
 @contextmanager
 def local_engine(model: str, template: str | None) -> Iterator[dict[str, str | None]]:
     """Runs the model's engine, and gives the settings that point a gateway at it."""
+    naming = {}
     if model.endswith(".gguf"):
         kind = "llamacpp"
         key_variable = "LLAMA_API_KEY"
@@ -57,6 +58,8 @@ def local_engine(model: str, template: str | None) -> Iterator[dict[str, str | N
         key_variable = keyed_transformers.KEY_VARIABLE
         command, folder = _transformers_command(model)
         template = template or str(folder)
+        if not Path(model).expanduser().is_dir():  # Clients know it by its id, and the engine by its folder.
+            naming = {"model_name": model, "upstream_model": str(folder)}
 
     port = _free_port()
     key = secrets.token_hex(32)
@@ -65,7 +68,7 @@ def local_engine(model: str, template: str | None) -> Iterator[dict[str, str | N
     try:
         url = f"http://127.0.0.1:{port}"
         _wait_until_ready(child, url, key)
-        yield {"engine": kind, "template": template, "upstream": url, "upstream_key": key}
+        yield {"engine": kind, "template": template, "upstream": url, "upstream_key": key, **naming}
     finally:
         _stop(child)
 
@@ -112,11 +115,9 @@ def _transformers_command(model: str) -> tuple[list[str], Path]:
     if not all(importlib.util.find_spec(name) for name in ("transformers", "torch", "psutil")):
         raise SetupError('--local needs the local extra: pip install ".[local]" in the checkout, or use `make run`')
     folder = Path(model).expanduser()
-    if folder.is_dir():
-        model = str(folder)
-    else:
+    if not folder.is_dir():  # Given an id, transformers would ask the hub again, and by commit.
         folder = _download(model)
-    command = [sys.executable, "-m", keyed_transformers.__name__, "serve", model, "--log-level", "warning"]
+    command = [sys.executable, "-m", keyed_transformers.__name__, "serve", str(folder), "--log-level", "warning"]
     if not _has_accelerator():
         command += ["--device", "cpu", "--dtype", _dtype_for_cpu(folder)]
     return command, folder

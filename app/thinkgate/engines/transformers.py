@@ -7,18 +7,20 @@
 """
 
 import json
+from collections.abc import Collection
 
 from msgspec import structs
 
 from ..core.completion import EngineRequest
 from ..core.json import Json
-from ..core.prompt import Prompt
+from ..core.prompt import Prompt, TemplateSource
 from .base import EngineCapabilities
 from .chat_route import PRINT_FIRST_MESSAGE, ImagesThroughChat
-from .listing import ListedModel
+from .listing import LLAMA_SWAP, ListedModel
 from .own_fields import TRANSFORMERS
 
 _IN_GENERATION_CONFIG = ("top_k", "min_p", "repetition_penalty")
+_OTHERS_WITH_A_STATUS = (LLAMA_SWAP, "koboldcpp")
 _LARGE_LIMIT = 32768  # tokens, where the context's size is not known; its own default is only 1,024
 
 
@@ -30,13 +32,15 @@ class Transformers(ImagesThroughChat):
         # It reads frequency_penalty as a repetition penalty, which is another thing.
         ("temperature", "top_p", "seed", *_IN_GENERATION_CONFIG),
         own_fields=TRANSFORMERS,
-        shows_special_tokens=False,
     )
     template_fields = {"chat_template_kwargs": {"chat_template": PRINT_FIRST_MESSAGE}}
 
     @classmethod
     def recognises(cls, listed: ListedModel) -> bool:
-        return bool(listed.status)  # its owned_by is the model's owner
+        return bool(listed.status) and listed.owner not in _OTHERS_WITH_A_STATUS  # its owned_by is the model's owner
+
+    def hidden_tokens(self, source: TemplateSource) -> Collection[str]:
+        return source.special_tokens
 
     async def image_fault(self, sample: Prompt) -> str:
         """A model that cannot see would answer as if there were no image, so the image has to add tokens."""

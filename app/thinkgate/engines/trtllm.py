@@ -4,17 +4,22 @@
 - It does not publish its context size, but it lowers a token limit that does not fit.
 - Every kind of constraint goes in `response_format`.
 - It compiles a constraint only once the stream has begun, and gives a failure there no status.
+- In earlier trees only the tokenizer's EOS ends a grammar, so the grammar of a call also allows the other end tokens.
+- For some models it adds a BOS although it is told not to, as Gemma 3's input processor does. So that is measured.
 - Images go through its chat route.
 """
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
+
+from msgspec import structs
 
 from ..core.completion import Delta, EngineRequest
 from ..core.errors import ApiError
 from ..core.json import Json
-from ..core.prompt import Prompt
-from ..core.request import Grammar, JsonSchema, Regex
+from ..core.prompt import Prompt, Rendered
+from ..core.request import Grammar, JsonSchema, Regex, ValidCalls
 from . import failures
 from .base import ALL_SAMPLING, KEEP_SPECIAL_TOKENS, EngineCapabilities, running_usage
 from .chat_route import ImagesThroughChat
@@ -43,8 +48,20 @@ class Trtllm(ImagesThroughChat):
     def recognises(cls, listed: ListedModel) -> bool:
         return listed.owner == "tensorrt_llm"
 
+    def generate(self, request: EngineRequest) -> AsyncGenerator[list[Delta], None]:
+        if isinstance(request.constraint, ValidCalls):
+            request = structs.replace(request, constraint=replace(request.constraint, may_spell_end=True))
+        return super().generate(request)
+
+    async def adds_bos(self, bos: str) -> bool:
+        """Its route that tokenizes bypasses the input processor, so only a request that generates can tell."""
+        request = await self.stream_request(EngineRequest(Prompt((Rendered(bos),)), max_tokens=1))
+        length = await self._count_by_generating(request)
+        return length is not None and length > 1
+
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request) | KEEP_SPECIAL_TOKENS | running_usage(request)
+        body["prompt"] = await self.with_one_bos(request.prompt)
         body["add_special_tokens"] = request.prompt.lacks_bos
         match request.constraint:
             case Grammar(gbnf):

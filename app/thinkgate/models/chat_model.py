@@ -4,7 +4,7 @@ A model answers a wrong prompt as readily as a right one, so a mismatch would ne
 therefore takes the template that the engine itself uses, wherever the engine says which that is. It refuses to chat if
 it finds that the engine would read its prompts differently.
 
-    open_chat_model    finds the template and probes it, and then asks the engine about its tokenizer and its own prompts
+    open_chat_model    finds the template and probes it, and asks the engine about its tokenizer and its own prompts
     Vision             asks whether the model can see, once a request has an image
 """
 
@@ -28,7 +28,7 @@ from ..core.prompt import Prompt, Rendered, TemplateSource
 from ..core.request import IMAGE_MARK, Image, Request, Sampling, TextPart, Turn
 from ..engines.base import Engine
 from ..engines.control_ids import ControlIds
-from ..sources.files import SUPPLY_ONE, load_source
+from ..sources.files import SUPPLY_ONE, load_gguf, load_source
 from ..sources.tokenizer import source_from_tokenizer_config
 from ..templates.images import ImageStyle
 from ..templates.profile import TemplateProfile, build_profile
@@ -73,20 +73,11 @@ class ChatModel:
     markers: tuple[str, ...]  # of its format
     sampling: Sampling  # its defaults
     vision: "Vision"
-
-    def hidden_markers(self) -> list[str]:
-        """The special tokens in the format's markers that this engine would drop from its output."""
-        hidden: list[str] = []
-        if self.engine.capabilities.shows_special_tokens:
-            return hidden
-        for token in self.profile.source.special_tokens:
-            if any(token in marker for marker in self.markers):
-                hidden.append(token)
-        return hidden
+    hidden_markers: tuple[str, ...]  # the special tokens in its markers that this engine would drop from its output
 
     def check_readable(self, prompt: Prompt) -> None:
         """Refuses a prompt if the engine would drop what divides the reply's reasoning from its answer."""
-        hidden = self.hidden_markers()
+        hidden = self.hidden_markers
         format = self.profile.format
         if not hidden or not self.profile.expects_thought:
             return
@@ -100,17 +91,14 @@ class ChatModel:
         for token in hidden:
             if any(token in divider for divider in dividers):
                 why = f"its engine ({self.engine.kind}) drops {token}, so reasoning would pass for the answer"
-                raise unsupported("model", f"{why}. Use another engine, or turn thinking off if the model can")
+                raise unsupported("model", f"{why}. {self.engine.hiding_advice}, or turn thinking off if the model can")
 
     def problems(self) -> list[str]:
         """What the operator should be warned of."""
         problems = self.profile.problems()
-        hidden = ", ".join(self.hidden_markers())
-        if hidden:
-            kind = self.engine.kind
-            problems.append(
-                f"the engine ({kind}) drops {hidden}, so this model's replies cannot be parsed; use another"
-            )
+        if self.hidden_markers:
+            fault = f"the engine ({self.engine.kind}) drops {', '.join(self.hidden_markers)}"
+            problems.append(f"{fault}, so this model's replies cannot be parsed. {self.engine.hiding_advice}")
         return problems
 
 
@@ -137,8 +125,9 @@ async def open_chat_model(config: ModelConfig, engine: Engine, configured: Templ
 def _load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSource | None) -> ChatModel:
     """Finds and probes the template. It may read files or download, so it belongs in a thread."""
     source = configured or _source_for(engine)
-    if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt
-        source = replace(source, tokens={**engine.source.tokens, **source.tokens})
+    if engine.source:  # a bare .jinja file does not say how BOS and EOS are spelt, or which tokens are special
+        special_tokens = tuple(dict.fromkeys((*source.special_tokens, *engine.source.special_tokens)))
+        source = replace(source, tokens={**engine.source.tokens, **source.tokens}, special_tokens=special_tokens)
     config = config.model_copy(update={"template_kwargs": engine.template_kwargs | config.template_kwargs})
     profile = _profile_for(engine, source, config)
     if not engine.context_size:
@@ -152,7 +141,8 @@ def _load_chat_model(config: ModelConfig, engine: Engine, configured: TemplateSo
     if not engine.wants_text:
         engine.passages.markers = _places_to_cut(profile)
     markers = tuple(profile.format.markers())
-    return ChatModel(config, engine, profile, markers, sampling, Vision(engine, profile))
+    hidden = tuple(token for token in engine.hidden_tokens(source) if any(token in marker for marker in markers))
+    return ChatModel(config, engine, profile, markers, sampling, Vision(engine, profile), hidden)
 
 
 def _profile_for(engine: Engine, source: TemplateSource, config: ModelConfig) -> TemplateProfile:
@@ -184,7 +174,7 @@ def _source_for(engine: Engine) -> TemplateSource:
         return engine.source
     from_engine = _engines_own_template(engine)
     try:
-        from_model = load_source(_reference(engine.model_path))
+        from_model = _models_own_source(engine)
     except SetupError as error:
         if from_engine.text:
             return from_engine
@@ -209,6 +199,19 @@ def _engines_own_template(engine: Engine) -> TemplateSource:
         f"the engine ({engine.kind}) was started with the chat template {engine.template_setting}, "
         f"which is no .jinja file that the gateway can see. {SUPPLY_ONE}"
     )
+
+
+def _models_own_source(engine: Engine) -> TemplateSource:
+    """The source in the files that the engine names."""
+    if engine.gguf_path:
+        try:
+            return load_gguf(engine.gguf_path)
+        except SetupError:
+            if not engine.model_path:
+                raise
+    if not engine.model_path:
+        raise SetupError("it names no file of the model's")
+    return load_source(_reference(engine.model_path))
 
 
 def _reference(model_path: str) -> str:
@@ -255,7 +258,7 @@ async def _served_by_ids(config: ModelConfig, chat: ChatModel) -> ChatModel:
     source = chat.profile.source
     if not source.control_ids:  # The template was named apart from the model's files.
         with suppress(SetupError):
-            from_model = await asyncio.to_thread(load_source, _reference(engine.model_path))
+            from_model = await asyncio.to_thread(_models_own_source, engine)
             source = source.with_control_ids(from_model.control_ids)
             chat = await asyncio.to_thread(_load_chat_model, config, engine, source)
 

@@ -14,7 +14,7 @@ from ..config.schema import EVERY_MODEL, MB, Config, ModelConfig
 from ..core.errors import ApiError, SetupError, bad_request
 from ..core.prompt import TemplateSource
 from ..engines.client import EngineClient
-from ..engines.listing import DEFAULT_MODEL, base_model, list_models
+from ..engines.listing import DEFAULT_MODEL, base_model, list_models, listed_name
 from ..sources.files import load_source
 from ..templates.profile import TemplateProfile, build_profile
 from .chat_model import ChatModel, NoTemplateError, open_chat_model
@@ -101,7 +101,7 @@ class ModelRegistry:
         name = self.aliases.get(name, name)
         if name in self._named:
             return self._named[name]
-        is_known = name in self._listed_now
+        is_known = listed_name(name, self._listed_now) in self._listed_now
         if not is_known and name == DEFAULT_MODEL:
             is_known = await self._has_same_default()
         if not is_known:
@@ -133,7 +133,7 @@ class ModelRegistry:
         known = self.known()
         if name == DEFAULT_MODEL and name not in known:
             name = self._default
-        return known.get(name)
+        return known.get(listed_name(name, known))
 
     async def refresh(self) -> None:
         """Asks the engine of the "*" entry, if there is one, which models it serves now."""

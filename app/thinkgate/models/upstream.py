@@ -64,12 +64,10 @@ class Upstream:
         return self._engine.context_size
 
     async def is_loaded(self) -> bool:
-        """Asks the server whether the model is in memory. Any other question would make llama.cpp's router load it."""
+        """Asks the server whether the model is in memory. Any other question might make it load the model."""
         models = await list_models(self._client)
         listed = models.get(self._config.upstream_model or self._name)
-        if listed is None or listed.owner != "llamacpp":
-            return True
-        return listed.status in ("", "loaded")
+        return listed is None or not listed.is_asleep
 
     async def close(self) -> None:
         self._checking.cancel()

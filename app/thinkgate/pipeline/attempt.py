@@ -99,7 +99,7 @@ def as_first_attempted(chat: ChatModel, request: Request) -> Request:
     if not _forbidden_names(request):
         return request
     # A call that could not be read could not be stopped either. And token ids are one sequence, from one prompt.
-    if chat.profile.detection.basis == "unknown" or chat.hidden_markers() or request.returns_ids:
+    if chat.profile.detection.basis == "unknown" or chat.hidden_markers or request.returns_ids:
         return _with_showing(request, Showing.HIDDEN)
     return request
 

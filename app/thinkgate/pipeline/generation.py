@@ -52,7 +52,7 @@ class Generation:
         except SetupError as error:
             raise unavailable_model(error) from None
         request = await with_media_shown(request, chat, limits, claim)
-        request = as_first_attempted(chat, request)
+        request = as_first_attempted(chat, chat.engine.with_own_turns(request))
 
         goal = goal_of(chat, request)
         if request.answer_schema:
@@ -227,11 +227,9 @@ async def _interleaved(runs: list[AsyncGenerator[Batch, None]]) -> AsyncGenerato
 def _check_support(chat: ChatModel, request: Request) -> None:
     """Refuses what this engine, or any, cannot do."""
     chat.engine.check(request)
-    if request.shown_tools:
-        hidden = chat.hidden_markers()
-        if hidden:
-            why = f"the engine ({chat.engine.kind}) drops {hidden[0]}, which this model's calls need"
-            raise unsupported("tools", why)
+    if request.shown_tools and chat.hidden_markers:
+        why = f"the engine ({chat.engine.kind}) drops {chat.hidden_markers[0]}, which this model's calls need"
+        raise unsupported("tools", f"{why}. {chat.engine.hiding_advice}")
     if request.continue_final and (request.tool_choice.required or request.answer_schema or request.answer_grammar):
         raise unsupported("continue_final_message", "a continued message cannot also be a forced call or constrained")
 

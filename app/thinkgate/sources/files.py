@@ -79,12 +79,23 @@ def load_source(reference: str) -> TemplateSource:
     raise SetupError(f"{reference} does not exist")
 
 
+def load_gguf(file_name: str) -> TemplateSource:
+    """The template in a GGUF file of any name. Of any other file, only the first four bytes are read."""
+    path = Path(file_name)
+    try:
+        if not path.is_file():
+            raise SetupError(f"{path} is no file that the gateway can see")
+        with path.open("rb") as file:
+            return _from_gguf(file, file_name)
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+
+
 def _from_file(path: Path) -> TemplateSource:
     origin = str(path)
     suffix = path.suffix.lower()
     if suffix == ".gguf":
-        with path.open("rb") as file:
-            return _from_gguf(file, origin)
+        return load_gguf(origin)
     if suffix != ".json":
         text = _read_text(path)
         if not text.strip():
@@ -215,7 +226,9 @@ class _ModelFiles:
             raise _no_template(self._origin, self._architectures())
         source = self.source({"default": port.text})
         origin = f"the encoder {port.encoder} of {self._origin}"
-        return replace(source, origin=origin, tokens={**source.tokens, **port.tokens}, is_port=True, joining=port.joining)
+        return replace(
+            source, origin=origin, tokens={**source.tokens, **port.tokens}, is_port=True, joining=port.joining
+        )
 
     def _port(self, names: list[str]) -> Port | None:
         if self._tekken:

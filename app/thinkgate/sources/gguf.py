@@ -91,7 +91,11 @@ class _GgufFields(Struct):
 
 def gguf_source(file: BinaryIO, origin: str) -> TemplateSource:
     """The file's template and facts. The source's `text` is empty if the file has no template."""
-    metadata = read_metadata(file, origin)
+    return source_from_metadata(read_metadata(file, origin), origin)
+
+
+def source_from_metadata(metadata: dict[str, Any], origin: str) -> TemplateSource:
+    """The same, from metadata that has been read, or that an engine hands out."""
     try:
         fields = msgspec.convert(metadata, _GgufFields)
     except msgspec.ValidationError as error:

@@ -28,7 +28,11 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    disable_progress_bars,
+    filter_repo_objects,
+)
 
 from ..core.errors import SetupError
 
@@ -68,11 +72,21 @@ class HubRepository:
             return Path(huggingface_hub.hf_hub_download(self._name, name, revision=self._revision))
 
     def folder(self, wanted: list[str], unwanted: list[str]) -> Path:
-        """A folder with every file that the patterns select."""
+        """A folder with every file that the patterns select. If the download fails, a whole earlier copy will do."""
+        names = list(filter_repo_objects(self.names, allow_patterns=wanted, ignore_patterns=unwanted))
+        earlier = self._cached_folder()
+        if earlier and all(name in self._cached for name in names):
+            return earlier
         try:
-            return self._snapshot(wanted, unwanted, cached_only=bool(self.outage))
-        except Exception as error:
-            raise self.outage or self._failure(error) from None
+            with self._explained(), self._keeping(earlier):
+                return self._download(names)
+        except SetupError as error:
+            if not earlier or not all((earlier / name).is_file() for name in names):
+                raise
+            log.warning(
+                "warning: using the cached copy of %s, since a newer one is not to be had: %s.", self._label, error
+            )
+            return earlier
 
     @contextmanager
     def head(self, name: str, limit: int) -> Iterator[BinaryIO]:
@@ -83,7 +97,7 @@ class HubRepository:
                 with path.open("rb") as file:
                     yield file
                 return
-            url = huggingface_hub.hf_hub_url(self._name, name, revision=self._commit)
+            url = huggingface_hub.hf_hub_url(self._name, name, revision=self._revision)
             headers = build_hf_headers() | {"range": f"bytes=0-{limit - 1}"}
             timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
             with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
@@ -114,23 +128,42 @@ class HubRepository:
 
     def _cached_files(self) -> dict[str, Path]:
         """What the cache holds of this revision, unless the hub has a newer commit."""
-        try:
-            folder = self._snapshot(None, ["*"], cached_only=True)  # it selects no file, and only finds the folder
-        except LocalEntryNotFoundError:
-            return {}
-        if self._commit is not None and self._commit != folder.name:
+        folder = self._cached_folder()
+        if folder is None or self._commit not in (None, folder.name):
             return {}
         return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
 
-    def _snapshot(self, wanted: list[str] | None, unwanted: list[str], cached_only: bool) -> Path:
-        folder = huggingface_hub.snapshot_download(
-            self._name,
-            revision=self._revision,
-            allow_patterns=wanted,
-            ignore_patterns=unwanted,
-            local_files_only=cached_only,
-        )
+    def _cached_folder(self) -> Path | None:
+        """The folder of the commit that the cache last knew for this revision."""
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self._name, revision=self._revision, ignore_patterns=["*"], local_files_only=True
+            )
+        except LocalEntryNotFoundError:
+            return None
         return Path(folder)
+
+    def _download(self, names: list[str]) -> Path:
+        """Downloads each file by the revision's name, since a mirror may lack the commit that its listing gives."""
+        folders = set()
+        for name in names:
+            path = Path(huggingface_hub.hf_hub_download(self._name, name, revision=self._revision))
+            folders.add(path.parents[name.count("/")])
+        if len(folders) != 1:
+            raise SetupError(f"'{self._label}' has no file of a model, or has changed during the download")
+        return folders.pop()
+
+    @contextmanager
+    def _keeping(self, earlier: Path | None) -> Iterator[None]:
+        """Points the cache back at an earlier copy if a download fails. Its first file points it at the new commit."""
+        try:
+            yield
+        except BaseException:
+            if earlier:
+                reference = earlier.parent.with_name("refs") / (self._revision or "main")
+                with suppress(OSError):  # the cache may be read-only
+                    reference.write_text(earlier.name)
+            raise
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

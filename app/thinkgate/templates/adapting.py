@@ -107,7 +107,7 @@ class TemplateCapabilities:
     # These are no repairs, but decide how some are made.
     user_ends_loop: bool = False  # it prints a loop anew once a user has spoken
     answer_spelling: int = 0  # which of its format's pairs of markers it puts around an answer
-    joining: Joining = Joining()
+    joining: Joining = Joining()  # noqa: RUF009 (it is frozen)
 
     def without_tools(self) -> list[Json] | None:
         """What to give the template as `tools` when there are none."""

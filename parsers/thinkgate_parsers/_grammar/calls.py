@@ -5,8 +5,8 @@ For hermes, one tool `weather(city)` and the place after the opener, it says in 
     root ::= call ("<tool_call>" call)*
     call ::= '{"name": "weather", "arguments": {"city": ' string '}}' "</tool_call>"
 
-It covers each closer, since a model may end a value and its call with one token. It holds no end token, which an
-engine would never match, and it bounds all whitespace.
+It covers each closer, since a model may end a value and its call with one token. It needs no end token, which most
+engines would never match, and it bounds all whitespace.
 
 For an engine that takes a JSON Schema but no grammar, `envelope_schema` says as much as a schema can.
 """
@@ -81,12 +81,13 @@ def calls_grammar(
     name: str = "",
     parallel: bool,
     in_list: bool = False,
+    may_spell_end: bool = False,
 ) -> str:
     """The grammar's text. The order of the tools makes no difference to it.
 
     `name` is that of the first call, if it is written already. `parallel` lets more calls follow. `in_list` says that
     the model has put its calls in brackets, in a format where it may choose. With no tools, the grammar is that of an
-    answer in which no call can begin.
+    answer in which no call can begin. `may_spell_end` lets one of the format's end tokens follow, as text.
     """
     parts = GrammarParts(form.longest_string)
     if not tools:
@@ -101,6 +102,8 @@ def calls_grammar(
     if parallel:
         others = repeat(grammar.further_call(calls.values()))
     root = sequence(first, others, grammar.end_of_turn())
+    if may_spell_end and format.end:
+        root = sequence(root, optional(choice(*format.end)))
     parts.finish()
     return form.text_of(root)
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ...core.json import Json
 from ...core.prompt import Joining
-from .script import Script, Unreadable
+from .script import EncoderScript, Unreadable
 from .tekken import Tekken
 
 __all__ = ["Port", "Tekken", "Unreadable", "mistral_port", "port_of"]
@@ -51,7 +51,7 @@ def port_of(model_type: str, names: list[str], read: _ReadText) -> Port | None:
         case "deepseek_v41":
             return _deepseek_v41(_deepseek_script(names, read, "TOOLS_TEMPLATE"))
         case "kimi_k3" if _KIMI_SCRIPT in names:
-            return _kimi_k3(Script(_KIMI_SCRIPT, read(_KIMI_SCRIPT)))
+            return _kimi_k3(EncoderScript(_KIMI_SCRIPT, read(_KIMI_SCRIPT)))
         case "kimi_k3":
             raise Unreadable(f"{_KIMI_SCRIPT} is missing")
     return None
@@ -81,7 +81,7 @@ def mistral_port(tekken: Tekken) -> Port:
     return Port("tekken.json", _template(variables, "mistral"), joining, {"bos_token": "<s>", "eos_token": "</s>"})
 
 
-def _kimi_k3(script: Script) -> Port:
+def _kimi_k3(script: EncoderScript) -> Port:
     variables = {
         "levels": sorted(script.constant("_VALID_THINKING_EFFORTS", set[str])),
         "around_tools": script.around_expression("# Tools"),
@@ -93,13 +93,13 @@ def _kimi_k3(script: Script) -> Port:
 # DeepSeek
 
 
-def _deepseek_script(names: list[str], read: _ReadText, constant: str) -> Script:
+def _deepseek_script(names: list[str], read: _ReadText, constant: str) -> EncoderScript:
     """The encoder among the scripts of its folder. Its name differs from release to release."""
     scripts = []
     for name in names:
         path = PurePosixPath(name)
         if path.parent == _DEEPSEEK_FOLDER and path.suffix == ".py" and not path.name.startswith(("test", ".")):
-            scripts.append(Script(name, read(name)))
+            scripts.append(EncoderScript(name, read(name)))
     encoders = [script for script in scripts if constant in script.constants]
     if not encoders:
         raise Unreadable(f"no script in {_DEEPSEEK_FOLDER}/ has the constant {constant}")
@@ -108,13 +108,13 @@ def _deepseek_script(names: list[str], read: _ReadText, constant: str) -> Script
     return encoders[0]
 
 
-def _deepseek_v32(script: Script) -> Port:
+def _deepseek_v32(script: EncoderScript) -> Port:
     variables = _dsml(script, "TOOLS_SYSTEM_TEMPLATE", "function_calls", "invoke", "parameter")
     variables["thinks_by_default"] = False
     return Port(script.name, _template(variables, "dsml", "deepseek-v32"), Joining(), _DEEPSEEK_TOKENS)
 
 
-def _deepseek_v4(script: Script) -> Port:
+def _deepseek_v4(script: EncoderScript) -> Port:
     """The preview is as its script has it. Later releases follow deepseek-recipe, the publisher's own package."""
     variables = _dsml(script, "TOOLS_TEMPLATE", script.constant("tool_calls_block_name", str), "invoke", "parameter")
     is_preview = "REASONING_EFFORT_PROMPTS" not in script.constants
@@ -128,7 +128,7 @@ def _deepseek_v4(script: Script) -> Port:
     return Port(script.name, _template(variables, "dsml", "deepseek-v4"), Joining("\n\n"), _DEEPSEEK_TOKENS)
 
 
-def _deepseek_v41(script: Script) -> Port:
+def _deepseek_v41(script: EncoderScript) -> Port:
     section_tag = script.constant("tool_calls_block_name", str)
     call_tag = script.constant("tool_call_tag_name", str)
     parameter_tag = script.constant("tool_parameter_tag_name", str)
@@ -144,7 +144,7 @@ def _deepseek_v41(script: Script) -> Port:
     return Port(script.name, _template(variables, "dsml", "deepseek-v4"), joining, _DEEPSEEK_TOKENS)
 
 
-def _dsml(script: Script, about_tools: str, section_tag: str, call_tag: str, parameter_tag: str) -> Json:
+def _dsml(script: EncoderScript, about_tools: str, section_tag: str, call_tag: str, parameter_tag: str) -> Json:
     """The variables that all of DeepSeek's layouts have. `about_tools` names the text that explains calls."""
     tags = {"tc_block_name": section_tag, "tool_call_tag_name": call_tag, "tool_parameter_tag_name": parameter_tag}
     before_tools, after_tools = script.around_field(about_tools, "tool_schemas", _DEEPSEEK_FIELDS | tags)
@@ -159,7 +159,7 @@ def _dsml(script: Script, about_tools: str, section_tag: str, call_tag: str, par
     }
 
 
-def _whole_scale(script: Script, scale: dict[str, str]) -> dict[str, str]:
+def _whole_scale(script: EncoderScript, scale: dict[str, str]) -> dict[str, str]:
     """The text for each effort, with the two neighbours of `high` that the publisher's package takes for it."""
     if "high" not in scale:
         raise Unreadable(f"{script.name} has no text for the effort 'high'")

@@ -17,7 +17,7 @@ class Unreadable(Exception):
     """An encoder lacks what is looked for. The message is a clause that says what."""
 
 
-class Script:
+class EncoderScript:
     """One Python file."""
 
     def __init__(self, name: str, text: str) -> None:

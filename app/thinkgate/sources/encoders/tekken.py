@@ -11,11 +11,15 @@ _UNLISTED = (
 )
 
 
-class _Config(Struct):
+class _TekkenConfig(Struct):
+    """The file's `config`."""
+
     version: str = ""
 
 
 class _ControlToken(Struct):
+    """A token that no text gives. Its rank is its id."""
+
     rank: int
     token_str: str
 
@@ -27,16 +31,18 @@ class _Efforts(Struct):
     default: str | None = None
 
 
-class _Settings(Struct):
+class _ModelSettings(Struct):
+    """The settings that a prompt may state, from version 15."""
+
     reasoning_effort: _Efforts | None = None
 
 
 class Tekken(Struct):
     """All that is decoded of the file."""
 
-    config: _Config
+    config: _TekkenConfig
     special_tokens: list[_ControlToken] | None = None
-    model_settings_builder: _Settings | None = None
+    model_settings_builder: _ModelSettings | None = None
 
     @property
     def version(self) -> int:
