@@ -36,6 +36,9 @@ class LogLine(Struct, kw_only=True, omit_defaults=True):
     ms: float
     key: str = ""  # the key's name
     error: str = ""  # the error's code
+    param: str = ""  # the field that the error blames
+    engine_status: int | None = None  # the status of the engine's response, if that was the error
+    asked_model: str = ""  # the name that the client asked for, unless that is `model`
     model: str = ""
     stream: bool | None = None
     tokens: TracedTokens | None = None
