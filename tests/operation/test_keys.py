@@ -78,7 +78,7 @@ async def test_a_keys_past_never_passes_to_another_name(start, url):
 
 def test_each_of_several_owners_has_a_lasting_cache_scope():
     def scopes(api_keys, *sent):
-        keys = Keys(Config.model_validate({"models": {"m": {"upstream": "http://a"}}, "api_keys": api_keys}).api_keys)
+        keys = Keys(Config.model_validate({"models": {"m": {"upstream": "http://a"}}, "api_keys": api_keys}))
         return [keys.cache_scope(keys.admit({b"x-api-key": key})[0]) for key in sent]
 
     ann, bob = scopes([named("ann", "old"), "bobs"], b"old", b"bobs")

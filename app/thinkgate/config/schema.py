@@ -10,7 +10,17 @@ from ipaddress import ip_network
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, SecretStr, Tag
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    SecretStr,
+    Tag,
+    ValidationInfo,
+)
 
 from thinkgate_parsers import Format
 from thinkgate_parsers.integration import MarkerPair, format_name
@@ -224,14 +234,44 @@ class ApiKey(Settings):
 
     key: Key
     name: Annotated[str, AfterValidator(_key_name)] | None = None
+    models: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None  # None is all
+    concurrent_requests: Count | None = None
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.models or self.concurrent_requests)
 
 
-def _one_name_each(keys: list[ApiKey]) -> list[ApiKey]:
+def _one_meaning_each(keys: list[ApiKey]) -> list[ApiKey]:
+    """A key may be listed twice, but not with two names or two sets of limits."""
     names: dict[SecretStr, str] = {}
+    limited: dict[SecretStr, ApiKey] = {}
     for key in keys:
         if key.name and names.setdefault(key.key, key.name) != key.name:
             raise ValueError(f"{names[key.key]} and {key.name} have the same key")
+        if key.is_limited and limited.setdefault(key.key, key) != key:
+            raise ValueError("one key is listed twice, with different settings")
     return keys
+
+
+def _name_known_models(keys: list[ApiKey], info: ValidationInfo) -> list[ApiKey]:
+    """With a "*" entry, a key may name any model, since its engine may come to list it."""
+    models: dict[str, ModelConfig] | None = info.data.get("models")
+    if models is None or EVERY_MODEL in models:
+        return keys
+    known = set(models).union(*(model.aliases for model in models.values()))
+    for key in keys:
+        for name in key.models or ():
+            if name not in known:
+                whose = key.name or "a key"
+                raise ValueError(f"{whose} may use '{name}', which is not one of the models: {', '.join(models)}")
+    return keys
+
+
+def _no_api_key(key: SecretStr, info: ValidationInfo) -> SecretStr:
+    if any(key == each.key for each in info.data.get("api_keys", ())):
+        raise ValueError("it is for /metrics alone, so it cannot be one of api_keys too")
+    return key
 
 
 def _short_for(key: str) -> BeforeValidator:
@@ -249,7 +289,12 @@ class Config(Settings):
     """The whole configuration."""
 
     models: Annotated[dict[str, ModelConfig], AfterValidator(_distinct_names)] = Field(min_length=1)
-    api_keys: Annotated[list[Annotated[ApiKey, _short_for("key")]], AfterValidator(_one_name_each)] = []
+    api_keys: Annotated[
+        list[Annotated[ApiKey, _short_for("key")]],
+        AfterValidator(_one_meaning_each),
+        AfterValidator(_name_known_models),
+    ] = []
+    metrics_key: Annotated[Key, AfterValidator(_no_api_key)] | None = None
     no_auth: bool = False
     cors_origins: list[str] = []
     reasoning_field: Literal["reasoning_content", "reasoning", "both"] = "reasoning_content"
@@ -263,7 +308,8 @@ class Config(Settings):
     inspector: bool = True
 
     def with_keys_of(self, other: "Config") -> "Config":
-        return self.model_copy(update={"api_keys": other.api_keys, "no_auth": other.no_auth})
+        keys = {"api_keys": other.api_keys, "metrics_key": other.metrics_key, "no_auth": other.no_auth}
+        return self.model_copy(update=keys)
 
     def with_models_of(self, other: "Config") -> "Config":
         return self.model_copy(update={"models": other.models})

@@ -21,6 +21,7 @@ class ApiError(Exception):
         self.code = code
         self.param = param
         self.headers: dict[str, str] = {}
+        self.engine_status: int | None = None  # that of the engine's response, if it is the cause
 
 
 class PromptTooLong(ApiError):

@@ -12,9 +12,10 @@ Work that is given to `offload` may be abandoned and run again, so it must have 
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from .deadline import OutOfTime, within, within_wall_time
@@ -42,6 +43,7 @@ _LANES = (
 _LIGHT_SIZE = 1_000_000  # bytes of light work that are still tried on the event loop
 
 _LARGE_REQUEST = 4 * _MB
+_OWNERS_SHARE = 0.75
 _VALUE_SIZE = 32  # bytes that a decoded JSON value counts for, beside its text
 
 
@@ -67,18 +69,23 @@ async def offload(size: int, work: Callable[[], T], *, is_light: bool = False) -
 
 @dataclass(slots=True)
 class MemoryBudget:
-    """The bytes that all requests may hold. Large ones share half, so that they cannot keep the others out."""
+    """The bytes that all requests may hold.
+
+    Large requests share half of it, and one of several owners gets three quarters, so neither can keep the others out.
+    """
 
     size: int
     held: int = 0
     held_by_large: int = 0
+    held_by_scope: Counter[str] = field(default_factory=Counter)
 
 
 class Claim:
-    """One request's part of the budget. Only the event loop uses it."""
+    """One request's part of the budget. `scope` is its owner's, if there are several. Only the event loop uses it."""
 
-    def __init__(self, budget: MemoryBudget) -> None:
+    def __init__(self, budget: MemoryBudget, scope: str = "") -> None:
         self._budget = budget
+        self._scope = scope
         self._held = 0
         self._held_as_large = 0  # all that it holds once it is large, and else nothing
 
@@ -94,6 +101,8 @@ class Claim:
         if fits and size > _LARGE_REQUEST:
             held_by_other_large = budget.held_by_large - self._held_as_large
             fits = held_by_other_large + size <= half
+        if fits and self._scope:
+            fits = budget.held_by_scope[self._scope] + more <= budget.size * _OWNERS_SHARE
         if not fits:
             message = "The gateway holds as many requests as fit in its memory (limits.in_flight_mb). Try again soon."
             raise ApiError(429, message, code="rate_limit_exceeded")
@@ -104,6 +113,7 @@ class Claim:
         self.expect(more)
         self._held += more
         self._budget.held += more
+        self._budget.held_by_scope[self._scope] += more
         if self._held > _LARGE_REQUEST:
             self._budget.held_by_large += self._held - self._held_as_large
             self._held_as_large = self._held
@@ -111,6 +121,7 @@ class Claim:
     def release(self) -> None:
         """Gives back all that it holds."""
         self._budget.held -= self._held
+        self._budget.held_by_scope[self._scope] -= self._held
         self._budget.held_by_large -= self._held_as_large
         self._held = 0
         self._held_as_large = 0

@@ -28,6 +28,8 @@ _DISCOVERY_WAIT = 15.0  # it takes several requests
 
 _SILENT = "The engine does not answer."
 
+Allowed = tuple[str, ...] | None  # the names and aliases of the models that a client may use; None is all
+
 
 class Model:
     """One model that clients can ask for. It asks its engine for a chat template only when it is asked to chat."""
@@ -96,37 +98,45 @@ class ModelRegistry:
                 self.aliases |= dict.fromkeys(settings.aliases, name)
                 self._named[name] = model
 
-    async def find(self, name: str) -> Model:
-        """The model with this name or alias, or a 404."""
-        name = self.aliases.get(name, name)
-        if name in self._named:
-            return self._named[name]
-        is_known = listed_name(name, self._listed_now) in self._listed_now
-        if not is_known and name == DEFAULT_MODEL:
-            is_known = await self._has_same_default()
-        if not is_known:
-            await self.refresh()
-        model = self.get(name)
-        if model is None:
-            message = f"The model '{name[:200]}' does not exist. This gateway serves: {', '.join(self.known())}."
+    async def find(self, name: str, allowed: Allowed = None) -> Model:
+        """The model with this name or alias. One that is not allowed gets the same 404 as one that does not exist."""
+        target = self.aliases.get(name, name)
+        model = self._named.get(target) or await self._find_listed(target)
+        if model is None or not self.allows(allowed, model.name):
+            message = f"The model '{name[:200]}' does not exist. This gateway serves: {', '.join(self.known(allowed))}."
             raise ApiError(404, message, code="model_not_found", param="model")
         return model
 
-    async def only_name(self) -> str:
+    async def only_name(self, allowed: Allowed = None) -> str:
         """The model for a request that names none."""
+        if allowed and len(allowed) == 1 and EVERY_MODEL not in allowed:
+            return allowed[0]
         names = list(self._named)
         if self._wildcard:
             if not self._named and not await self._has_same_default():
                 await self.refresh()
             names.append(self._default)
+        names = [name for name in names if self.allows(allowed, name)]
         if len(names) != 1 or not names[0]:
-            raise bad_request(f"'model' is required, since this gateway serves: {', '.join(self.known())}.", "model")
+            served = ", ".join(self.known(allowed))
+            raise bad_request(f"'model' is required, since this gateway serves: {served}.", "model")
         return names[0]
 
-    def known(self) -> dict[str, Model]:
+    def known(self, allowed: Allowed = None) -> dict[str, Model]:
         """The models that are known now. It asks no engine."""
-        listed = {name: self._ever_listed[name] for name in self._listed_now}
-        return listed | self._named
+        models = {name: self._ever_listed[name] for name in self._listed_now} | self._named
+        if allowed is None:
+            return models
+        return {name: model for name, model in models.items() if self.allows(allowed, name)}
+
+    def allows(self, allowed: Allowed, model_name: str) -> bool:
+        """Whether any of the allowed names stands for this model. "*" stands for those that its engine lists."""
+        if allowed is None or model_name in allowed:
+            return True
+        if EVERY_MODEL in allowed and model_name not in self._named:
+            return True
+        meant = (self.get(self.aliases.get(name, name)) for name in allowed)
+        return any(model and model.name == model_name for model in meant)
 
     def get(self, name: str) -> Model | None:
         """A model among those that are known now. It asks no engine."""
@@ -175,6 +185,14 @@ class ModelRegistry:
             await model.close()
         if self._wildcard_client:
             await self._wildcard_client.close()
+
+    async def _find_listed(self, name: str) -> Model | None:
+        is_known = listed_name(name, self._listed_now) in self._listed_now
+        if not is_known and name == DEFAULT_MODEL:
+            is_known = await self._has_same_default()
+        if not is_known:
+            await self.refresh()
+        return self.get(name)
 
     async def _has_same_default(self) -> bool:
         """Whether the engine still serves the model that `default` stood for. After a restart it may serve another."""

@@ -4,7 +4,8 @@ A request passes CORS, if that is configured, then `RequestMiddleware`, and then
 
     generate.py     the three APIs
     stored.py       stored responses and traces
-    status.py       the models, health, metrics and the OpenAPI document
+    cards.py        the list of models
+    status.py       health, metrics and the OpenAPI document
     inspector.py    the page at /, and the route that it runs requests on
     relay.py        an engine's other routes, and any path that matches nothing else
 """
@@ -22,7 +23,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from ..core.json import Json
-from . import generate, inspector, relay, status, stored
+from . import cards, generate, inspector, relay, status, stored
 from .context import SERVERS_SEND, RequestContext, RequestMiddleware
 from .gateway import Gateway
 
@@ -50,7 +51,7 @@ class GatewayApp(FastAPI):
         self._gateway = gateway
         config = gateway.config
 
-        routers = [generate.router, stored.router, relay.router, status.router]
+        routers = [generate.router, stored.router, relay.router, cards.router, status.router]
         open_paths = {*_OPEN_PATHS}
         if config.inspector:
             routers.append(inspector.router)

@@ -24,9 +24,10 @@ from ..core.errors import ApiError, bad_request
 from ..core.limits import Claim
 from ..dialects import ChatDialect, MessagesDialect
 from ..dialects.base import Dialect
+from ..models.registry import Model
 from .gateway import Gateway
-from .keys import site_refusal
-from .log import CLIENT_LEFT, RequestLog
+from .keys import Grant, site_refusal
+from .log import CLIENT_LEFT, METRICS_PATH, RequestLog
 
 T = TypeVar("T")
 
@@ -47,17 +48,19 @@ class RequestContext:
         # to watch for the start of the response, and those wrappers would add to the cost of every token.
         self.send_body: Send = scope.pop(SERVERS_SEND)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.claim = Claim(gateway.memory)  # what it holds of the memory for requests
         self.log = RequestLog(self._request_id(), scope["method"], scope["path"])
         self.traced_body: bytes | None = None  # kept only if the request may get a trace
 
-        self._owner, self._api_key = gateway.keys.admit(self.headers)
+        self._grant, self._api_key = gateway.keys.admit(self.headers)
         self._refusal = site_refusal(self.headers, gateway.config)
         if self._refusal:
-            self._owner = None
-        if self._owner:
-            self.log.key_name = self._owner.name
-        enter_request(self.log.id, self.headers.get(b"traceparent", b""), gateway.keys.cache_scope(self._owner))
+            self._grant = None
+        if self._grant:
+            self.log.key_name = self._grant.owner.name
+        cache_scope = gateway.keys.cache_scope(self._grant)
+        enter_request(self.log.id, self.headers.get(b"traceparent", b""), cache_scope)
+        self.claim = Claim(gateway.memory, cache_scope)  # what it holds of the memory for requests
+        self._places = 0  # what it holds of `concurrent_requests`
 
     @staticmethod
     def of(http: Request) -> "RequestContext":
@@ -67,18 +70,44 @@ class RequestContext:
     @property
     def is_let_in(self) -> bool:
         """Whether the client has a valid key, or needs none. Any other client reaches only the open routes."""
-        return self._owner is not None
+        return self._grant is not None
+
+    @property
+    def grant(self) -> Grant:
+        assert self._grant, "a route that is open to everyone has no key"
+        return self._grant
 
     @property
     def owner(self) -> Owner:
-        assert self._owner, "a route that is open to everyone has no owner"
-        return self._owner
+        return self.grant.owner
 
     def require_key(self) -> None:
         if self._refusal:
             raise self._refusal
         if not self.is_let_in:
             raise ApiError(401, f"Send a valid API key as {self._dialect().key_hint}.", code="invalid_api_key")
+
+    def require_metrics_key(self) -> None:
+        if not self.gateway.keys.has_metrics_key(self.headers):
+            raise ApiError(401, "Send the metrics_key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+
+    def may_use(self, model_name: str) -> bool:
+        return self.gateway.models.allows(self.grant.models, model_name)
+
+    async def find_model(self, name: str) -> Model:
+        """The model with this name or alias, or a 404 if there is none that the client may use."""
+        self.log.asked_model = name
+        return await self.gateway.models.find(name, self.grant.models)
+
+    async def only_model_name(self) -> str:
+        """The model for a request that names none."""
+        return await self.gateway.models.only_name(self.grant.models)
+
+    def take_places(self, choices: int) -> None:
+        """Counts the request as this many against `concurrent_requests`, or raises."""
+        if choices > self._places:
+            self.gateway.places.take(self.grant, held=self._places, wanted=choices)
+            self._places = choices
 
     async def receive_body(self, receive: Receive) -> bytes:
         """The body, decompressed. It is added to the claim as it arrives."""
@@ -148,6 +177,8 @@ class RequestContext:
     def close(self) -> None:
         """Logs the request, and lets go of its conversation."""
         self.claim.release()
+        if self._places:
+            self.gateway.places.give_back(self.grant, self._places)
         line = self.log.report(self.gateway.metrics)
         if self.traced_body is not None:
             self.gateway.tracer.add(self.log, line, self.traced_body, self.owner, self._api_key)
@@ -174,8 +205,6 @@ class RequestMiddleware:
         self._app = app
         self._gateway = gateway
         self._open_paths = open_paths
-        self._most_posts = gateway.config.limits.concurrent_requests
-        self._posts = 0  # those that are running
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":  # the server's own start and end, which no client can send
@@ -202,9 +231,6 @@ class RequestMiddleware:
         task = asyncio.current_task()
         assert task
         self._gateway.requests.add(task)
-        is_post = log.method == "POST"
-        if is_post:
-            self._posts += 1
         try:
             self._admit(context)
             await self._app(scope, receive, send_with_id)
@@ -213,8 +239,6 @@ class RequestMiddleware:
         except Exception as error:
             await context.error_response(error)(scope, receive, send_with_id)
         finally:
-            if is_post:
-                self._posts -= 1
             self._gateway.requests.discard(task)
             if "route" in scope:
                 log.route = scope["route"].path
@@ -222,13 +246,14 @@ class RequestMiddleware:
             context.close()
 
     def _admit(self, context: RequestContext) -> None:
-        if context.log.path not in self._open_paths:
+        if context.log.path == METRICS_PATH and self._gateway.config.metrics_key:
+            context.require_metrics_key()
+        elif context.log.path not in self._open_paths:
             context.require_key()
         if context.headers.get(b"upgrade", b"").lower() == b"websocket":  # 426 makes Codex fall back at once
             raise ApiError(426, "WebSocket is not supported. Use HTTP with 'stream'.", code="websocket_not_supported")
-        if self._most_posts and context.log.method == "POST" and self._posts > self._most_posts:
-            message = f"The gateway is at its limit of {self._most_posts} requests."
-            raise ApiError(429, message, code="rate_limit_exceeded")
+        if context.log.method == "POST" and context.is_let_in:
+            context.take_places(1)
 
 
 def shutting_down() -> ApiError:

@@ -12,6 +12,7 @@ from ..models.registry import ModelRegistry
 from ..store.responses import Store
 from .keys import Keys
 from .log import Metrics
+from .places import Places
 from .tracing import Tracer
 
 
@@ -21,7 +22,7 @@ class Gateway:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.models = ModelRegistry(config)
-        self.keys = Keys(config.api_keys)
+        self.keys = Keys(config)
         self.store = Store(config.store, config.traces)
         self.store.owners.set_named(self.keys.named)
         self.dialects = dialects_by_path(
@@ -32,6 +33,7 @@ class Gateway:
         self.tracer = Tracer(self.store)
         self.metrics = Metrics()
         self.memory = MemoryBudget(config.limits.in_flight_bytes)
+        self.places = Places(config.limits.concurrent_requests)
         self.requests: set[asyncio.Task[None]] = set()  # those that are being served
         self._retiring: set[asyncio.Task[None]] = set()  # each closes the models that a reload has replaced
 
@@ -44,7 +46,7 @@ class Gateway:
     def take_keys(self, config: Config) -> None:
         """Takes the keys of another configuration. A request that has begun goes on."""
         self.config = self.config.with_keys_of(config)
-        self.keys = Keys(config.api_keys)
+        self.keys = Keys(config)
         self.store.owners.set_named(self.keys.named)
 
     async def take_models(self, config: Config, *, verify: bool = True) -> None:

@@ -125,7 +125,8 @@ async def _reply(http: Request, path: str) -> Response:
     exchange = await decode_body(context, gateway.dialects[path], data)
     if exchange.is_stored:
         await gateway.store.ready("store")  # so that its absence is an HTTP status, and costs no generation
-    model = await gateway.models.find(exchange.request.model)
+    model = await context.find_model(exchange.request.model)
+    context.take_places(exchange.request.n)
     return Reply(context, model, exchange)
 
 
@@ -143,7 +144,7 @@ async def _prepared_only(http: Request, path: str) -> Generation:
     gateway = context.gateway
     data = await context.receive_body(http.receive)
     exchange = await decode_body(context, gateway.dialects[path], data, only_counts=True)
-    model = await gateway.models.find(exchange.request.model)
+    model = await context.find_model(exchange.request.model)
     context.log.model = model.name
     request = await with_thoughts(context, model, exchange)
     return await Generation.prepare(model, request, gateway.config.limits, context.claim)
@@ -155,7 +156,9 @@ async def decode_body(
     """Takes a body through steps 1 to 3. `model` takes the place of the one that it names."""
     body, values = await offload(len(data), lambda: dialect.read(data), is_light=True)
     context.claim.add(0, values)
-    body.model = model or body.model or await context.gateway.models.only_name()
+    body.model = model or body.model or await context.only_model_name()
+    if context.grant.models:
+        await context.find_model(body.model)
     if not only_counts:
         dialect.check_reply(body)
 

@@ -1,4 +1,4 @@
-"""Decides who is let in: a client with one of the API keys, or where there are none, anyone but another web site.
+"""Decides who is let in, and to what: a client with one of the API keys, or with none, anyone but another web site.
 
 A gateway with no key trusts whoever can reach it, and a page in its user's browser can, in two ways:
 
@@ -14,47 +14,74 @@ from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from ..config.schema import ApiKey, Config
+from msgspec import Struct
+from pydantic import SecretStr
+
+from ..config.schema import Config
 from ..core.context import Owner, id_of_key, named_owner
 from ..core.errors import ApiError
 
-_EVERYONE = Owner()
 _RESERVED_DOMAINS = ("localhost", "internal")  # nobody can register a name under these
 _HIDDEN_ORIGIN = "null"  # that of a sandboxed frame, which any site can make
+
+
+class Grant(Struct, frozen=True):
+    """What one key lets its client do."""
+
+    owner: Owner
+    models: tuple[str, ...] | None = None  # names and aliases, as the operator wrote them; None is all
+    concurrent_requests: int | None = None
+
+
+_EVERYONE = Grant(Owner())
 
 
 class Keys:
     """The keys of one configuration. They are looked up by their hashes, so the time taken says nothing of a key."""
 
-    def __init__(self, keys: list[ApiKey]) -> None:
-        self._owners: dict[str, Owner] = {}  # by the id of each key
+    def __init__(self, config: Config) -> None:
         ids_by_name: dict[str, list[str]] = defaultdict(list)
-        for key in keys:
-            key_id = id_of_key(key.key.get_secret_value().encode())
-            self._owners[key_id] = Owner(key_id)
+        for key in config.api_keys:
             if key.name:
-                ids_by_name[key.name].append(key_id)
+                ids_by_name[key.name].append(_id_of(key.key))
         self.named = [named_owner(name, key_ids) for name, key_ids in ids_by_name.items()]
-        for owner in self.named:
-            for key_id in owner.former_ids:
-                self._owners[key_id] = owner
-        self._has_several_owners = len(set(self._owners.values())) > 1
+        owners = {key_id: owner for owner in self.named for key_id in owner.former_ids}
 
-    def admit(self, headers: Mapping[bytes, bytes]) -> tuple[Owner | None, bytes]:
-        """The owner of a client's first valid key, and that key. The owner is None if the client has none."""
-        if not self._owners:
+        self._grants: dict[str, Grant] = {}  # by the id of each key
+        for key in config.api_keys:
+            key_id = _id_of(key.key)
+            if key.is_limited or key_id not in self._grants:  # A flag that repeats a key does not lift its limits.
+                models = None if key.models is None else tuple(key.models)
+                self._grants[key_id] = Grant(owners.get(key_id, Owner(key_id)), models, key.concurrent_requests)
+        self.has_several_owners = len({grant.owner for grant in self._grants.values()}) > 1
+
+        self._metrics_key_id = None
+        if config.metrics_key:
+            self._metrics_key_id = _id_of(config.metrics_key)
+
+    def admit(self, headers: Mapping[bytes, bytes]) -> tuple[Grant | None, bytes]:
+        """The grant of a client's first valid key, and that key. The grant is None if the client has none."""
+        if not self._grants:
             return _EVERYONE, b""  # what an SDK makes its user send is then no secret, and often a plain word
         for key in _sent_keys(headers):
-            owner = self._owners.get(id_of_key(key))
-            if owner:
-                return owner, key
+            grant = self._grants.get(id_of_key(key))
+            if grant:
+                return grant, key
         return None, b""
 
-    def cache_scope(self, owner: Owner | None) -> str:
+    def has_metrics_key(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Whether the client has sent the `metrics_key`."""
+        return any(id_of_key(key) == self._metrics_key_id for key in _sent_keys(headers))
+
+    def cache_scope(self, grant: Grant | None) -> str:
         """What keeps the owner's prompts apart from the others' in an engine's cache, or "" if there are no others."""
-        if owner is None or not self._has_several_owners:
+        if grant is None or not self.has_several_owners:
             return ""
-        return id_of_key(f"cache scope of {owner.id}".encode())
+        return id_of_key(f"cache scope of {grant.owner.id}".encode())
+
+
+def _id_of(key: SecretStr) -> str:
+    return id_of_key(key.get_secret_value().encode())
 
 
 def _sent_keys(headers: Mapping[bytes, bytes]) -> Iterator[bytes]:

@@ -24,11 +24,13 @@ requests_log = logging.getLogger("thinkgate.requests")
 
 CLIENT_LEFT = 499  # nginx's status for it
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # the variable that names where several workers keep their metrics
+METRICS_PATH = "/metrics"
 
-_PROBES = ("/health", "/ready", "/metrics")  # these are asked often, and are logged only at the debug level
+_PROBES = ("/health", "/ready", METRICS_PATH)  # these are asked often, and are logged only at the debug level
 _SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _MOST_IGNORED_FIELDS = 32  # to name in a line
 _LONGEST_FIELD_NAME = 64
+_LONGEST_NAME = 200  # of a path, a model or the field at fault
 
 
 @dataclass(slots=True)
@@ -44,6 +46,9 @@ class RequestLog:
     status: int = CLIENT_LEFT  # for a stream, how it ended and not how it began
     error_code: str = ""
     error_message: str = ""  # for a trace only, since it may quote the conversation
+    param: str = ""
+    engine_status: int | None = None
+    asked_model: str = ""  # as the client wrote it
     model: str = ""
     reply_id: str = ""
     stream: bool = False
@@ -71,6 +76,8 @@ class RequestLog:
         self.status = error.status
         self.error_code = error.code or ""
         self.error_message = error.message
+        self.param = error.param or ""
+        self.engine_status = error.engine_status
         return error
 
     def report(self, metrics: "Metrics") -> LogLine:
@@ -99,15 +106,19 @@ class RequestLog:
             time=round(time.time(), 3),
             id=self.id,
             method=self.method,
-            path=self.path[:200],
+            path=self.path[:_LONGEST_NAME],
             status=self.status,
             ms=_milliseconds(time.monotonic() - self.started),
             key=self.key_name,
             error=self.error_code,
+            param=self.param[:_LONGEST_NAME],
+            engine_status=self.engine_status,
             model=self.model,
             restored_thoughts=self.restored_thoughts,
             reply_id=self.reply_id,
         )
+        if self.asked_model != self.model:
+            line.asked_model = self.asked_model[:_LONGEST_NAME]
         if self.model:
             usage = self.usage
             line.stream = self.stream

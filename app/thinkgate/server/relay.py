@@ -93,8 +93,8 @@ async def _relay(http: Request, path: str) -> Response:
 
     body = await offload(len(content), read)
     context.claim.add(0, body.values)
-    name = body.model or await gateway.models.only_name()
-    model = await gateway.models.find(name)
+    name = body.model or await context.only_model_name()
+    model = await context.find_model(name)
     if path not in RELAYED + _RELAYED_GETS and path not in model.config.passthrough:
         raise context.no_route()
     context.log.model = model.name

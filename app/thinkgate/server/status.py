@@ -1,4 +1,4 @@
-"""The routes that say what the gateway serves, and how it is. None of them makes an engine load a model."""
+"""The routes that say how the gateway is. None of them makes an engine load a model."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -29,38 +29,6 @@ class Readiness(NamedTuple):
 
 
 _READY = Readiness("ready", answers=True, is_usable=True)
-
-
-@router.get("/v1/models")
-async def list_models(http: Request) -> Json:
-    registry = RequestContext.of(http).gateway.models
-    try:
-        await registry.refresh()
-    except ApiError:
-        if not registry.known():  # one engine that is down hides no other's models
-            raise
-    models = registry.known()
-    for alias, name in registry.aliases.items():
-        model = registry.get(name)
-        if model:
-            models[alias] = model
-    cards = await asyncio.gather(*(_card(name, model) for name, model in models.items()))
-    return {
-        "object": "list",
-        "data": cards,
-        "has_more": False,
-        "first_id": next(iter(models), None),
-        "last_id": next(reversed(models), None),
-    }
-
-
-@router.get("/v1/models/{name:path}")
-async def retrieve_model(http: Request, name: str) -> Json:
-    registry = RequestContext.of(http).gateway.models
-    model = await registry.find(name)
-    if name in registry.aliases:
-        return await _card(name, model)
-    return await _card(model.name, model)
 
 
 @router.head("/health", include_in_schema=False)
@@ -99,20 +67,6 @@ def metrics(http: Request) -> Response:
 @router.get("/openapi.json", include_in_schema=False)
 async def describe(http: Request) -> Response:
     return JSONResponse(http.app.openapi())
-
-
-async def _card(name: str, model: Model) -> Json:
-    """The model as both OpenAI's clients and Anthropic's read it."""
-    size = await model.context_size()
-    openai = {"id": name, "object": "model", "created": 0, "owned_by": "thinkgate", "max_model_len": size}
-    anthropic = {
-        "type": "model",
-        "display_name": name,
-        "created_at": "1970-01-01T00:00:00Z",
-        "lifecycle": "active",
-        "max_input_tokens": size,
-    }
-    return openai | anthropic
 
 
 async def _probe(model: Model) -> None:
