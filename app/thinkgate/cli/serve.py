@@ -28,10 +28,11 @@ from ..core.errors import SetupError
 from ..engines.local import local_engine
 from ..server.gateway import Gateway
 from ..server.listener import BACKLOG, HttpServer, run_loop
-from ..server.log import SHARED_FOLDER
+from ..server.metrics import SHARED_FOLDER
 from .logs import start_logging
+from .reloading import Reloadable, Reloader
 from .settings import NO_ENGINE, configure
-from .workers import Reloadable, Reloader, Workers, follow
+from .workers import Workers, follow
 
 log = logging.getLogger("thinkgate")
 _LEVELS = ("debug", "info", "warning", "error")

@@ -27,7 +27,8 @@ from ..dialects.base import Dialect
 from ..models.registry import Model
 from .gateway import Gateway
 from .keys import Grant, site_refusal
-from .log import CLIENT_LEFT, METRICS_PATH, RequestLog
+from .log import CLIENT_LEFT, RequestLog
+from .metrics import METRICS_PATH
 
 T = TypeVar("T")
 

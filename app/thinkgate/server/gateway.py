@@ -11,7 +11,7 @@ from ..dialects import dialects_by_path
 from ..models.registry import ModelRegistry
 from ..store.responses import Store
 from .keys import Keys
-from .log import Metrics
+from .metrics import Metrics
 from .places import Places
 from .tracing import Tracer
 
