@@ -15,7 +15,7 @@ from tests.support.samples import CALLS, CHATML, HELLO, WEATHER
 from tests.support.servers import call, eventually, root_of, run, sdk, serving
 from thinkgate.core.context import cache_scope
 from thinkgate.core.errors import too_costly
-from thinkgate.store.responses import TraceStore
+from thinkgate.store.traces import TraceStore
 from thinkgate_parsers import parse
 
 CALL = CALLS["hermes"]
@@ -209,7 +209,7 @@ async def test_a_trace_that_may_have_outlasted_the_mark_of_its_deletion_is_dropp
     async def has_warned():
         return "waited too long" in caplog.text
 
-    monkeypatch.setattr("thinkgate.store.responses._LONGEST_WAIT", -60)
+    monkeypatch.setattr("thinkgate.store.traces._LONGEST_WAIT", -60)
     await ask(client := await start({"traces": "all"}), "responses")
     await eventually(has_warned)
     assert await listed(client, 0) == []

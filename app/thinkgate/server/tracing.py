@@ -18,7 +18,8 @@ from ..core.limits import offload
 from ..core.trace import GenerationReport, LogLine, Problem, Trace, TraceFacts
 from ..pipeline.recording import Recording
 from ..store.records import TraceRecord
-from ..store.responses import Store, new_trace_key
+from ..store.responses import Store
+from ..store.traces import new_trace_key
 from .log import RequestLog
 
 log = logging.getLogger("thinkgate")
