@@ -1,6 +1,7 @@
 """Stored responses, which behave the same in SQLite and in Redis."""
 
 import asyncio
+import json
 import sqlite3
 from contextlib import closing, suppress
 
@@ -13,6 +14,7 @@ from openai.types.responses import ResponseItemList
 from tests.support.client import ask
 from tests.support.samples import CALLS, CHATML, WEATHER
 from tests.support.servers import call, eventually, root_of, run, sdk, serving
+from thinkgate.store.responses import Store
 
 TOOLS = [{"type": "function", **WEATHER["function"]}]
 
@@ -264,3 +266,34 @@ async def test_a_read_does_not_wait_behind_a_write(start, engine, tmp_path):
         await asyncio.sleep(0.1)
         assert await is_stored(client, response) and not writing.done()
     assert (await writing).output_text == "Again."
+
+
+MANY_TOOLS = [{**TOOLS[0], "name": f"tool_{n}"} for n in range(40)]
+
+
+async def test_long_settings_are_stored_once_and_go_with_their_last_response(client, url):
+    sent, previous = [], None
+    for turn in range(10):
+        instructions = f"{turn // 5} " + "Briefly. " * 120
+        reply = await say(client.with_raw_response, "Hi", previous, tools=MANY_TOOLS, instructions=instructions)
+        sent.append(reply.content)
+        previous = reply.parse()
+    assert stored_bytes(url) < 3.5 * len(sent[0])
+    for document in sent:
+        path = f"/v1/responses/{json.loads(document)['id']}"
+        assert (await call(client, "GET", path)).content == document
+        assert (await call(client, "DELETE", path)).is_success
+    assert stored_bytes(url) == 0
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+async def test_paging_reads_the_whole_conversation_once(client, monkeypatch, order):
+    conversation, reads = Store.conversation, []
+    monkeypatch.setattr(Store, "conversation", lambda *arguments: reads.append(1) or conversation(*arguments))
+    response = await say(client, [{"role": "user", "content": str(n), "id": f"own_{n % 20}"} for n in range(25)])
+    listed = [item async for item in client.responses.input_items.list(response.id, limit=4, order=order)]
+    assert [int(item.content[0].text) for item in listed] == sorted(range(25), reverse=order == "desc")
+    assert len({item.id for item in listed}) == 25 and len(reads) == 1
+    await client.responses.delete(response.id)
+    with pytest.raises(openai.NotFoundError):
+        await client.responses.input_items.list(response.id)

@@ -16,6 +16,7 @@ from ..config.schema import StoreConfig, TraceConfig
 from ..core.errors import SetupError
 from ..core.trace import GenerationReport, Trace, with_request
 from ..pipeline.recording import case_of
+from ..store.records import StoreUnavailable
 from ..store.responses import Store
 from .settings import store_of
 
@@ -45,6 +46,8 @@ async def _find_trace(config: StoreConfig, name: str) -> bytes:
         if older:
             print(f"thinkgate: this is the newest with that id. The others are {', '.join(older)}", file=sys.stderr)
         return await store.traces.document(name, None)
+    except StoreUnavailable as error:
+        raise SetupError(error.reason) from None
     finally:
         await store.close()
 

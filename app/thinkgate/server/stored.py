@@ -18,6 +18,7 @@ from ..core.trace import TraceSummary, with_request
 from ..dialects.base import StoredItems, StoredReferences
 from ..dialects.bodies import validated
 from ..dialects.responses.items import as_listed
+from ..store.inputs import InputIndex
 from .context import RequestContext
 
 router = APIRouter()
@@ -113,41 +114,40 @@ async def delete_response(http: Request, response_id: str) -> Json:
 async def list_input_items(http: Request, response_id: str) -> Response:
     context = RequestContext.of(http)
     page = validated(ItemsPage, dict(http.query_params))
-    document = await context.gateway.store.document(context.owner, response_id)
-    chain = await context.gateway.store.conversation(context.owner, response_id)
+    store = context.gateway.store
+    await store.require(context.owner, response_id)
+    index = store.input_indexes.get(response_id)
+    if index is None:
+        index = await _index_of_input(context, response_id)
+        store.input_indexes.add(response_id, index)
+    if page.after is not None and page.after not in index:
+        raise bad_request("'after' is not the id of one of this response's input items.", "after")
 
-    keys = [key for key, _ in chain]
-    documents = [document] + [item for _, item in chain]
+    found = index.page(page.after, page.limit + 1, is_ascending=page.order == "asc")
+    shown = found[: page.limit]
+    documents = await store.items_at(response_id, [key for _, key in shown])
     size = _size_of(documents)
     context.claim.add(size)
-    response, *items = await _decoded(documents, context.claim)
-    inputs = items[: len(items) - len(response["output"])]  # a stored conversation ends with the response's output
-    return _json_response(await offload(size, lambda: _listing(keys, inputs, page)))
+    items = await _decoded(documents, context.claim)
+    ids = [item_id for item_id, _ in shown]
+    return _json_response(await offload(size, lambda: _listing(ids, items, has_more=len(found) > page.limit)))
 
 
-def _listing(keys: list[str], inputs: list[Json], page: ItemsPage) -> bytes:
-    """One page of a response's input. An item with no id of its own, or a repeated one, is named after its key."""
-    by_id: dict[str, Json] = {}
-    for key, item in zip(keys, inputs, strict=False):
-        item_id = item.get("id")
-        if not isinstance(item_id, str) or item_id in by_id:
-            item_id = f"item_{key}"
-        by_id[item_id] = item
+async def _index_of_input(context: RequestContext, response_id: str) -> InputIndex:
+    document = await context.gateway.store.document(context.owner, response_id)
+    chain = await context.gateway.store.conversation(context.owner, response_id)
+    size = len(document) + _size_of([item for _, item in chain])
+    context.claim.add(size)
+    return await offload(size, lambda: InputIndex(document, chain))
 
-    ids = list(by_id)
-    if page.order == "desc":
-        ids.reverse()
-    if page.after is not None:
-        if page.after not in by_id:
-            raise bad_request("'after' is not the id of one of this response's input items.", "after")
-        ids = ids[ids.index(page.after) + 1 :]
-    shown = ids[: page.limit]
+
+def _listing(ids: list[str], items: list[Json], *, has_more: bool) -> bytes:
     listing = {
         "object": "list",
-        "data": [as_listed(by_id[item_id]) | {"id": item_id} for item_id in shown],
-        "first_id": next(iter(shown), ""),
-        "last_id": next(reversed(shown), ""),
-        "has_more": len(ids) > page.limit,
+        "data": [as_listed(item) | {"id": item_id} for item_id, item in zip(ids, items, strict=True)],
+        "first_id": next(iter(ids), ""),
+        "last_id": next(reversed(ids), ""),
+        "has_more": has_more,
     }
     return msgspec.json.encode(listing)
 

@@ -17,7 +17,7 @@ from ..core.errors import ApiError, SetupError
 from ..core.limits import offload
 from ..core.trace import GenerationReport, LogLine, Problem, Trace, TraceFacts
 from ..pipeline.recording import Recording
-from ..store.records import TraceRecord
+from ..store.records import StoreUnavailable, TraceRecord
 from ..store.responses import Store
 from ..store.traces import new_trace_key
 from .log import RequestLog
@@ -121,6 +121,8 @@ class Tracer:
             waiting = queue.traces[0]  # it counts as waiting until it has been written
             try:
                 await self._write(waiting, checks_calls=len(queue.traces) < _BUSY_QUEUE)
+            except StoreUnavailable as error:
+                self._lose(error.reason)
             except (ApiError, SetupError) as error:
                 self._lose(str(error))
             except Exception:

@@ -3,6 +3,9 @@
 A conversation is a chain of nodes, one for each item. A node's key is a hash of its parent's key and its item, so
 conversations that begin alike share their nodes, and storage grows linearly even if a client resends all history.
 
+A response also repeats its request's settings, such as the tools, which an agent sends unchanged at every turn.
+The long ones are taken out of its document, and form a second chain. So they too are stored once.
+
 A backend knows nothing of JSON or of API keys. It is given bytes, under ids that have their owner's id in front.
 How those ids and the nodes' keys are made is part of the stored format, and must not change within a version.
 """
@@ -11,13 +14,17 @@ import hashlib
 from dataclasses import dataclass
 from typing import Protocol
 
-from msgspec.json import encode
+from msgspec import Raw
+from msgspec.json import decode, encode
 
 from ..core.deadline import check_time
 from ..core.errors import ApiError, SetupError
 from ..core.json import Json
 
 VERSION = 1
+
+_SETTINGS = ("tools", "text", "instructions")  # in a chain's order, so the one that changes least comes first
+_LONG_SETTING = 1024  # bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +35,17 @@ class Node:
     parent: str  # "" for the first
     item_id: str  # with its owner; "" for an item that has no id
     body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseRecord:
+    """One response, with its two chains."""
+
+    id: str  # with its owner
+    created: float
+    document: bytes
+    conversation: list[Node]  # all of it, the response's own output included
+    settings: list[Node]  # the long ones that were taken out of the document
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,16 +63,26 @@ class Sweep:
 class StoreBackend(Protocol):
     """A place to keep responses. What is older than `since` has expired. Any method may raise StoreUnavailable."""
 
+    place: str  # its file or its server, for the operator
+
     async def check(self) -> None:
         """Raises if the store cannot be reached, or has a newer schema."""
 
-    async def save(self, response_id: str, document: bytes, nodes: list[Node], now: float) -> None:
-        """`nodes` are the whole conversation, the response's own output included."""
+    async def try_writing(self, size: int) -> None:
+        """Writes that many bytes, and removes them again."""
 
-    async def document(self, response_id: str, since: float) -> bytes | None: ...
+    async def save(self, response: ResponseRecord) -> None: ...
+
+    async def has(self, response_id: str, since: float) -> bool: ...
+
+    async def document(self, response_id: str, since: float) -> list[bytes] | None:
+        """The response's document, followed by the body of each node of its settings."""
 
     async def chain(self, response_id: str, since: float) -> list[tuple[str, bytes]] | None:
         """The key and the body of each node up to the end of the response, the first one first."""
+
+    async def bodies(self, keys: list[str]) -> list[bytes | None]:
+        """The body of each of these nodes, or None for one that has gone."""
 
     async def item(self, item_id: str) -> bytes | None:
         """The body of the earliest node with this id. A client may have sent the item back with parts left out."""
@@ -71,7 +99,7 @@ class StoreBackend(Protocol):
         """The owner that each former one has become."""
 
     async def erase_deleted(self) -> None:
-        """Takes what has been deleted off the disk."""
+        """Takes what has been deleted off the disk: now, or as soon as no other program reads it."""
 
     async def close(self) -> None: ...
 
@@ -110,7 +138,7 @@ class TraceBackend(Protocol):
     async def sweep(self, since: str, max_bytes: int) -> Sweep: ...
 
     async def erase_deleted(self) -> None:
-        """Takes what has been deleted off the disk."""
+        """As a `StoreBackend`'s."""
 
     async def close(self) -> None: ...
 
@@ -167,11 +195,42 @@ def chain_of(owner: str, items: list[Json]) -> list[Node]:
     return nodes
 
 
+def record_of(owner: str, items: list[Json], response: Json, now: float) -> ResponseRecord:
+    """`items` are the conversation that led to the response."""
+    document = dict(response)
+    long_settings: list[Json] = []
+    for name in _SETTINGS:
+        value = encode(response.get(name))
+        if len(value) >= _LONG_SETTING:
+            long_settings.append({name: Raw(value)})
+            document[name] = None  # It keeps its place among the fields.
+    return ResponseRecord(
+        id=owned(owner, response["id"]),
+        created=now,
+        document=encode(document),
+        conversation=chain_of(owner, items + response["output"]),
+        settings=chain_of(owner, long_settings),
+    )
+
+
+def whole_document(pieces: list[bytes]) -> bytes:
+    """A response as its client got it, from its stored document and the nodes of its settings."""
+    if len(pieces) == 1:
+        return pieces[0]
+    fields: dict[str, Raw] = {}
+    for piece in pieces:
+        fields |= decode(piece, type=dict[str, Raw])
+    return encode(fields)
+
+
 class StoreUnavailable(ApiError):
-    """A backend that cannot be used now."""
+    """A backend that cannot be used now. Its `reason` names a file or a server, so only the operator is told it."""
 
     def __init__(self, reason: object) -> None:
-        message = f"The response store is unavailable ({reason}). A request with store: false does not need it."
+        message = (
+            "The response store is unavailable, and the gateway's log says why. "
+            "A request with store: false does not need it."
+        )
         super().__init__(503, message, code="store_unavailable")
         self.reason = str(reason)
 

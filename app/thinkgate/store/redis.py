@@ -6,17 +6,20 @@ and thoughts.lua, each with sweeping.lua in front of it. This module only passes
 
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from .records import VERSION, Node, SealedThought, StoreUnavailable, Sweep, TraceRecord, check_version
+from .records import VERSION, ResponseRecord, SealedThought, StoreUnavailable, Sweep, TraceRecord, check_version
 
 # The names of the Redis keys, in the order in which the scripts unpack them. They are part of the stored format.
 _SWEEP_NAMES = "size ages holdings counted scan"
-_NAMES = f"{_SWEEP_NAMES} version bodies parents uses item_ids items documents heads by_owner former_owners"
+_NAMES = (
+    f"{_SWEEP_NAMES} version bodies parents uses item_ids items documents heads by_owner former_owners settings trial"
+)
 _TRACE_NAMES = f"{_SWEEP_NAMES} documents summaries labels by_owner by_name deleted_replies"
 _THOUGHT_NAMES = f"{_SWEEP_NAMES} sealed by_owner"
 _TIMEOUT = 5  # seconds
@@ -32,6 +35,7 @@ class _LuaScript:
         )
         self._redis = Redis.from_pool(pool)
         self._keys = keys
+        self.place = _place_of(url)
         sources = [files(__package__).joinpath(name).read_text() for name in ("sweeping.lua", file)]
         self._script = self._redis.register_script("".join(sources))
 
@@ -39,7 +43,7 @@ class _LuaScript:
         try:
             return await self._script(keys=self._keys, args=arguments)
         except (RedisError, OSError) as error:
-            raise StoreUnavailable(type(error).__name__) from None  # Its message would show clients the address.
+            raise StoreUnavailable(f"{self.place}: {error}") from None
 
     async def sweep(self, since: float | str, max_bytes: int) -> Sweep:
         has_more, evicted_from = await self("sweep", since, max_bytes)
@@ -49,22 +53,37 @@ class _LuaScript:
         await self._redis.aclose()
 
 
+def _place_of(url: str) -> str:
+    """The URL without a password, which may stand before the host or in the query."""
+    parts = urlsplit(url)
+    host = parts.netloc.rpartition("@")[2]
+    return f"{parts.scheme}://{host}{parts.path}"
+
+
 class RedisBackend:
     """Responses in Redis."""
 
     def __init__(self, url: str) -> None:
         self._run = _LuaScript(url, "store.lua", [f"thinkgate:{name}" for name in _NAMES.split()])
+        self.place = self._run.place
 
     async def check(self) -> None:
         check_version(await self._run("version", VERSION), "The Redis store")
 
-    async def save(self, response_id: str, document: bytes, nodes: list[Node], now: float) -> None:
-        fields: list[str | bytes] = []
-        for node in reversed(nodes):
-            fields += (node.key, node.parent, node.item_id, node.body)
-        await self._run("save", response_id, document, f"{now:.6f}", *fields)
+    async def try_writing(self, size: int) -> None:
+        await self._run("try_writing", bytes(size))
 
-    async def document(self, response_id: str, since: float) -> bytes | None:
+    async def save(self, response: ResponseRecord) -> None:
+        fields: list[str | bytes] = []
+        for node in reversed(response.conversation + response.settings):
+            fields += (node.key, node.parent, node.item_id, node.body)
+        created = f"{response.created:.6f}"
+        await self._run("save", response.id, response.document, created, len(response.settings), *fields)
+
+    async def has(self, response_id: str, since: float) -> bool:
+        return bool(await self._run("has", response_id, since))
+
+    async def document(self, response_id: str, since: float) -> list[bytes] | None:
         return await self._run("document", response_id, since) or None
 
     async def chain(self, response_id: str, since: float) -> list[tuple[str, bytes]] | None:
@@ -72,6 +91,9 @@ class RedisBackend:
         if not isinstance(found, list):
             return None
         return [(key.decode(), body) for key, body in reversed(found)]
+
+    async def bodies(self, keys: list[str]) -> list[bytes | None]:
+        return [body or None for body in await self._run("bodies", *keys)]
 
     async def item(self, item_id: str) -> bytes | None:
         return await self._run("item", item_id) or None

@@ -8,12 +8,12 @@ whenever a hundredth of a cap has been written since the last.
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec.json import encode
 from platformdirs import user_data_path
 
 from ..config.schema import MB, StoreConfig, TraceConfig
@@ -21,9 +21,19 @@ from ..core.context import Owner
 from ..core.errors import ApiError, SetupError, unsupported
 from ..core.json import Json
 from ..core.limits import offload
+from .health import StoreHealth
+from .inputs import InputIndexes
 from .owners import StoredOwners
-from .records import StoreBackend, StoreUnavailable, ThoughtBackend, TraceBackend, chain_of, owned
-from .sqlite import SqliteBackend, SqliteThoughts, SqliteTraces
+from .records import (
+    StoreBackend,
+    StoreUnavailable,
+    ThoughtBackend,
+    TraceBackend,
+    owned,
+    record_of,
+    whole_document,
+)
+from .sqlite import sqlite_backends
 from .thoughts import ThoughtStore
 from .traces import TraceStore
 
@@ -43,11 +53,13 @@ class Store:
         self._config = config
         self._backend, trace_backend, thought_backend = _backends(config.url)
         self.owners = StoredOwners(self._backend)
-        self.traces = TraceStore(trace_backend, traces, self.owners)
+        self.input_indexes = InputIndexes()
+        self._health = StoreHealth(self._backend)
+        self.traces = TraceStore(trace_backend, traces, self.owners, self._health)
         self.thoughts: ThoughtStore | None = None
         if thought_backend:
             log_evictions = partial(self.owners.log_evictions, records="thoughts", limit="store.reasoning_mb")
-            self.thoughts = ThoughtStore(thought_backend, config, log_evictions)
+            self.thoughts = ThoughtStore(thought_backend, config, log_evictions, self._health)
         self._max_bytes = int(config.max_mb * MB)
         self._unswept = 0  # bytes written since the last sweep that writing brought about
 
@@ -56,65 +68,89 @@ class Store:
         return self._backend is not None
 
     async def verify(self) -> None:
-        """Stops start-up if the store has a newer schema. One that is down only gets a warning."""
-        try:
-            if self._backend:
-                await self._backend.check()
-        except ApiError as error:
-            log.warning("%s", error)
-
-    async def ready(self, param: str) -> StoreBackend:
-        """The backend, if it can be used now. `param` is the request's field that needs it, for the error."""
+        """Stops start-up if the store has a newer schema. One that is down, or cannot be written, gets a warning."""
         if self._backend is None:
-            raise unsupported(param, "this gateway stores no responses")
+            return
         try:
             await self._backend.check()
-        except SetupError as error:
-            raise StoreUnavailable(error) from None
-        return self._backend
+            trouble = await self.trouble()
+        except StoreUnavailable as error:
+            trouble = error.reason
+        if trouble:
+            self._health.warn(trouble)
+
+    async def trouble(self) -> str:
+        """Why the store does not work, or "" if it does or is off. The reason names a file or a server.
+
+        It takes about two seconds at most, and never raises.
+        """
+        return await self._health.trouble()
+
+    async def ready(self, param: str) -> None:
+        """Raises unless a response can be saved now. `param` is the request's field that asks for it."""
+        async with self._using(param):
+            if self._health.has_failed_to_write and (trouble := await self.trouble()):
+                raise StoreUnavailable(trouble)
 
     async def save(self, owner: Owner, items: list[Json], size: int, response: Json) -> None:
         """`items` is the whole conversation that led to the response, and `size` is that of its JSON."""
         assert self._backend
-        owner_id = await self.owners.id_of(owner)
-        nodes = await offload(size, lambda: chain_of(owner_id, items + response["output"]))
-        document = encode(response)
-        await self._backend.save(owned(owner_id, response["id"]), document, nodes, time.time())
-        self._unswept += len(document) + sum(len(node.body) for node in nodes)
+        with self._health.watching_a_write():
+            owner_id = await self.owners.id_of(owner)
+            record = await offload(size, lambda: record_of(owner_id, items, response, time.time()))
+            await self._backend.save(record)
+        self._unswept += len(record.document) + sum(len(node.body) for node in record.conversation + record.settings)
         if self._unswept > self._max_bytes // _SWEEPS_PER_CAP:
             self._unswept = 0
-            await self._sweep(self._backend)
+            with suppress(StoreUnavailable), self._health.watching():  # The response itself is stored.
+                await self._sweep(self._backend)
+
+    async def require(self, owner: Owner, response_id: str) -> None:
+        """Raises unless the owner has this response."""
+        async with self._using("store") as backend:
+            for owner_id in await self.owners.ids_of(owner):
+                if await backend.has(owned(owner_id, response_id), self._since()):
+                    return
+        raise _missing_response(response_id)
 
     async def document(self, owner: Owner, response_id: str) -> bytes:
-        backend = await self.ready("store")
-        found = await self._find(owner, response_id, lambda name: backend.document(name, self._since()))
-        if found is None:
+        async with self._using("store") as backend:
+            pieces = await self._find(owner, response_id, lambda name: backend.document(name, self._since()))
+        if pieces is None:
             raise _missing_response(response_id)
-        return found
+        return await offload(sum(map(len, pieces)), lambda: whole_document(pieces))
 
     async def conversation(self, owner: Owner, response_id: str, param: str | None = None) -> list[tuple[str, bytes]]:
         """Every item up to the end of the response, each with a key that is unique in the conversation."""
-        backend = await self.ready(param or "store")
-        chain = await self._find(owner, response_id, lambda name: backend.chain(name, self._since()))
+        async with self._using(param or "store") as backend:
+            chain = await self._find(owner, response_id, lambda name: backend.chain(name, self._since()))
         if chain is None:
             raise _missing_response(response_id, param)
         return chain
 
+    async def items_at(self, response_id: str, keys: list[str]) -> list[bytes]:
+        """Some items of a response's conversation, by the keys that `conversation` gave."""
+        async with self._using("store") as backend:
+            found = [body for body in await backend.bodies(keys) if body]
+        if len(found) < len(keys):  # It was deleted meanwhile.
+            raise _missing_response(response_id)
+        return found
+
     async def item(self, owner: Owner, item_id: str) -> bytes:
-        backend = await self.ready("item_reference")
-        found = await self._find(owner, item_id, backend.item)
+        async with self._using("item_reference") as backend:
+            found = await self._find(owner, item_id, backend.item)
         if found is None:
             raise ApiError(404, f"No stored item has the id '{item_id[:200]}'.", code="item_not_found", param="input")
         return found
 
     async def delete(self, owner: Owner, response_id: str) -> None:
         """Deletes the response and its trace. The trace goes first, so that a failure can be tried again."""
-        backend = await self.ready("store")
-        await self.document(owner, response_id)  # Only its owner gets any further.
-        await self.traces.delete(response_id)
-        for owner_id in await self.owners.ids_of(owner):
-            await backend.delete(owned(owner_id, response_id))
-        await backend.erase_deleted()
+        await self.require(owner, response_id)
+        async with self._using("store") as backend:
+            await self.traces.delete(response_id)
+            for owner_id in await self.owners.ids_of(owner):
+                await backend.delete(owned(owner_id, response_id))
+            await backend.erase_deleted()
 
     async def sweep_forever(self) -> None:
         """The store's background task. If the store is down, it simply tries again at the next round."""
@@ -122,6 +158,7 @@ class Store:
             await asyncio.gather(self._sweep_each_minute(), self.thoughts.sweep_forever())
 
     async def close(self) -> None:
+        self._health.close()
         if self._backend:
             await self._backend.close()
         await self.traces.close()
@@ -131,15 +168,27 @@ class Store:
     async def _sweep_each_minute(self) -> None:
         while True:
             try:
-                backend = await self.ready("store")
-                await self.owners.adopt()
-                while await self._sweep(backend):
-                    pass
-                await backend.erase_deleted()
-                await self.traces.sweep()
+                async with self._using("store") as backend:
+                    await self.owners.adopt()
+                    while await self._sweep(backend):
+                        pass
+                    await backend.erase_deleted()
+                    await self.traces.sweep()
             except (ApiError, SetupError) as error:
                 log.debug("%s", error)
             await asyncio.sleep(_SWEEP_EVERY)
+
+    @asynccontextmanager
+    async def _using(self, param: str) -> AsyncIterator[StoreBackend]:
+        """The backend, once its version is checked. `param` is the request's field that needs it, for the error."""
+        if self._backend is None:
+            raise unsupported(param, "this gateway stores no responses")
+        with self._health.watching():
+            try:
+                await self._backend.check()
+            except SetupError as error:
+                raise StoreUnavailable(error) from None
+            yield self._backend
 
     async def _find(self, owner: Owner, name: str, look_up: Callable[[str], Awaitable[T | None]]) -> T | None:
         """Looks a name up under each of the owner's ids."""
@@ -165,7 +214,7 @@ def _backends(url: str | None) -> tuple[StoreBackend | None, TraceBackend | None
         return None, None, None
     if url is None or "://" not in url:
         path = Path(url or user_data_path("thinkgate", appauthor=False) / "responses.db")
-        return SqliteBackend(path), SqliteTraces(Path(f"{path}.traces")), SqliteThoughts(Path(f"{path}.thoughts"))
+        return sqlite_backends(path)
     try:
         from .redis import RedisBackend, RedisThoughts, RedisTraces
     except ImportError:

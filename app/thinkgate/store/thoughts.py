@@ -23,6 +23,7 @@ from typing import TypeVar
 
 from ..config.schema import MB, StoreConfig
 from ..core.errors import SetupError
+from .health import StoreHealth
 from .records import SealedThought, StoreUnavailable, Sweep, ThoughtBackend, owned
 
 log = logging.getLogger("thinkgate")
@@ -44,8 +45,11 @@ _SWEEPS_PER_CAP = 100
 class ThoughtStore:
     """Finds and saves sealed thoughts, within their lifetime and their cap. `on_sweep` is told what was evicted."""
 
-    def __init__(self, backend: ThoughtBackend, config: StoreConfig, on_sweep: Callable[[Sweep], None]) -> None:
+    def __init__(
+        self, backend: ThoughtBackend, config: StoreConfig, on_sweep: Callable[[Sweep], None], health: StoreHealth
+    ) -> None:
         self._backend = backend
+        self._health = health
         self._on_sweep = on_sweep
         self._lifetime = config.reasoning_hours * _HOUR
         self._max_bytes = int(config.reasoning_mb * MB)
@@ -115,7 +119,8 @@ class ThoughtStore:
 
     async def _write(self, thoughts: list[SealedThought], delay: float) -> bool:
         async def save() -> bool:
-            await self._backend.save(thoughts)
+            with self._health.watching_a_write():
+                await self._backend.save(thoughts)
             return True
 
         if delay > 0:

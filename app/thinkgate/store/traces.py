@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ..config.schema import MB, TraceConfig
 from ..core.errors import ApiError, SetupError
+from .health import StoreHealth
 from .owners import StoredOwners
 from .records import TraceBackend, TraceRecord
 
@@ -28,12 +29,15 @@ class TraceStore:
     `owners` are the ids of those whose traces the caller may read, or None for all.
     """
 
-    def __init__(self, backend: TraceBackend | None, config: TraceConfig, stored_owners: StoredOwners) -> None:
+    def __init__(
+        self, backend: TraceBackend | None, config: TraceConfig, stored_owners: StoredOwners, health: StoreHealth
+    ) -> None:
         if backend is None and config.keep != "none":
             raise SetupError("traces are kept in the store, so they do not go with `store: none`")
         self.config = config
         self._backend = backend
         self._stored_owners = stored_owners
+        self._health = health
         self._max_bytes = int(config.max_mb * MB)
         self._unswept = 0
 
@@ -43,7 +47,8 @@ class TraceStore:
             raise ApiError(413, "It is larger than traces.max_mb.")
         if record.key < _first_key_at(time.time() - _LONGEST_WAIT):
             raise ApiError(503, "It waited too long to be written.")
-        await self._backend.save(record)
+        with self._health.watching_a_write():
+            await self._backend.save(record)
         self._unswept += len(record.document)
         if self._unswept > self._max_bytes // _SWEEPS_PER_CAP:
             self._unswept = 0

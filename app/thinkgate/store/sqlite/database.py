@@ -12,10 +12,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..records import VERSION, StoreUnavailable, check_version
+from .reserve import DiskReserve
 
 T = TypeVar("T")
 
 _BUSY_SECONDS = 10  # for which another process's lock is waited for
+_QUICK_PAUSES = (0.002, 0.005, 0.01, 0.03, 0.05)  # seconds
+_SLOW_PAUSE = 0.5  # seconds
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)  # A quota gives the second.
 
 
 def value_of(db: sqlite3.Connection, query: str, *values: object) -> Any:
@@ -32,12 +36,16 @@ class Database:
     Reads and writes each have a connection and a thread, so a read never waits behind a write.
     """
 
-    def __init__(self, path: Path, schema: Sequence[str], busy_seconds: float = _BUSY_SECONDS) -> None:
+    def __init__(
+        self, path: Path, schema: Sequence[str], reserve: DiskReserve, busy_seconds: float = _BUSY_SECONDS
+    ) -> None:
         self._path = path
+        self._reserve = reserve
         connect = partial(_open, path, schema, busy_seconds)
-        self._reader = _Session(connect)
-        self._writer = _Session(connect)
+        self._reader = _Session(path, connect)
+        self._writer = _Session(path, connect)
         self._has_deleted = True  # An earlier process may have.
+        self._erasing: asyncio.Task[None] | None = None  # while the log cannot be emptied
 
     def exists(self) -> bool:
         return os.path.exists(self._path)  # noqa: PTH110 (Path.exists raises if the folder is closed to us)
@@ -46,38 +54,91 @@ class Database:
         if not self._reader.is_open:
             await self.read(lambda db: None)
 
+    async def try_writing(self, size: int) -> None:
+        def write(db: sqlite3.Connection) -> None:
+            db.execute("CREATE TABLE trial (filler BLOB)")
+            db.execute("INSERT INTO trial VALUES (zeroblob(?))", (size,))
+            db.execute("DROP TABLE trial")
+
+        await self.write(write)
+
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await self._reader.run("BEGIN", work)
+        return await self._reader.run(partial(_in_transaction, "BEGIN", work))
 
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await self._writer.run("BEGIN IMMEDIATE", work)
+        return await self._writer.run(partial(_in_transaction, "BEGIN IMMEDIATE", work))
 
     async def write_singly(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """As `write`, for work in which each statement may be a transaction of its own."""
-        return await self._writer.run("", work)
+        return await self._writer.run(work)
+
+    async def remove(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """As `write`, for work that removes records. That can be done on a full disk too."""
+        transaction = partial(_in_transaction, "BEGIN IMMEDIATE", work)
+        return await self._writer.run(partial(self._with_room, transaction))
 
     def note_deletion(self) -> None:
         self._has_deleted = True
 
     async def erase_deleted(self) -> None:
-        """Empties the write-ahead log, which still holds deleted text. If it is in use, the next call tries again."""
+        """Empties the write-ahead log, which still holds deleted text.
 
-        def checkpoint(db: sqlite3.Connection) -> None:
-            was_busy = value_of(db, "PRAGMA wal_checkpoint(TRUNCATE)")
-            self._has_deleted = bool(was_busy)
-
-        if self._has_deleted:
-            await self.write_singly(checkpoint)
+        That cannot be done while anyone reads. The gateway's own reads end in a moment, so a few more tries follow.
+        A backup may read for minutes, so after those the tries go on in the background.
+        """
+        if await self._try_erasing() or self._erasing:
+            return
+        for pause in _QUICK_PAUSES:
+            await asyncio.sleep(pause)
+            if await self._try_erasing():
+                return
+        if not self._erasing:
+            self._erasing = asyncio.create_task(self._keep_erasing())
 
     async def close(self) -> None:
+        if self._erasing:
+            self._erasing.cancel()
         await self._reader.close()
         await self._writer.close()
+
+    async def _keep_erasing(self) -> None:
+        while self._has_deleted:
+            await asyncio.sleep(_SLOW_PAUSE)
+            await self._try_erasing()
+        self._erasing = None
+
+    async def _try_erasing(self) -> bool:
+        """Says whether nothing is left to erase."""
+
+        def erase(db: sqlite3.Connection) -> None:
+            self._has_deleted = not self._with_room(_empty_log, db)
+
+        if self._has_deleted:
+            with suppress(StoreUnavailable):  # The deletion itself stands.
+                await self._writer.run(erase)
+        return not self._has_deleted
+
+    def _with_room(self, work: Callable[[sqlite3.Connection], T], db: sqlite3.Connection) -> T:
+        """If the disk has no room for the work, it is done again in the room of the reserve and of the log."""
+        try:
+            return work(db)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode not in _NO_ROOM:
+                raise
+        with self._reserve.lent():
+            with suppress(sqlite3.OperationalError):
+                _empty_log(db)
+            result = work(db)
+            with suppress(sqlite3.OperationalError):
+                _empty_log(db)  # The reserve needs that room back.
+        return result
 
 
 class _Session:
     """A connection, and the one thread that uses it."""
 
-    def __init__(self, connect: Callable[[], sqlite3.Connection]) -> None:
+    def __init__(self, path: Path, connect: Callable[[], sqlite3.Connection]) -> None:
+        self._path = path
         self._connect = connect
         self._thread = ThreadPoolExecutor(1, "thinkgate-store")
         self._db: sqlite3.Connection | None = None
@@ -86,22 +147,18 @@ class _Session:
     def is_open(self) -> bool:
         return self._db is not None
 
-    async def run(self, begin: str, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Does the work in a transaction, which the statement `begin` opens. With "", there is none."""
-
-        def in_transaction() -> T:
+    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        def connected() -> T:
             if self._db is None:
                 self._db = self._connect()
-            if not begin:
-                return work(self._db)
-            with self._db:
-                self._db.execute(begin)
-                return work(self._db)
+            return work(self._db)
 
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, in_transaction)
-        except (sqlite3.Error, OSError) as error:
-            raise StoreUnavailable(getattr(error, "strerror", None) or error) from None
+            return await asyncio.get_running_loop().run_in_executor(self._thread, connected)
+        except sqlite3.Error as error:
+            raise StoreUnavailable(f"{self._path}: {error}") from None
+        except OSError as error:
+            raise StoreUnavailable(f"{error.filename or self._path}: {error.strerror}") from None
 
     async def close(self) -> None:
         def close() -> None:
@@ -111,6 +168,23 @@ class _Session:
 
         await asyncio.get_running_loop().run_in_executor(self._thread, close)
         self._thread.shutdown()
+
+
+def _in_transaction(begin: str, work: Callable[[sqlite3.Connection], T], db: sqlite3.Connection) -> T:
+    with db:
+        db.execute(begin)
+        return work(db)
+
+
+def _empty_log(db: sqlite3.Connection) -> bool:
+    """Says whether it could. It waits for no reader, since every write would wait with it."""
+    busy_timeout = value_of(db, "PRAGMA busy_timeout")
+    db.execute("PRAGMA busy_timeout = 0")
+    try:
+        was_busy = value_of(db, "PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {busy_timeout}")
+    return not was_busy
 
 
 def _open(path: Path, schema: Sequence[str], busy_seconds: float) -> sqlite3.Connection:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..records import SealedThought, Sweep
 from .database import Database, value_of
+from .reserve import DiskReserve
 from .sweeping import HOLDINGS, OWNER, ROW_SIZE, SweepQueries, sweep_once
 
 _BUSY_SECONDS = 1  # No request waits as long for a thought, and a shutdown should not either.
@@ -47,8 +48,8 @@ _RENEW = "UPDATE thoughts SET used = ? WHERE id IN (SELECT value FROM json_each(
 class SqliteThoughts:
     """The thoughts in one file, which is made only when a request first needs it."""
 
-    def __init__(self, path: Path) -> None:
-        self._database = Database(path, _SCHEMA, _BUSY_SECONDS)
+    def __init__(self, path: Path, reserve: DiskReserve) -> None:
+        self._database = Database(path, _SCHEMA, reserve, _BUSY_SECONDS)
         self.is_shared = False  # until another process has written to the file
         self._data_version: int | None = None  # SQLite changes it when another connection writes
 
@@ -87,7 +88,7 @@ class SqliteThoughts:
     async def sweep(self, since: float, max_bytes: int) -> Sweep:
         if not self._database.exists():
             return Sweep(has_more=False, evicted_from=[])
-        return await self._database.write(lambda db: sweep_once(db, _SWEEP, self._remove, since, max_bytes))
+        return await self._database.remove(lambda db: sweep_once(db, _SWEEP, self._remove, since, max_bytes))
 
     async def close(self) -> None:
         await self._database.close()

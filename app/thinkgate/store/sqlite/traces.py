@@ -6,6 +6,7 @@ from typing import Any
 
 from ..records import Sweep, TraceRecord
 from .database import Database
+from .reserve import DiskReserve
 from .sweeping import HOLDINGS, SweepQueries, charge, sweep_once
 
 _TRACE_SIZE = "length(summary) + length(document)"
@@ -36,8 +37,8 @@ _SUMMARIES = "SELECT key, summary FROM traces WHERE owner = ? AND key >= ? AND k
 class SqliteTraces:
     """The traces in one file, which is made only when it is first written to."""
 
-    def __init__(self, path: Path) -> None:
-        self._database = Database(path, _SCHEMA)
+    def __init__(self, path: Path, reserve: DiskReserve) -> None:
+        self._database = Database(path, _SCHEMA, reserve)
 
     async def save(self, record: TraceRecord) -> None:
         def save(db: sqlite3.Connection) -> None:
@@ -70,12 +71,12 @@ class SqliteTraces:
             for (key,) in db.execute("SELECT key FROM traces WHERE reply_id = ?", (reply_id,)).fetchall():
                 self._remove(db, key)
 
-        await self._database.write(delete)
+        await self._database.remove(delete)
 
     async def sweep(self, since: str, max_bytes: int) -> Sweep:
         if not self.exists():
             return Sweep(has_more=False, evicted_from=[])
-        return await self._database.write(lambda db: sweep_once(db, _SWEEP, self._remove, since, max_bytes))
+        return await self._database.remove(lambda db: sweep_once(db, _SWEEP, self._remove, since, max_bytes))
 
     async def erase_deleted(self) -> None:
         if self.exists():
