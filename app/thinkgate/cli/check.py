@@ -6,6 +6,7 @@ the pipeline as a client's request does.
 
 import asyncio
 import json
+import os
 from argparse import Namespace
 from contextlib import aclosing
 
@@ -20,6 +21,7 @@ from ..core.request import Request, Sampling, TextPart, ThinkingOptions, Tool, T
 from ..models.registry import Model, ModelRegistry
 from ..pipeline.generation import Generation
 from ..sources.files import load_source
+from ..store.responses import Store
 from ..templates.probing import sample_tool
 from ..templates.profile import TemplateProfile, build_profile
 from ..templates.rendering import render
@@ -65,6 +67,8 @@ def run(arguments: Namespace) -> int:
         settings = config.models[name]
         alone = config.model_copy(update={"models": {name: settings}})
         asyncio.run(_check(alone, name, settings, report, asks_engine=not arguments.no_engine))
+    if _has_a_store(config) and not arguments.no_engine:
+        asyncio.run(_check_store(config, report))
 
     if report.problems == 0:
         print("\nNo problems found.")
@@ -102,6 +106,23 @@ async def _check(config: Config, name: str, settings: ModelConfig, report: _Chec
             report.line("not checked", "the engine, whether it can be shown images, and a live call")
     except (SetupError, ApiError) as error:
         report.problem(error)
+
+
+def _has_a_store(config: Config) -> bool:
+    """Whether it names Redis, or a file that exists. A check makes no file, since the gateway may be another user."""
+    url = config.store.url or "none"
+    return "://" in url or (url != "none" and os.path.exists(url))  # noqa: PTH110 (Path.exists may raise)
+
+
+async def _check_store(config: Config, report: _CheckReport) -> None:
+    print("store")
+    store = Store(config.store, config.traces)
+    trouble = await store.trouble()
+    await store.close()
+    if trouble:
+        report.problem(trouble)
+    else:
+        report.line("state", "it works")
 
 
 async def _check_live(config: Config, report: _CheckReport) -> bool:

@@ -41,7 +41,7 @@ class Reloader:
         if sys.platform == "win32":
             return
         hung_up = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
+        on_signal(signal.SIGHUP, hung_up.set)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         loading: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as group:
@@ -61,6 +61,20 @@ class Reloader:
                 if loading:
                     loading.cancel()  # An earlier reload's models may not be ready yet.
                 loading = group.create_task(_load_models(target, config, new))
+
+
+def on_signal(number: int, callback: Callable[[], None]) -> None:
+    """Has the running loop answer a signal. Once the loop has closed, the signal is ignored.
+
+    A loop's own handler is removed when it closes, and the signal would then kill a parent that waits for its workers.
+    """
+    loop = asyncio.get_running_loop()
+
+    def handle(*_: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(callback)
+
+    signal.signal(number, handle)
 
 
 async def _read_again(old: Config, read: Callable[[], Config]) -> Config | None:

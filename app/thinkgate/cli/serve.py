@@ -15,12 +15,10 @@ import shlex
 import signal
 import socket
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any
 
 from ..config.schema import Config
@@ -28,11 +26,10 @@ from ..core.errors import SetupError
 from ..engines.local import local_engine
 from ..server.gateway import Gateway
 from ..server.listener import BACKLOG, HttpServer, run_loop
-from ..server.metrics import SHARED_FOLDER
 from .logs import start_logging
-from .reloading import Reloadable, Reloader
+from .reloading import Reloadable, Reloader, on_signal
 from .settings import NO_ENGINE, configure
-from .workers import Workers, follow
+from .workers import Setup, Workers, follow
 
 log = logging.getLogger("thinkgate")
 _LEVELS = ("debug", "info", "warning", "error")
@@ -65,11 +62,11 @@ def run(arguments: Namespace) -> int:
         if arguments.workers == 1:
             run_loop(_serve_here(Gateway(config), listener, reload_with))
         else:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="thinkgate-metrics-"))
-            os.environ[SHARED_FOLDER] = folder
-            workers = Workers(partial(_run_worker, listener, log.level), config, arguments.workers)
+            gateway = Gateway(config)
+            workers = Workers(partial(_run_worker, listener, log.level), _setup_of(gateway), arguments.workers)
             stack.callback(workers.stop)
-            asyncio.run(_run_parent(workers, Gateway(config), listener, reload_with))
+            stack.callback(listener.close)  # This comes first, so that nobody can connect while the workers finish.
+            asyncio.run(_run_parent(workers, gateway, listener, reload_with))
     return 0
 
 
@@ -93,6 +90,10 @@ async def _serve_here(gateway: Gateway, listener: socket.socket, reload_with: _R
     await _serve(gateway, listener, reload_with(gateway))
 
 
+def _setup_of(gateway: Gateway) -> Setup:
+    return Setup(gateway.config, gateway.models.templates)
+
+
 class _Parent:
     """Passes each reload on to the workers. Its own gateway serves nothing, and only verifies the models for them."""
 
@@ -102,27 +103,23 @@ class _Parent:
 
     def take_keys(self, config: Config) -> None:
         self._gateway.take_keys(config)
-        self._workers.hand_out(self._gateway.config, with_models=False)
+        self._workers.hand_out(_setup_of(self._gateway), with_models=False)
 
     async def take_models(self, config: Config) -> None:
         await self._gateway.take_models(config)
-        self._workers.hand_out(self._gateway.config, with_models=True)
+        self._workers.hand_out(_setup_of(self._gateway), with_models=True)
 
 
 async def _run_parent(workers: Workers, gateway: Gateway, listener: socket.socket, reload_with: _Reloading) -> None:
     """Keeps the workers running, and passes reloads on to them, until SIGTERM."""
     await _verify_and_listen(gateway, listener)
     stopping = asyncio.Event()
-    loop = asyncio.get_running_loop()
-    signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stopping.set))
+    on_signal(signal.SIGTERM, stopping.set)
+    reloading = asyncio.create_task(reload_with(_Parent(gateway, workers)))
     try:
-        async with asyncio.TaskGroup() as group:
-            supervising = group.create_task(workers.keep_running())
-            reloading = group.create_task(reload_with(_Parent(gateway, workers)))
-            await stopping.wait()
-            supervising.cancel()
-            reloading.cancel()
+        await workers.keep_running(until=stopping)
     finally:
+        reloading.cancel()
         await gateway.close()
 
 
@@ -137,15 +134,23 @@ async def _verify_and_listen(gateway: Gateway, listener: socket.socket) -> None:
     _greet(host, port, gateway.config, list(gateway.models.known()))
 
 
-def _run_worker(listener: socket.socket, log_level: int, config: Config, pipe: Connection) -> None:
-    """All that a worker process does. It builds its own gateway, from the configuration that was verified."""
+def _run_worker(listener: socket.socket, log_level: int, setup: Setup, to_parent: socket.socket) -> None:
+    """All that a worker process does. It builds its own gateway, from the setup that was verified."""
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent answers it.
     start_logging(as_json=not sys.stderr.isatty())
     log.setLevel(log_level)
-    gateway = Gateway(config)
-    with suppress(KeyboardInterrupt):
-        run_loop(_serve(gateway, listener, follow(pipe, gateway)))
+    try:
+        gateway = Gateway(setup.config, setup.templates)
+        run_loop(_serve(gateway, listener, follow(to_parent, gateway)))
+    except KeyboardInterrupt:
+        pass
+    except SetupError as error:
+        log.error("A worker cannot start: %s", error)
+        sys.exit(1)
+    except Exception:
+        log.exception("A worker failed")
+        sys.exit(1)
 
 
 async def _serve(gateway: Gateway, listener: socket.socket, reloading: Coroutine[Any, Any, None]) -> None:

@@ -29,21 +29,21 @@ _DISCOVERY_WAIT = 15.0  # it takes several requests
 _SILENT = "The engine does not answer."
 
 Allowed = tuple[str, ...] | None  # the names and aliases of the models that a client may use; None is all
+Templates = dict[str, TemplateSource]  # what each `template` of a configuration held when it was read
 
 
 class Model:
     """One model that clients can ask for. It asks its engine for a chat template only when it is asked to chat."""
 
-    def __init__(self, name: str, config: ModelConfig, max_frame: int) -> None:
+    def __init__(self, name: str, config: ModelConfig, max_frame: int, source: TemplateSource | None) -> None:
         self.name = name
         self.config = config
         self.upstream = Upstream(name, config, max_frame)
         self._chat: ChatModel | None = None
         self._loading = SingleFlight[ChatModel]()
-        self._source: TemplateSource | None = None  # the template that the configuration names
-        if config.template:
-            self._source = load_source(config.template)
-            build_profile(self._source, config)  # a broken template stops start-up even if the engine is down
+        self._source = source  # the template that the configuration names
+        if source:
+            build_profile(source, config)  # a broken template stops start-up even if the engine is down
 
     async def for_chat(self) -> ChatModel:
         """The model with its template, on the engine as it is now."""
@@ -71,9 +71,13 @@ class Model:
 
 
 class ModelRegistry:
-    """All models: those that the configuration names, and those that the engine of its "*" entry lists."""
+    """All models: those that the configuration names, and those that the engine of its "*" entry lists.
 
-    def __init__(self, config: Config) -> None:
+    It reads each template that the configuration names, unless it is given that in `templates`.
+    """
+
+    def __init__(self, config: Config, templates: Templates | None = None) -> None:
+        self.templates = dict(templates or {})
         self._max_frame = int(config.limits.frame_mb * MB)
         self._named: dict[str, Model] = {}
         self.aliases: dict[str, str] = {}
@@ -89,7 +93,7 @@ class ModelRegistry:
 
         for name, settings in config.models.items():
             try:
-                model = Model(name, settings, self._max_frame)  # for "*", this only checks the settings
+                model = self._new_model(name, settings)  # for "*", this only checks the settings
             except SetupError as error:
                 raise SetupError(f"{_label(name)}{error}") from None
             if name == EVERY_MODEL:
@@ -155,7 +159,7 @@ class ModelRegistry:
             names = [self._wildcard.upstream_model]
         for name in names:
             if name not in self._ever_listed:
-                model = await asyncio.to_thread(Model, name, self._wildcard, self._max_frame)
+                model = await asyncio.to_thread(self._new_model, name, self._wildcard)
                 self._ever_listed.setdefault(name, model)  # another request may have made one meanwhile
 
         self._listed_now = names
@@ -185,6 +189,13 @@ class ModelRegistry:
             await model.close()
         if self._wildcard_client:
             await self._wildcard_client.close()
+
+    def _new_model(self, name: str, settings: ModelConfig) -> Model:
+        source = None
+        if settings.template:
+            source = self.templates.get(settings.template) or load_source(settings.template)
+            self.templates[settings.template] = source
+        return Model(name, settings, self._max_frame, source)
 
     async def _find_listed(self, name: str) -> Model | None:
         is_known = listed_name(name, self._listed_now) in self._listed_now

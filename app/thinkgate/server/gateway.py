@@ -8,7 +8,7 @@ import asyncio
 from ..config.schema import Config
 from ..core.limits import MemoryBudget
 from ..dialects import dialects_by_path
-from ..models.registry import ModelRegistry
+from ..models.registry import ModelRegistry, Templates
 from ..store.responses import Store
 from .keys import Keys
 from .metrics import Metrics
@@ -19,9 +19,9 @@ from .tracing import Tracer
 class Gateway:
     """The models, keys, store and metrics of one process."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, templates: Templates | None = None) -> None:
         self.config = config
-        self.models = ModelRegistry(config)
+        self.models = ModelRegistry(config, templates)
         self.keys = Keys(config)
         self.store = Store(config.store, config.traces)
         self.store.owners.set_named(self.keys.named)
@@ -49,15 +49,16 @@ class Gateway:
         self.keys = Keys(config)
         self.store.owners.set_named(self.keys.named)
 
-    async def take_models(self, config: Config, *, verify: bool = True) -> None:
+    async def take_models(self, config: Config, *, verified_with: Templates | None = None) -> None:
         """Takes the models of another configuration, or raises and keeps its own.
 
+        If another process has verified them, `verified_with` has the templates that it read.
         The old models' connections are closed only after the last request that may be using them.
         """
         await self.store.owners.adopt()
-        models = await asyncio.to_thread(ModelRegistry, self.config.with_models_of(config))
+        models = await asyncio.to_thread(ModelRegistry, self.config.with_models_of(config), verified_with)
         try:
-            if verify:
+            if verified_with is None:
                 await models.verify()
         except BaseException:
             await models.close()

@@ -1,22 +1,29 @@
 """The Prometheus metrics. None holds an API key, or any text of a conversation."""
 
-import os
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import cache
-from pathlib import Path
+from itertools import chain
 
 from msgspec import structs
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from ..core.trace import LogLine
 
 METRICS_PATH = "/metrics"
-SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # the variable that names where several workers keep their metrics
+
+Snapshot = list[Metric]  # the values of all metrics at one moment
+_Series = tuple[str, tuple[tuple[str, str], ...]]  # a name, and its labels
 
 _SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_REQUEST_BUCKETS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
+
+disable_created_metrics()  # type: ignore[no-untyped-call]  # The times at which series began cannot be added up.
 
 
 class Metrics:
-    """The metrics of one server process. With several workers they live in shared files, so any can report the total.
+    """The metrics of one server process.
 
     Each attribute gives a series by its labels. That is cached, since to look a series up costs more than to add to it.
     """
@@ -26,12 +33,13 @@ class Metrics:
         requests = Counter(
             "thinkgate_requests", "Finished requests", ["route", "model", "status", "key"], registry=registry
         )
-        open_streams = Gauge(
-            "thinkgate_open_streams",
-            "Replies being generated",
-            ["model"],
+        open_streams = Gauge("thinkgate_open_streams", "Replies being generated", ["model"], registry=registry)
+        request_seconds = Histogram(
+            "thinkgate_request_seconds",
+            "Until a request has ended",
+            ["route", "model", "key"],
             registry=registry,
-            multiprocess_mode="livesum",
+            buckets=_REQUEST_BUCKETS,
         )
         first_token = Histogram(
             "thinkgate_time_to_first_token_seconds",
@@ -54,14 +62,19 @@ class Metrics:
         self.first_token = cache(first_token.labels)
         self.thoughts = cache(thoughts.labels)
         self._requests = cache(requests.labels)
+        self._request_seconds = cache(request_seconds.labels)
         self._tokens = cache(tokens.labels)
         self._failed_calls = cache(failed_calls.labels)
         self._recoveries = cache(recoveries.labels)
         self._broken_loops = cache(broken_loops.labels)
 
+        # This gives the metrics of the whole gateway. A worker puts in its place a function that asks its parent.
+        self.totals: Callable[[], Awaitable[Snapshot]] = self._own_totals
+
     def count(self, route: str, line: LogLine) -> None:
         """Adds a request that has ended."""
         self._requests(route, line.model, line.status, line.key).inc()
+        self._request_seconds(route, line.model, line.key).observe(line.ms / 1000)
         if line.tokens is None:
             return
         for kind, count in structs.asdict(line.tokens).items():
@@ -77,23 +90,55 @@ class Metrics:
         if line.broken_loops:
             self._broken_loops(line.model).inc(line.broken_loops)
 
-    def report(self) -> bytes:
-        """The text for /metrics."""
-        if SHARED_FOLDER not in os.environ:
-            return generate_latest(self._registry)
-        _forget_dead_workers(Path(os.environ[SHARED_FOLDER]))
-        shared = CollectorRegistry()
-        multiprocess.MultiProcessCollector(shared)  # type: ignore[no-untyped-call]
-        return generate_latest(shared)
+    def snapshot(self) -> Snapshot:
+        return list(self._registry.collect())
+
+    async def _own_totals(self) -> Snapshot:
+        return self.snapshot()
 
 
-def _forget_dead_workers(folder: Path) -> None:
-    """Removes the gauges of workers that were killed, whose streams would otherwise count as open for ever."""
-    if os.name != "posix":
-        return
-    for file in folder.glob("gauge_livesum_*.db"):
-        pid = int(file.stem.rpartition("_")[2])
-        try:
-            os.kill(pid, 0)  # this sends no signal, and only asks whether the process exists
-        except ProcessLookupError:
-            file.unlink(missing_ok=True)
+def added_up(snapshots: Iterable[Snapshot]) -> Snapshot:
+    """The metrics of several processes together. A gauge is added up too, since each counts things that are open."""
+    families: dict[str, Metric] = {}
+    totals: dict[str, dict[_Series, float]] = defaultdict(lambda: defaultdict(float))
+    for family in chain.from_iterable(snapshots):
+        families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+        for sample in family.samples:
+            totals[family.name][sample.name, tuple(sample.labels.items())] += sample.value
+    for name, family in families.items():
+        for (sample_name, labels), value in totals[name].items():
+            family.add_sample(sample_name, dict(labels), value)
+    return list(families.values())
+
+
+def without_gauges(snapshot: Snapshot) -> Snapshot:
+    """What still holds of a process that has died."""
+    return [family for family in snapshot if family.type != "gauge"]
+
+
+def health_snapshot(engines: Mapping[str, bool], store: bool | None) -> Snapshot:
+    """Whether each model's engine is up, and the store, unless there is none."""
+    engine_up = GaugeMetricFamily("thinkgate_engine_up", "Whether the model's engine answers", labels=["model"])
+    for name, is_up in engines.items():
+        engine_up.add_metric([name], is_up)
+    if store is None:
+        return [engine_up]
+    return [engine_up, GaugeMetricFamily("thinkgate_store_up", "Whether the store works", value=store)]
+
+
+class Exposition:
+    """A snapshot's series whose labels are to be shown, in Prometheus's text format."""
+
+    def __init__(self, snapshot: Snapshot, is_shown: Callable[[Mapping[str, str]], bool]) -> None:
+        self._snapshot = snapshot
+        self._is_shown = is_shown
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """prometheus_client calls this."""
+        for family in self._snapshot:
+            shown = Metric(family.name, family.documentation, family.type)
+            shown.samples = [sample for sample in family.samples if self._is_shown(sample.labels)]
+            yield shown
