@@ -10,7 +10,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["thinkgate_parsers", "thinkgate"]):
-    from thinkgate.engines.client import FrameReader
+    from thinkgate.engines.event_stream import FrameReader
     from thinkgate.engines.frames import CompletionsDecoder
     from thinkgate_parsers import CallStart, fold
     from thinkgate_parsers._events import merged

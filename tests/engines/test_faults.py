@@ -8,7 +8,7 @@ import pytest
 from tests.support.client import ask, every_way
 from tests.support.samples import HELLO, WEATHER
 from tests.support.servers import call, eventually
-from thinkgate.engines.client import FrameReader
+from thinkgate.engines.event_stream import FrameReader
 from thinkgate.engines.frames import CompletionsDecoder
 
 BREAKS = {

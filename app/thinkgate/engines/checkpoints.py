@@ -43,7 +43,8 @@ from ..core.errors import ApiError
 from ..core.json import Json
 from ..core.prompt import Prompt
 from ..core.request import IMAGE_MARK
-from .client import EngineClient, FrameDecoder
+from .client import EngineClient
+from .event_stream import FrameDecoder
 from .grammars import Generate
 
 # Tokens
