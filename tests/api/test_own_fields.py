@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import openai
 import pytest
@@ -10,6 +11,7 @@ from tests.support.client import ask, every_way
 from tests.support.engine import Script
 from tests.support.grammar import grammar_in
 from tests.support.samples import CALLS, HELLO, WEATHER
+from thinkgate.dialects.chat.decode import ChatBody, decode
 
 THINKS = "<think>\nHm.\n</think>\n\n"
 YES_OR_NO = 'root ::= "YES" | "NO"'
@@ -151,3 +153,57 @@ async def test_functions_are_answered_with_a_function_call(client, engine, strea
     call = choice.message.function_call
     assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo", "days": 2})
     assert choice.finish_reason == "function_call" and not choice.message.tool_calls
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"json_schema": "", "guided_json": "", "guided_choice": [], "regex": False, "grammar": "", "ebnf": []},
+        {"structured_outputs": {"json": "", "choice": [], "regex": False}},
+        {"structured_outputs": True, "moderation": False},
+        {"n_predict": -2, "thinking_budget_tokens": -2, "reasoning_budget_tokens": "auto"},
+        {"thinking": {"budget_tokens": -2}, "think": "auto", "include_reasoning": "auto"},
+        {"thinking": "auto", "reasoning": {"enabled": "auto"}, "logit_bias": {"7": None}},
+        {"prompt_cache_options": "auto"},
+    ],
+)
+@pytest.mark.parametrize("way", ["chat", "responses"])
+async def test_a_value_that_asks_for_nothing_changes_nothing(client, engine, way, fields):
+    engine.always_writes(THINKS + "Hello.")
+    assert (await ask(client, way, **fields)).summary == (await ask(client, way)).summary
+    assert engine.requests[0] == engine.requests[1]
+
+
+@pytest.mark.parametrize(
+    ("loose", "exact"),
+    [
+        ({"thinking": "enabled"}, {"thinking": {"type": "enabled"}}),
+        ({"thinking": "disabled"}, {"enable_thinking": False}),
+        ({"thinking": "none"}, {"reasoning_effort": "none"}),
+        ({"thinking": 2}, {"thinking_budget": 2}),
+        ({"think": "max"}, {"reasoning_effort": "max"}),
+        ({"json_schema": True}, {"json_schema": {}}),
+        ({"guided_choice": [1, 2.5]}, {"guided_choice": ["1", "2.5"]}),
+        ({"documents": ["Tides"]}, {"documents": [{"text": "Tides"}]}),
+    ],
+)
+def test_a_value_with_one_plain_meaning_has_that_meaning(loose, exact):
+    assert decode(ChatBody(messages=HELLO, **loose)) == decode(ChatBody(messages=HELLO, **exact))
+    assert decode(ChatBody(messages=HELLO, **loose)) != decode(ChatBody(messages=HELLO))
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"json_schema": "{oops"}, "json_schema"),
+        ({"thinking": "sometimes"}, "thinking"),
+        ({"thinking": {"budget_tokens": "many"}}, "thinking.budget_tokens"),
+        ({"reasoning": "some"}, "reasoning"),
+        ({"moderation": {"model": "strict"}}, "moderation"),
+    ],
+)
+async def test_a_value_with_no_plain_meaning_is_refused_in_the_clients_own_words(client, fields, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        await ask(client, "chat", **fields)
+    assert refusal.value.param == param
+    assert not re.search(r"[a-z][A-Z]", refusal.value.body["message"]), "it names a class"

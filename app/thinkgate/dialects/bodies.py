@@ -4,6 +4,7 @@ Whatever is wrong with a body becomes a 400 that names the place, such as `messa
 A null field means the same as an absent one.
 """
 
+import codecs
 import re
 from typing import Annotated, Any, TypeVar
 
@@ -26,7 +27,10 @@ NO_MEMBERS: Any = Field(default_factory=dict)
 
 # The escapes that matter when looking for half of a surrogate pair: a whole pair, a half, and an escaped backslash.
 _ESCAPES = re.compile(rb"\\(?:u[dD][89abAB]..\\u[dD][c-fC-F]|(?P<lone>u[dD][89a-fA-F][\da-fA-F]{2})|\\)")
-_BRANCHES_OF_UNIONS = ("str", "int", "bool", "float")  # pydantic puts these in an error's location, among the fields
+
+# Among the fields in an error's location, pydantic names the branches of unions: by a class, or by one of these types.
+_FIELD_NAME = re.compile(r"[a-z_]\w*")
+_BRANCHES_OF_UNIONS = ("str", "int", "bool", "float")
 
 
 class Options(BaseModel):
@@ -53,6 +57,7 @@ def read_json(data: bytes) -> Json:
 
 def read_counted(data: bytes) -> tuple[Json, int]:
     """The JSON object in a body, and how many values it holds. That count is a measure of the memory that it takes."""
+    data = data.removeprefix(codecs.BOM_UTF8)  # .NET and PowerShell write one
     check_size(data, "A body")
     try:
         document = msgspec.json.decode(data)
@@ -91,10 +96,12 @@ def _invalid(error: ValidationError, place: str) -> ApiError:
     for step in deepest["loc"]:
         if isinstance(step, int):
             place += f"[{step}]"
-        elif step.isidentifier() and step not in _BRANCHES_OF_UNIONS:
+        elif _FIELD_NAME.fullmatch(step) and step not in _BRANCHES_OF_UNIONS:
             place += f".{step}"
     param = place.lstrip(".")
     reason = deepest["msg"].removeprefix("Value error, ")
+    if deepest["type"] == "model_type":  # Its message names a class of the gateway's.
+        reason = "Input should be an object"
     return bad_request(f"Invalid '{param}': {reason}.", param)
 
 

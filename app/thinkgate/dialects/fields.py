@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from thinkgate_parsers.integration import choice_grammar
 
-from ..core.errors import bad_request, unsupported
+from ..core.errors import ApiError, bad_request, unsupported
 from ..core.json import Json
 from ..core.request import (
     AnswerGrammar,
@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 _ANY_OBJECT = {"type": "object"}
 _LONGEST_GRAMMAR = 1_000_000  # characters
+_MOST_CONVERTED = 10_000  # entries of a list; those of a longer one would take more memory than they count for
 _BANNED = -100  # OpenAI's bias for a token that must not appear
 _GATEWAYS_KWARGS = ("messages", "tools", "add_generation_prompt")  # a template gets these from the gateway alone
 
@@ -48,6 +49,65 @@ def _as_unset(number: Any) -> Any:
     return number
 
 
+def _as_no_budget(budget: Any) -> Any:
+    """Clients say with various negative numbers, or with "auto", that the model is to decide."""
+    if budget == "auto" or (isinstance(budget, int) and budget < 0):
+        return None
+    return budget
+
+
+def _as_no_limit(number: Any) -> Any:
+    """llama.cpp's `n_predict` also takes -2, for "until the context is full"."""
+    if number == -2:
+        return None
+    return number
+
+
+def _as_undecided(switch: Any) -> Any:
+    if switch in ("auto", ""):
+        return None
+    return switch
+
+
+def _as_absent(value: Any) -> Any:
+    """Some clients send each of their fields, with an empty value for those that are not in use."""
+    if value is False or value in ("", []):
+        return None
+    return value
+
+
+def _as_texts(choices: Any) -> Any:
+    """A number among the choices is written as the model has to write it."""
+    if not isinstance(choices, list) or len(choices) > _MOST_CONVERTED:
+        return choices
+    return [str(choice) if type(choice) in (int, float) else choice for choice in choices]
+
+
+def _as_documents(documents: Any) -> Any:
+    """A document may be only its text."""
+    if not isinstance(documents, list) or len(documents) > _MOST_CONVERTED:
+        return documents
+    return [{"text": document} if isinstance(document, str) else document for document in documents]
+
+
+def _as_switch(thinking: Any) -> Any:
+    """`thinking` may be one word in place of its object, or only the budget."""
+    if thinking in ("enabled", "disabled", "adaptive"):
+        return {"type": thinking}
+    if thinking in ("auto", ""):
+        return {}
+    if type(thinking) is int and thinking not in (0, 1):
+        return {"budget_tokens": thinking}
+    return thinking
+
+
+def _as_options(options: Any) -> Any:
+    """A bare switch in place of an object of settings sets none of them."""
+    if isinstance(options, bool) or options == "":
+        return {}
+    return options
+
+
 def _as_list(stop: Any) -> Any:
     """One stop string may stand alone."""
     if isinstance(stop, str):
@@ -56,10 +116,15 @@ def _as_list(stop: Any) -> Any:
 
 
 def _as_object(schema: Any) -> Any:
-    """A schema may be given as JSON text."""
-    if isinstance(schema, str):
+    """A schema may be given as JSON text. `true` is the schema that any value fits."""
+    if schema is True:
+        return {}
+    if not isinstance(schema, str):
+        return schema
+    try:
         return read_json(schema.encode())
-    return schema
+    except ApiError:
+        raise ValueError("expected a schema, as an object or as the JSON text of one") from None
 
 
 def _as_biases(biases: Any) -> Any:
@@ -72,6 +137,8 @@ def _as_biases(biases: Any) -> Any:
         raise ValueError("expected an object, or a list of [token, bias] pairs")
     by_token = {}
     for token, bias in biases:
+        if bias is None:
+            continue
         if bias is False:
             bias = _BANNED
         try:  # this stops at the first bad one, where pydantic would make an error for each
@@ -82,11 +149,13 @@ def _as_biases(biases: Any) -> Any:
 
 
 TokenLimit = Annotated[Annotated[int, Field(gt=0, lt=2**31)] | None, BeforeValidator(_as_unset)]
-Budget = Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_as_unset)]
+Budget = Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_as_no_budget)]
+Switch = Annotated[bool | None, BeforeValidator(_as_undecided)]
 Seed = Annotated[Annotated[int, Field(ge=-(2**63), lt=2**63)] | None, BeforeValidator(_as_unset)]
 Stops = Annotated[Entries[Annotated[str, Field(max_length=1024)]], BeforeValidator(_as_list), Field(max_length=64)]
-Schema = Annotated[Json, BeforeValidator(_as_object)]
-Choices = Annotated[Entries[str], Field(min_length=1)]
+Schema = Annotated[Annotated[Json, BeforeValidator(_as_object)] | None, BeforeValidator(_as_absent)]
+Choices = Annotated[Entries[str] | None, BeforeValidator(_as_texts), BeforeValidator(_as_absent)]
+Pattern = Annotated[str | None, BeforeValidator(_as_absent)]  # a grammar, or a regular expression
 LogitBias = Annotated[dict[str, float] | None, BeforeValidator(_as_biases), AfterValidator(lambda bias: bias or None)]
 
 
@@ -96,11 +165,11 @@ LogitBias = Annotated[dict[str, float] | None, BeforeValidator(_as_biases), Afte
 class StructuredOutputs(Options):
     """A body's `structured_outputs`, as vLLM has it."""
 
-    json_schema: Schema | None = Field(default=None, alias="json")
+    json_schema: Schema = Field(default=None, alias="json")
     json_object: bool | None = None
-    grammar: str | None = None
-    regex: str | None = None
-    choice: Choices | None = None
+    grammar: Pattern = None
+    regex: Pattern = None
+    choice: Choices = None
     structural_tag: str | None = None
 
     @property
@@ -113,15 +182,15 @@ class StructuredOutputs(Options):
 class ConstraintFields(BaseModel):
     """The engines' own fields that constrain an answer."""
 
-    json_schema: Schema | None = None
-    grammar: str = ""
-    ebnf: str = ""
-    regex: str = ""
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Schema | None = None
-    guided_grammar: str = ""
-    guided_regex: str = ""
-    guided_choice: Choices | None = None
+    json_schema: Schema = None
+    grammar: Pattern = None
+    ebnf: Pattern = None
+    regex: Pattern = None
+    structured_outputs: Annotated[StructuredOutputs, BeforeValidator(_as_options)] = StructuredOutputs()
+    guided_json: Schema = None
+    guided_grammar: Pattern = None
+    guided_regex: Pattern = None
+    guided_choice: Choices = None
 
     def only_constraint(self, standard: AnswerConstraint | None) -> AnswerConstraint | None:
         """The one constraint among these fields and the API's `standard` one, if there is any."""
@@ -207,7 +276,7 @@ class ReasoningOptions(Options):
 
     effort: Effort | None = None
     summary: str | None = None
-    enabled: bool | None = None
+    enabled: Switch = None
     max_tokens: Budget = None
     exclude: bool | None = None
 
@@ -230,23 +299,24 @@ class BodyFields(SamplingFields, ConstraintFields):
     stream: bool = False
     seed: Seed = None
     logit_bias: LogitBias = None
-    n_predict: TokenLimit = None
+    n_predict: Annotated[TokenLimit, BeforeValidator(_as_no_limit)] = None
     reasoning: ReasoningOptions = ReasoningOptions()
-    thinking: ThinkingSwitch | bool = ThinkingSwitch()
-    think: bool | Literal["low", "medium", "high"] | None = None
-    enable_thinking: bool | None = None
-    include_reasoning: bool = True
+    thinking: Annotated[ThinkingSwitch | bool | Effort, BeforeValidator(_as_switch)] = ThinkingSwitch()
+    think: Annotated[bool | Effort | None, BeforeValidator(_as_undecided)] = None
+    enable_thinking: Switch = None
+    include_reasoning: Switch = None
     thinking_budget: Budget = None
     thinking_token_budget: Budget = None
     thinking_budget_tokens: Budget = None
     reasoning_budget_tokens: Budget = None
     chat_template_kwargs: Json = NO_MEMBERS
-    documents: Entries[Json] | None = None
+    documents: Annotated[Entries[Json] | None, BeforeValidator(_as_documents)] = None
+    prompt_cache_key: Any = None  # It names the conversation, for a router.
 
     @property
     def shows_reasoning(self) -> bool:
         """Whether the client wants the reasoning in its reply."""
-        return self.include_reasoning and not self.reasoning.exclude
+        return self.include_reasoning is not False and not self.reasoning.exclude
 
     def as_request(self, turns: list[Turn], offer: Offer, standard: AnswerConstraint | None, size: int) -> Request:
         """A request with all that every API reads alike. The dialect then sets what it spells in its own way.
@@ -293,6 +363,8 @@ class BodyFields(SamplingFields, ConstraintFields):
         ]
         if isinstance(self.thinking, bool):
             switches.append(self.thinking)
+        elif isinstance(self.thinking, str):
+            efforts.append(self.thinking)
         else:
             budgets.append(self.thinking.budget_tokens)
             if self.thinking.type is not None:

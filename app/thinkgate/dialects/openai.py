@@ -33,8 +33,9 @@ class OpenAIFields(BodyFields):
 
     @field_validator("moderation")
     @classmethod
-    def _refuse(cls, _: object) -> None:
-        raise ValueError("the gateway has no moderation model, and so could block nothing")
+    def _refuse(cls, moderation: object) -> None:
+        if moderation:
+            raise ValueError("the gateway has no moderation model, and so could block nothing")
 
     def logprob_alternatives(self, *, are_asked_for: bool) -> int | None:
         """How many alternatives to give for each token, or None for no log probabilities at all."""

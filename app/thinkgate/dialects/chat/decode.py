@@ -105,7 +105,7 @@ class ChatBody(OpenAIFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     functions: Entries[Json] = NO_ENTRIES
-    function_call: Literal["none", "auto"] | Json = "auto"
+    function_call: Literal["none", "auto", "required"] | Json = "auto"
     modalities: Entries[str] = NO_ENTRIES
     # For training and evaluation. All but the last are vLLM's.
     return_token_ids: bool = False

@@ -58,7 +58,7 @@ class ResponsesBody(OpenAIFields):
     previous_response_id: str | None = None
     metadata: Json = NO_MEMBERS
     prompt_cache_key: str | None = None
-    prompt_cache_options: CacheOptions = CacheOptions()
+    prompt_cache_options: CacheOptions | str = CacheOptions()
     prompt_cache_retention: Any = None
     max_tool_calls: int | None = None  # it limits only hosted tools
     user: str | None = None
@@ -82,7 +82,7 @@ class ResponsesBody(OpenAIFields):
     @property
     def warms_cache(self) -> bool:
         """Whether the client asks only to fill the prefix cache, and wants no output."""
-        return bool(self.prompt_cache_options.prewarm)
+        return isinstance(self.prompt_cache_options, CacheOptions) and bool(self.prompt_cache_options.prewarm)
 
     def refuse_unsupported(self) -> None:
         if self.background:
