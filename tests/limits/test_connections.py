@@ -81,8 +81,39 @@ async def test_sixteen_requests_may_be_pipelined_and_no_more(client):
         writer.write(HEALTH * 16)
         for _ in range(16):
             await asyncio.wait_for(reader.readuntil(b'"ok"}'), 20)
-        writer.write(HEALTH * 17)
-        assert (await all_of(reader)).count(b'"ok"}') < 17  # `all_of` also shows that the connection was closed
+        writer.write(HEALTH * 40)
+        responses = (await all_of(reader)).split(b"HTTP/1.1 200")[1:]
+    assert [b"connection: close" in response for response in responses] == [False] * 15 + [True]
+
+
+async def test_a_request_is_answered_though_what_follows_it_is_no_http(client):
+    async with connected(client) as (reader, writer):
+        writer.write(REQUEST + b"\0junk\r\n\r\n")
+        assert (await all_of(reader)).endswith(b"[DONE]\n\n\r\n0\r\n\r\n")
+
+
+@pytest.mark.parametrize("request_", [REQUEST, HEALTH], ids=["of unknown length", "of a stated length"])
+async def test_a_client_of_http_1_0_gets_no_chunks(client, request_):
+    async with connected(client) as (reader, writer):
+        writer.write(request_.replace(b"HTTP/1.1", b"HTTP/1.0"))
+        head, _, body = (await all_of(reader)).partition(b"\r\n\r\n")
+    assert b"chunked" not in head and b"keep-alive" not in head
+    if request_ == HEALTH:
+        assert json.loads(body) == {"status": "ok"}
+    else:
+        assert all(event.startswith(b"data: ") for event in body.split(b"\n\n")[:-1]) and body.endswith(b"[DONE]\n\n")
+
+
+@pytest.mark.parametrize("wait", [0, 0.3])
+@pytest.mark.parametrize("count", [1, 2])
+async def test_a_client_that_closes_its_half_still_gets_its_responses(client, engine, wait, count):
+    engine.writes("Hello.", wait=wait)
+    async with connected(client) as (reader, writer):
+        writer.write(REQUEST * count)
+        writer.write_eof()
+        data = await all_of(reader)
+    assert data.startswith(b"HTTP/1.1 200 OK\r\n")
+    assert data.count(b"HTTP/1.1") == data.count(b"[DONE]") == count
 
 
 OFFER = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABk\r\n"

@@ -35,6 +35,8 @@ _MAX_HEAD = 64 * 1024  # bytes
 _MOST_PIPELINED = 16
 _LEAST_RATE = 1024  # bytes of a body in a second
 _CHECKS_PER_TIMEOUT = 6
+_START_OF_RESPONSE = b"HTTP/1.1 "
+_FIRST_PROBE_PAUSE = 0.002  # seconds; each is three times the last
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
@@ -137,6 +139,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._unparsed = 0  # bytes since the last part of a request that was complete
         self._open_cycles: list[RequestResponseCycle] = []
         self._refusal: ApiError | None = None
+        self._is_deaf = False  # it reads no further request, and closes once it has answered those that it has
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -151,12 +154,24 @@ class HttpProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_deaf:
+            return
         self._unset_keepalive_if_required()
         self._unparsed += len(data)
         while data:
             data = self._parse(data)
         if self._unparsed > _MAX_HEAD:
             self._refuse(_huge_head())
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """Says whether the connection stays open. It does if the client may only have closed its own half."""
+        cycles = self._unanswered_cycles()
+        if not cycles or cycles[0].response_started or cycles[-1].more_body:
+            return False
+        cycles[-1].keep_alive = False
+        cycles[0].waiting_for_100_continue = False
+        cycles[0].transport = cast(asyncio.Transport, _ProbingTransport(self.transport))
+        return True
 
     def on_headers_complete(self) -> None:
         self._open_cycles = self._unanswered_cycles()
@@ -170,6 +185,8 @@ class HttpProtocol(HttpToolsProtocol):
         if self._offers_other_protocol():
             return
         super().on_headers_complete()
+        if self.scope["http_version"] == "1.0":
+            _send_without_chunks(self.cycle)
         self._open_cycles.append(self.cycle)
         self._unparsed = 0
 
@@ -252,10 +269,18 @@ class HttpProtocol(HttpToolsProtocol):
         return all(cycle.more_body for cycle in self._unanswered_cycles())
 
     def _refuse(self, error: ApiError) -> None:
-        """Closes the connection. The reason is sent first, unless it would be taken for another request's response."""
-        if self.transport.is_closing():
+        """Closes the connection. The reason is sent first, unless it would be taken for another request's response.
+
+        Requests that came whole before the one at fault are still answered. A client then sends the rest again.
+        """
+        if self.transport.is_closing() or self._is_deaf:
             return
-        if all(cycle.more_body and not cycle.response_started for cycle in self._unanswered_cycles()):
+        whole = [cycle for cycle in self._unanswered_cycles() if not cycle.more_body]
+        if whole:
+            whole[-1].keep_alive = False
+            self._is_deaf = True
+            return
+        if not any(cycle.response_started for cycle in self._unanswered_cycles()):
             body = encode(error_document(error))
             head = (
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
@@ -265,6 +290,55 @@ class HttpProtocol(HttpToolsProtocol):
             )
             self.transport.write(head.encode() + body)
         self.transport.close()
+
+
+class _ProbingTransport:
+    """The way to a client that has stopped sending before its response has begun.
+
+    It may have left, and then its engine must stop at once. Or it may have closed only its own half, as netcat does.
+    Only a write tells the two apart, since one that has left answers with a reset. Every response begins with the same
+    few bytes, so those are written ahead of it, one at a time.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._written_ahead = 0
+        self._has_begun = False  # the response has
+        self.close = transport.close
+        self.is_closing = transport.is_closing
+        self._probe()
+
+    def write(self, data: bytes) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            data = data[self._written_ahead :]
+        self._transport.write(data)
+
+    def _probe(self) -> None:
+        at = self._written_ahead
+        if self._has_begun or self._transport.is_closing() or at == len(_START_OF_RESPONSE):
+            return
+        self._transport.write(_START_OF_RESPONSE[at : at + 1])
+        self._written_ahead += 1
+        asyncio.get_running_loop().call_later(_FIRST_PROBE_PAUSE * 3**at, self._probe)
+
+
+def _send_without_chunks(cycle: RequestResponseCycle) -> None:
+    """HTTP/1.0 has no chunks, so a body of unknown length ends where the connection does. Many proxies speak it."""
+    send = cycle.send
+    states_length = False
+
+    async def send_unchunked(message: Any) -> None:
+        nonlocal states_length
+        if message["type"] == "http.response.start":
+            states_length = any(name == b"content-length" for name, _ in message.get("headers", ()))
+            if not states_length:
+                cycle.chunked_encoding = False
+        elif not states_length:
+            cycle.expected_content_length += len(message.get("body", b""))
+        await send(message)
+
+    cycle.send = send_unchunked  # type: ignore[method-assign]
 
 
 def _huge_head() -> ApiError:
