@@ -127,6 +127,7 @@ async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grac
             script = engine.writes("one two three four", **options)
             asking.append(asyncio.create_task(ask(client, "chat-stream")))
             await script.started.wait()
+        await call(client, "GET", "/a\u2028b\x85c潮")
         server.terminate()
         assert (await asking[0]).summary == ("", "one two three four", [], "stop")
         with pytest.raises(openai.APIError, match="shutting down"):
@@ -135,6 +136,7 @@ async def test_sigterm_lets_a_stream_finish_and_fails_one_that_outlasts_the_grac
         assert await asyncio.to_thread(server.wait, 20) == 0
     lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     assert [line["status"] for line in lines if line.get("path") == "/inspect"] == [200, 503]
+    assert any(line.get("path") == "/a\u2028b\x85c潮" for line in lines), "a path has broken a line of the log"
 
 
 @pytest.mark.parametrize("path", ["/v1/responses/resp_1", "/responses/resp_1"])

@@ -6,14 +6,19 @@ traceback names each error and leaves out its message.
 
 import json
 import logging
+import re
 import traceback
 from types import TracebackType
 
+_UNICODE_BREAKS = re.compile("[\x80-\x9f\u2028\u2029]")
 _ErrorInfo = tuple[type[BaseException], BaseException, TracebackType | None] | tuple[None, None, None]
 
 
 class LogFormatter(logging.Formatter):
     """A formatter whose tracebacks leave out each error's message, which could quote a conversation."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return _with_breaks_escaped(super().format(record))
 
     def formatException(self, ei: _ErrorInfo) -> str:
         chain: list[BaseException] = []
@@ -33,7 +38,7 @@ class JsonFormatter(LogFormatter):
 
     def format(self, record: logging.LogRecord) -> str:
         if record.name == "thinkgate.requests":  # These are JSON already.
-            return record.getMessage()
+            return _with_breaks_escaped(record.getMessage())
         line = {
             "time": round(record.created, 3),
             "level": record.levelname.lower(),
@@ -41,7 +46,14 @@ class JsonFormatter(LogFormatter):
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line, ensure_ascii=False, separators=(",", ":"))
+        return _with_breaks_escaped(json.dumps(line, ensure_ascii=False, separators=(",", ":")))
+
+
+def _with_breaks_escaped(line: str) -> str:
+    """JSON lets Unicode's own line breaks and controls stand as they are, and a client can put them in a path."""
+    if line.isascii():
+        return line
+    return _UNICODE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 def start_logging(*, as_json: bool) -> None:
