@@ -147,3 +147,6 @@ async def test_head_allow_and_gzip(start):
         packed, too_large = gzip.compress(body), gzip.compress(body + b" " * 100_000)
         assert [await status(packed), await status(packed[:-9]), await status(too_large)] == [200, 400, 413]
         assert await status(body, "br") == 415
+        assert await status(gzip.compress(body[:9]) + gzip.compress(body[9:]), "x-gzip") == 200
+        assert [await status(packed + b"junk"), await status(gzip.compress(b"") * 9 + packed)] == [400, 200]
+        assert await status(b"\xef\xbb\xbf" + body, "identity") == 200

@@ -223,3 +223,21 @@ async def test_the_openapi_document_has_every_route_and_its_references_resolve(c
     schemas = document["components"]["schemas"]
     named = {piece.partition('"')[0] for piece in json.dumps(document).split("#/components/schemas/")[1:]}
     assert named <= schemas.keys() and "thinking_budget" in schemas["ChatBody"]["properties"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_whole"),
+    [
+        (b"", False),
+        (b'data: {"choices": [{"text": "\\"finish_reason\\": \\"stop\\"", "finish_reason": null}]}\n\n', False),
+        (b'data: {"choices": [{"finish_reason": "length"}]}\n\n', True),
+        (b'data: {"content": "", "stop":true}\n\n', True),
+        (b"data: [DONE]\n\n", True),
+        (b'data: {"error": {"message": "Its own"}}\n\n', True),
+    ],
+)
+async def test_a_stream_that_ends_in_good_order_but_unfinished_gets_an_error_frame(serve, engine, ending, is_whole):
+    engine.answers("/v1/completions", FRAME + ending, "text/event-stream")
+    reply = await call(await serve(), "POST", "/v1/completions", json={"prompt": "Hi", "stream": True})
+    assert ("no finish reason" not in reply.text) == is_whole
+    assert ending in reply.content

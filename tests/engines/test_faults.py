@@ -1,6 +1,8 @@
 """A failure never becomes a short, plausible answer, and a client that leaves frees the engine."""
 
 import asyncio
+import codecs
+import gzip
 
 import openai
 import pytest
@@ -142,11 +144,74 @@ async def test_output_beyond_a_limit_names_the_limit(start, engine, limit, piece
         await ask(await start({"limits": {limit: 0.1}}), "chat", tools=[WEATHER])
 
 
-def test_frames_are_the_same_however_the_bytes_are_split():
-    data = ': ping\r\n\r\ndata:{"choices": [{"text": "é\u2028"}]}\r\n\r\n'.encode()
-    data += b'event: x\ndata: {"choices": []}\n\ndata: [DONE]\n\n'
-    for at in range(len(data)):
+EVENTS = (
+    ': ping\n\ndata:{"choices": [{"text": "é\u2028"}]}\n\nevent: x\ndata: {"choices": []}\n\ndata: [DONE]\n\n'.encode()
+)
+LEGAL_STREAMS = {
+    "plain": EVENTS,
+    "a byte order mark": codecs.BOM_UTF8 + EVENTS.removeprefix(b": ping\n\n"),
+    "other fields": b"x-trace: 1\nid\ndata\n\ndata:\n\n" + EVENTS,
+    "a frame on several lines": EVENTS.replace(b'[{"text": "', b'[\n: ping\ndata: {"text":\ndata:\ndata: "'),
+    "a line that is JSON by itself": EVENTS.replace(b'[{"text"', b'[\ndata: {"text"').replace(b"}]}", b"}\ndata: ]}"),
+}
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("form", LEGAL_STREAMS)
+def test_any_legal_stream_gives_the_same_frames_however_its_bytes_are_split(form, line_end):
+    data = LEGAL_STREAMS[form].replace(b"\n", line_end)
+    splits = [[data[:at], data[at:]] for at in range(1, len(data))] + [[bytes([byte]) for byte in data]]
+    for reads in splits:
         reader = FrameReader(CompletionsDecoder().decode, 1000)
-        frames = reader.feed(data[:at]) + reader.feed(data[at:])
+        frames = [frame for read in reads for frame in reader.feed(read)]
         assert [delta.text for delta in frames] == ["é\u2028", None]
         assert reader.done and not reader.error
+
+
+def test_a_frame_on_several_lines_has_the_same_limit():
+    reader = FrameReader(CompletionsDecoder().decode, 1000)
+    reader.feed(b"data: [\n" + b"data: 1,\n" * 500)
+    assert "limits.frame_mb" in reader.error.message
+
+
+def compressed(body, encoding="gzip", content_type="text/event-stream"):
+    head = f"HTTP/1.1 200 OK\r\ncontent-type: {content_type}\r\ncontent-encoding: {encoding}\r\nconnection: close\r\n"
+    return f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
+
+
+async def test_a_response_that_is_gzipped_unasked_is_read(client, engine):
+    await ask(client, "chat")
+    text = "tide " * 200_000
+    frame = f'data: {{"choices": [{{"text": "{text}.", "finish_reason": "stop"}}]}}\n\n'.encode()
+    engine.canned["/v1/completions"] = compressed(gzip.compress(frame[:50]) + gzip.compress(frame[50:]))
+    assert (await ask(client, "chat-stream")).content == f"{text}."
+    assert (await call(client, "POST", "/v1/completions", json={"prompt": "Hi"})).content == frame
+
+    for body, encoding, cause in [(gzip.compress(frame)[:100], "gzip", "not valid gzip"), (b"abc", "br", "as br")]:
+        engine.canned["/v1/completions"] = compressed(body, encoding)
+        with pytest.raises(openai.InternalServerError, match=cause):
+            await ask(client, "chat")
+
+
+PAGE = b"<html>\r\n<head><title>Oh</title></head>\r\n<body><center>nginx at engine-7.internal</center></body></html>"
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [(502, 503), (503, 503), (504, 504), (500, 502), (413, 400), (404, 502), (302, 502), (200, 502)],
+)
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/completions"])
+async def test_a_proxys_page_never_reaches_a_client(client, engine, path, status, expected):
+    await ask(client, "chat")
+    engine.answers("/v1/completions", PAGE, "text/html", status)
+    body = {"prompt": "Hi"} if path == "/v1/completions" else {"messages": HELLO, "max_tokens": 9}
+    reply = await call(client, "POST", path, json=body)
+    assert reply.status_code == expected
+    assert "<" not in reply.text and "engine-7" not in reply.text and reply.json()["error"]["message"]
+    assert ("retry-after" in reply.headers) == (expected == 503)
+
+
+async def test_a_page_that_a_router_quotes_is_left_out_too(client, engine):
+    engine.writes(status=500, error={"error": f"worker said: {PAGE.decode()}"})
+    with pytest.raises(openai.InternalServerError, match="The engine failed: HTTP 500 Internal Server Error"):
+        await ask(client, "chat")

@@ -98,7 +98,9 @@ def test_one_key_cannot_have_two_names():
     ("path", "body"), [("/v1/chat/completions", {"messages": HELLO, "n": 2}), ("/v1/completions", {"prompt": "Hi"})]
 )
 @pytest.mark.parametrize("parent", [PARENT, "junk"])
-async def test_only_the_request_id_and_a_valid_traceparent_reach_the_engine(client, engine, path, body, parent):
+async def test_of_a_clients_headers_only_its_id_and_a_valid_traceparent_reach_the_engine(
+    client, engine, path, body, parent
+):
     headers = {
         "traceparent": parent,
         "x-request-id": "mine",
@@ -111,4 +113,10 @@ async def test_only_the_request_id_and_a_valid_traceparent_reach_the_engine(clie
     ids = {headers.pop("x-request-id") for headers in sent}
     assert len(ids) == body.get("n", 1) and all(id.startswith("mine-") for id in ids)
     assert sent[0].pop("traceparent", None) == (PARENT if parent == PARENT else None)
-    assert sent[0].keys() == {"host", "content-type", "content-length", "accept-encoding", "user-agent"}
+    assert sent[0].keys() - {"x-session-id"} == {
+        "host",
+        "content-type",
+        "content-length",
+        "accept-encoding",
+        "user-agent",
+    }

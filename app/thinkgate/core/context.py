@@ -18,6 +18,7 @@ _TRACEPARENT = re.compile(rb"[\da-f]{2}-[\da-f]{32}-[\da-f]{16}-[\da-f]{2}(-[!-~
 # The running request's id, and its `traceparent` header if it has a valid one.
 _current: ContextVar[tuple[bytes, bytes] | None] = ContextVar("request", default=None)
 _cache_scope: ContextVar[str] = ContextVar("cache_scope", default="")
+_session_id: ContextVar[bytes] = ContextVar("session_id", default=b"")
 _suffixes = itertools.count(secrets.randbits(24))  # Each process starts at another number.
 
 
@@ -47,6 +48,12 @@ def enter_request(request_id: str, traceparent: bytes, cache_scope: str = "") ->
         traceparent = b""
     _current.set((request_id.encode(), traceparent))
     _cache_scope.set(cache_scope)
+    _session_id.set(b"")
+
+
+def enter_session(session_id: bytes) -> None:
+    """Names the conversation of all that this task asks of an engine from now on."""
+    _session_id.set(session_id)
 
 
 def cache_scope() -> str:
@@ -68,4 +75,7 @@ def engine_headers() -> list[tuple[bytes, bytes]]:
     headers = [(b"x-request-id", b"%s-%x" % (request_id, next(_suffixes)))]
     if traceparent:
         headers.append((b"traceparent", traceparent))
+    session_id = _session_id.get()
+    if session_id:
+        headers.append((b"x-session-id", session_id))
     return headers

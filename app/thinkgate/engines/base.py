@@ -56,6 +56,7 @@ from .substitution import Substitution
 OPENAI_SAMPLING = ("temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias")
 ALL_SAMPLING = (*OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
 KEEP_SPECIAL_TOKENS = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+PRIORITY = "priority"
 DEFAULT_LIMIT = 4096  # tokens, for a request with no limit where the context's size is not known either
 
 _WITHOUT_EFFECT = {
@@ -81,6 +82,7 @@ class EngineCapabilities:
     sampling: tuple[str, ...] = OPENAI_SAMPLING  # the settings that it honours
     renamed: Mapping[str, str] = field(default_factory=dict)  # its own names for some of them
     own_fields: OwnFields = field(default_factory=OwnFields)
+    high_priority_waits: bool = False  # however it was started, a higher `priority` is served later
     top_k_off: int = 0  # the value that turns top_k off
     constraints: tuple[type[Constraint], ...] = ()
     grammar_forms: tuple[GrammarForm, ...] = (GrammarForm.XGRAMMAR_GBNF,)  # for a call, if it takes a Grammar
@@ -201,6 +203,15 @@ class Engine:
     def shares_cache(self) -> bool:
         """Whether the running request shares the prefix cache with other owners, and so must not learn what it hit."""
         return not self.divides_cache and bool(cache_scope())
+
+    def jumps_queue(self, fields: Json) -> bool:
+        """Whether a client's `priority` may put it ahead of another owner, and so must not reach the engine."""
+        if PRIORITY not in fields or not cache_scope():
+            return False
+        usual = self.extra_body.get(PRIORITY, 0)
+        asked = fields[PRIORITY]
+        are_numbers = isinstance(usual, int) and isinstance(asked, int)
+        return not (self.capabilities.high_priority_waits and are_numbers and asked >= usual)
 
     # Refusing what it cannot honour
 

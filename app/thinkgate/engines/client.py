@@ -131,7 +131,7 @@ class EngineClient:
             if not reader.finished:
                 raise failures.from_transport(error) from None
         if not reader.finished:
-            reader.feed(b"\n")  # an unfinished last line may name the cause
+            reader.feed(b"\n\n")  # an unfinished last frame may name the cause
             raise reader.error or failures.EndedEarly()
 
     async def request_json(
@@ -168,16 +168,24 @@ class EngineClient:
             raise failures.from_transport(error) from None
 
     @asynccontextmanager
-    async def relay(self, method: str, target: str, content: bytes, content_type: str) -> AsyncIterator[httpx.Response]:
-        """Sends a client's request as it is, and gives the response while its body is still to come."""
+    async def relay(
+        self, method: str, target: str, content: bytes, content_type: str, *, gives_json: bool
+    ) -> AsyncIterator[httpx.Response]:
+        """Sends a client's request as it is, and gives the response while its body is still to come.
+
+        A web page is a proxy's, and is raised as an error, if it has an error's status or the route `gives_json`.
+        """
         url = httpx.URL(self._base_url + target)  # not cached, since its query is the client's
         try:
             response = await self._send(
                 method, url, content, content_type.encode("latin-1"), self._timeouts.first_token
             )
             try:
-                if response.status_code in _KEY_REFUSED:
+                is_page = "html" in response.headers.get("content-type", "").lower()
+                if response.status_code in _KEY_REFUSED or (is_page and not response.is_success):
                     raise failures.from_reply(response.status_code, b"")
+                if is_page and gives_json:
+                    raise failures.web_page()
                 yield response
             finally:
                 await response.aclose()

@@ -1,7 +1,7 @@
 """Turns whatever went wrong with an engine into an error for the client.
 
-An engine's own words are passed on, cut to a bounded length. The exception is its refusal of the gateway's key, whose
-words may repeat the key.
+An engine's own words are passed on, cut to a bounded length. There are two exceptions. Its refusal of the gateway's key
+may repeat the key. And a web page is a proxy's, which tells a client nothing, and may name hosts behind the gateway.
 """
 
 import re
@@ -21,7 +21,10 @@ _OVERFLOW_WORDING = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_MESSAGE = 2000  # characters
-_LONGEST_PLAIN_BODY = 200  # bytes of a body that is not JSON, such as a proxy's error page
+_LONGEST_PLAIN_BODY = 200  # bytes of a body that is not JSON
+_MARKUP = re.compile(
+    r"<(!doctype html|\?xml|html|head|body|title|h1)\b|^<(!--|\w+[ >].*</\w)", re.IGNORECASE | re.DOTALL
+)
 
 
 class EndedEarly(ApiError):
@@ -47,6 +50,10 @@ def overflow(what: str) -> ApiError:
     return ApiError(400, f"{OVERFLOW}: {what}.", code=OVERFLOW, param="messages")
 
 
+def web_page() -> ApiError:
+    return broken("it answered with a web page; check that `upstream` leads to the engine")
+
+
 def stalled() -> ApiError:
     return ApiError(504, "The engine stalled: no token came within the time-out.", code="engine_timeout")
 
@@ -63,13 +70,25 @@ def from_transport(error: httpx.HTTPError) -> ApiError:
 def from_reply(status: int, body: bytes) -> ApiError:
     """The error that an engine's reply stands for. `status` is 200 for one that came inside a stream."""
     details = _error_object(body)
-    fallback = f"HTTP {status}"
-    if status == 200:
-        fallback = "it gave an error with no message"
-        status = _status_in(details)
-    message = str(details.get("message") or details.get("type") or fallback)
-    message = message[:_LONGEST_MESSAGE].rstrip(".")
+    is_json = details is not None
+    if details is None:
+        details = {"message": body[:_LONGEST_PLAIN_BODY].decode(errors="replace").strip()}
+    message = str(details.get("message") or details.get("type") or "")[:_LONGEST_MESSAGE].rstrip(".")
+    if _MARKUP.search(message):
+        message = ""
 
+    if status == 200:
+        return _error_for(_status_in(details), message or "it gave an error with no message", details)
+    message = message or f"HTTP {status} {httpx.codes.get_reason_phrase(status)}".strip()
+    if status == 502 and not is_json:  # A proxy says that it has no engine to ask.
+        error = _error_for(503, message, details)
+    else:
+        error = _error_for(status, message, details)
+    error.engine_status = status
+    return error
+
+
+def _error_for(status: int, message: str, details: dict[str, Any]) -> ApiError:
     if _is_overflow(status, message, details):
         return overflow(message)
     if status in (400, 413, 422):
@@ -85,12 +104,12 @@ def from_reply(status: int, body: bytes) -> ApiError:
     return broken(message)
 
 
-def _error_object(body: bytes) -> dict[str, Any]:
-    """The object with the error's `message`, `type` and `code`, wherever this engine puts it."""
+def _error_object(body: bytes) -> dict[str, Any] | None:
+    """The object with the error's `message`, `type` and `code`, wherever this engine puts it. None if it is no JSON."""
     try:
         details = msgspec.json.decode(body)
     except (ValueError, RecursionError):
-        return {"message": body[:_LONGEST_PLAIN_BODY].decode(errors="replace").strip()}
+        return None
     if isinstance(details, dict):
         details = details.get("error") or details.get("detail") or details
     if isinstance(details, dict):

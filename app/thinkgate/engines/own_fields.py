@@ -7,7 +7,7 @@ A relayed route passes on every field but those that do harm. Most of what Chat 
 prompt or reply, and is the very thing that a raw route is for.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ..core.completion import EngineRequest
@@ -47,7 +47,7 @@ class OwnFields:
     passed: frozenset[str] = frozenset()
     refused: Mapping[str, str] = field(default_factory=dict)
 
-    def partition(self, fields: Json) -> tuple[Json, list[str]]:
+    def partition(self, fields: Json, withheld: Collection[str] = ()) -> tuple[Json, list[str]]:
         """The fields to pass on, and the names of those that are ignored. It raises for one that is refused."""
         passed = {}
         ignored = []
@@ -55,7 +55,7 @@ class OwnFields:
             if name in self.refused:
                 if _has_effect(name, value):
                     raise unsupported(name, self.refused[name])
-            elif name in self.passed:
+            elif name in self.passed and name not in withheld:
                 passed[name] = value
             else:
                 ignored.append(name)

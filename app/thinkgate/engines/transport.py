@@ -17,12 +17,15 @@ import asyncio
 import math
 import ssl
 import time
-from collections.abc import AsyncIterator
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import cast
 
 import httptools
 import httpx
+
+from ..core.gunzip import GZIP_NAMES, Gunzip
 
 # Seconds. Engines close an idle connection after 5 s, and a request should not race that.
 _IDLE_EXPIRY = 2.0
@@ -144,7 +147,10 @@ class ResponseBody(httpx.AsyncByteStream):
         self._connection = connection
         self._timeout = timeout
         self._is_released = False
-        self.read = connection.read  # bound here, which saves a call for each token
+        self.read: Callable[[float], Awaitable[bytes]] = connection.read  # bound here, to save a call for each token
+        for name, value in connection.headers:
+            if name.lower() == b"content-encoding" and value.lower() not in (b"", b"identity"):
+                self.read = _Decompressing(connection, value.decode("latin-1").lower()).read
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while data := await self.read(self._timeout):
@@ -165,6 +171,31 @@ class ResponseBody(httpx.AsyncByteStream):
             return
         self._is_released = True
         self._pool.release(self._connection)
+
+
+class _Decompressing:
+    """The body of a response that is compressed, though the gateway asks for none to be. Some proxies do that."""
+
+    def __init__(self, connection: "_Connection", encoding: str) -> None:
+        self._connection = connection
+        self._encoding = encoding
+        self._gunzip = Gunzip()
+        self._pieces: Iterator[bytes] | None = None  # of what was last read
+
+    async def read(self, timeout: float) -> bytes:
+        try:
+            while not (piece := next(filter(None, self._pieces or ()), b"")):
+                data = await self._connection.read(timeout)
+                if not data:
+                    if self._pieces:  # A response with no body at all, as for HEAD, is whole too.
+                        self._gunzip.finish()
+                    break
+                if self._encoding not in GZIP_NAMES:
+                    raise httpx.DecodingError(f"it sent its response as {self._encoding[:40]}, which was not asked for")
+                self._pieces = self._gunzip.feed(data)
+        except zlib.error as error:
+            raise httpx.DecodingError(f"its response is not valid gzip: {error}") from None
+        return piece
 
 
 class _StaleConnection(Exception):

@@ -47,6 +47,7 @@ class Vllm(ImagesThroughChat):
         ALL_SAMPLING,
         top_k_off=-1,  # every release takes this; only later ones take 0
         own_fields=VLLM,
+        high_priority_waits=True,
         constraints=(JsonSchema, Grammar, Regex),
         grammar_forms=(GrammarForm.STRUCTURAL_TAG, GrammarForm.XGRAMMAR_GBNF),
         logprobs=True,

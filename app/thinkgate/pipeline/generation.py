@@ -22,6 +22,7 @@ from ..core.events import Batch, Preparation, Usage
 from ..core.limits import Claim, offload
 from ..core.prompt import Prompt
 from ..core.request import Request, Sampling
+from ..engines.base import PRIORITY
 from ..models.chat_model import ChatModel
 from ..models.registry import Model
 from .attempt import ReplyAttempt, as_first_attempted, goal_of, streamed_tools
@@ -61,15 +62,21 @@ class Generation:
         if goal.must_call and goal.can_constrain_calls and goal.format.writes_json:
             await check_schemas([tool.parameters for tool in goal.tools], "tools")
 
-        generation = await offload(request.size, partial(cls, chat, request, goal, limits, claim))
+        withheld = [PRIORITY] if chat.engine.jumps_queue(request.other_fields) else []
+        generation = await offload(request.size, partial(cls, chat, request, goal, limits, claim, withheld))
         # The request's own size has been claimed already.
         claim.add(_size_of_choices(request, generation.preparation.prompt) - request.size)
         if request.returns_ids or request.prompt_logprobs is not None:
             await generation._add_prompt_facts(request, claim)
         return generation
 
-    def __init__(self, chat: ChatModel, request: Request, goal: Goal, limits: Limits, claim: Claim) -> None:
-        """Renders the prompt and sets up each choice. This may be run again, so it changes nothing but this object."""
+    def __init__(
+        self, chat: ChatModel, request: Request, goal: Goal, limits: Limits, claim: Claim, withheld: list[str]
+    ) -> None:
+        """Renders the prompt and sets up each choice. This may be run again, so it changes nothing but this object.
+
+        `withheld` names fields of the request that the engine would take, and is not to get.
+        """
         _check_support(chat, request)
         attempt = ReplyAttempt.of(chat, request, goal)
         prompt = attempt.prompt
@@ -93,7 +100,9 @@ class Generation:
             context_size=chat.engine.context_size,
         )
 
-        self._own_fields, self.ignored_fields = chat.engine.capabilities.own_fields.partition(request.other_fields)
+        self._own_fields, self.ignored_fields = chat.engine.capabilities.own_fields.partition(
+            request.other_fields, withheld
+        )
         self._engine = chat.engine
         self._runners: list[ChoiceRunner] = []
         for index in range(request.n):

@@ -20,7 +20,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..config.schema import MB
 from ..core.context import Owner, enter_request
-from ..core.errors import ApiError, bad_request
+from ..core.errors import ApiError, bad_request, unsupported
+from ..core.gunzip import GZIP_NAMES, Gunzip
+from ..core.json import Json
 from ..core.limits import Claim
 from ..dialects import ChatDialect, MessagesDialect
 from ..dialects.base import Dialect
@@ -37,7 +39,6 @@ SERVERS_SEND = "thinkgate.send"  # the key in a scope of the server's own `send`
 _CLIENTS_ID = re.compile(rb"[\w.:-]{1,128}")  # a request id that a client may choose
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}
 _WITHOUT_V1 = re.compile(r"/(chat/completions(/render)?|completions|embeddings|rerank|(models|responses)(/.*)?)")
-_GZIP = zlib.MAX_WBITS | 16  # zlib's way to ask for gzip's header
 
 
 class RequestContext:
@@ -104,6 +105,11 @@ class RequestContext:
         """The model for a request that names none."""
         return await self.gateway.models.only_name(self.grant.models)
 
+    def refuse_other_adapters(self, fields: Json) -> None:
+        """SGLang's `lora_path` names an adapter beside the request's model, and so would get round a key's `models`."""
+        if self.grant.models and fields.get("lora_path"):
+            raise unsupported("lora_path", "this key may use only some models; name an adapter in 'model'")
+
     def take_places(self, choices: int) -> None:
         """Counts the request as this many against `concurrent_requests`, or raises."""
         if choices > self._places:
@@ -113,7 +119,7 @@ class RequestContext:
     async def receive_body(self, receive: Receive) -> bytes:
         """The body, decompressed. It is added to the claim as it arrives."""
         encoding = self.headers.get(b"content-encoding", b"").lower().decode("latin-1")
-        if encoding not in ("", "identity", "gzip"):
+        if encoding not in ("", "identity", *GZIP_NAMES):
             raise ApiError(415, f"A body may be plain or gzip, and not {encoding[:40]}.", code="unsupported_encoding")
         most_mb = self.gateway.config.limits.body_mb
         announced = int(self.headers.get(b"content-length", 0))
@@ -121,7 +127,7 @@ class RequestContext:
         self.claim.expect(announced)
 
         arriving = _chunks(receive, most_mb)
-        if encoding == "gzip":
+        if encoding in GZIP_NAMES:
             arriving = _decompressed(arriving, most_mb)
         chunks = []
         async for chunk in arriving:
@@ -276,23 +282,18 @@ async def _chunks(receive: Receive, most_mb: float) -> AsyncIterator[bytes]:
 
 
 async def _decompressed(chunks: AsyncIterator[bytes], most_mb: float) -> AsyncIterator[bytes]:
-    """A gzipped body, a megabyte at a time, since a few kilobytes can stand for many."""
-    gzip = zlib.decompressobj(wbits=_GZIP)
+    gunzip = Gunzip()
     size = 0
     try:
         async for chunk in chunks:
-            while piece := gzip.decompress(chunk, MB):
+            for piece in gunzip.feed(chunk):
                 size += len(piece)
                 _check_size(size, most_mb)
                 yield piece
-                chunk = gzip.unconsumed_tail
                 await asyncio.sleep(0)  # other requests get a turn
-            if gzip.unused_data:
-                raise bad_request("The body is not valid gzip: more data follows its end.")
+        gunzip.finish()
     except zlib.error as error:
         raise bad_request(f"The body is not valid gzip: {error}.") from None
-    if not gzip.eof:
-        raise bad_request("The body is not valid gzip: it ends too soon.")
 
 
 def _check_size(size: int, most_mb: float) -> None:

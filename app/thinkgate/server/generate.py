@@ -25,6 +25,7 @@ from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from ..core.context import enter_session
 from ..core.errors import OVERFLOW, ApiError
 from ..core.events import Finish, Usage
 from ..core.json import Json
@@ -36,6 +37,7 @@ from ..models.registry import Model
 from ..pipeline.generation import Generation
 from .context import RequestContext
 from .memory import LoopMemory, with_thoughts
+from .sessions import session_id
 from .stored import fetch_items
 
 log = logging.getLogger("thinkgate")
@@ -61,7 +63,6 @@ router = APIRouter(route_class=_DirectRoute)
 SCHEMA_PLACE = "#/components/schemas/{model}"  # where the OpenAPI document has the schema of a body
 _STREAM_HEADERS = (
     (b"cache-control", b"no-store"),
-    (b"connection", b"keep-alive"),
     (b"x-accel-buffering", b"no"),  # for nginx
     (b"content-type", b"text/event-stream; charset=utf-8"),
 )
@@ -169,6 +170,9 @@ async def decode_body(
 
     size = len(data) + stored.size
     exchange = await offload(size, lambda: dialect.decode(body, stored, size), is_light=True)
+    request = exchange.request
+    context.refuse_other_adapters(request.other_fields)
+    enter_session(session_id(context.owner, context.headers, body.prompt_cache_key, request.turns))
     if exchange.skipped:
         log.info("skipped hosted tools, or their items, as the gateway runs no tools itself: %r", exchange.skipped[:10])
     return exchange

@@ -18,17 +18,19 @@ from msgspec.json import encode
 from pydantic import TypeAdapter, ValidationError
 from starlette.types import Receive, Scope, Send
 
-from ..core.context import cache_scope
+from ..core.context import cache_scope, enter_session
 from ..core.errors import ApiError, SetupError, bad_request, unavailable_model
 from ..core.events import Usage
 from ..core.json import Json, check_size
 from ..core.limits import offload
 from ..dialects.bodies import read_counted, read_json
 from ..dialects.openai import error_document
-from ..engines.base import Engine, salt_fields
+from ..engines.base import PRIORITY, Engine, salt_fields
+from ..engines.failures import EndedEarly
 from ..models.registry import Model
 from .context import RequestContext
 from .generate import takes_json
+from .sessions import session_id
 
 router = APIRouter()
 
@@ -54,6 +56,7 @@ _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _TOKEN_COUNT = re.compile(rb'"((?:prompt|cached|completion)_tokens|tokens_(?:evaluated|predicted))": ?(\d{1,12})')
 _CACHED_COUNT = re.compile(rb'("(?:cached_tokens|tokens_cached)": ?)\d+')
 _LLAMACPP_PROGRESS = re.compile(rb'("(?:timings|prompt_progress)": ?)\{[^{}]*\}')  # nearly each member gives it away
+_ENDING = re.compile(rb'"finish_reason": ?"\w|"stop": ?true|"error": ?["{]|^error:|^data: ?\[DONE\]', re.MULTILINE)
 _LONGEST_MATCH = 1024  # bytes
 
 
@@ -88,7 +91,7 @@ async def _relay(http: Request, path: str) -> Response:
         content_type = http.headers.get("content-type", "")
         body = RelayedBody(http.url.query, content, content_type, must_be_json=path in RELAYED)
         body.refuse_media_urls()
-        body.refuse_more_choices(gateway.config.limits.choices)
+        body.count_choices(gateway.config.limits.choices)
         return body
 
     body = await offload(len(content), read)
@@ -98,6 +101,9 @@ async def _relay(http: Request, path: str) -> Response:
     if path not in RELAYED + _RELAYED_GETS and path not in model.config.passthrough:
         raise context.no_route()
     context.log.model = model.name
+    context.refuse_other_adapters(body.fields)
+    context.take_places(body.choices)
+    enter_session(session_id(context.owner, context.headers, body.fields.get("prompt_cache_key")))
     return RelayedResponse(context, model, name, path, body)
 
 
@@ -109,6 +115,7 @@ class RelayedBody:
         self.size = len(content)
         self.fields: Json = {}  # those of a JSON object, but for long lists of token ids
         self.values = 0  # how many JSON values those fields hold
+        self.choices = 1  # how many texts it has the engine generate
         self._query = parse_qsl(query, keep_blank_values=True)
         self._content = content
         self._members: dict[str, msgspec.Raw] | None = None  # all of a JSON object's, undecoded
@@ -165,14 +172,31 @@ class RelayedBody:
             elif is_media and isinstance(value, str) and not value.startswith("data:"):
                 raise bad_request("On this route, an image, a video or a sound must be given as a data: URL.")
 
-    def refuse_more_choices(self, most: int) -> None:
+    def count_choices(self, most: int) -> None:
+        """Sets `choices`, and refuses more than `most` for one prompt."""
+        for_each_prompt = 1
         nested = self.fields.get("sampling_params")  # on engines' native routes: one object, or one for each prompt
         if not isinstance(nested, list):
             nested = [nested]
         for fields in (self.fields, *nested):
             for name in _COUNTS_OF_CHOICES:
                 if isinstance(fields, dict) and fields.get(name) is not None:
-                    _check_count(name, fields[name], most)
+                    for_each_prompt = max(for_each_prompt, _checked_count(name, fields[name], most))
+        self.choices = for_each_prompt * self._count_prompts()
+
+    def drop(self, name: str) -> None:
+        """Keeps a field of a JSON object from the engine."""
+        assert self._members
+        del self._members[name]
+
+    def _count_prompts(self) -> int:
+        """/v1/completions takes a list of prompts, each a text or a list of token ids."""
+        prompt = self.fields.get("prompt")
+        if isinstance(prompt, list):
+            return max(sum(isinstance(each, str | list | dict) for each in prompt), 1)
+        if prompt is None and self._members and "prompt" in self._members:  # It holds only ids, and was not decoded.
+            return max(bytes(self._members["prompt"]).count(b"[") - 1, 1)
+        return 1
 
     def _read_object(self) -> None:
         content = self._content.removeprefix(codecs.BOM_UTF8)
@@ -220,13 +244,14 @@ def _boundary_of(content_type: str) -> bytes:
     return f"--{boundary}".encode()
 
 
-def _check_count(name: str, value: object, most: int) -> None:
+def _checked_count(name: str, value: object, most: int) -> int:
     try:
         count = _as_count(value)
     except ValidationError:
         raise bad_request(f"'{name}' must be a whole number.", name) from None
     if count > most:
         raise bad_request(f"'{name}' may be at most {most}.", name)
+    return count
 
 
 class RelayedResponse(Response):
@@ -260,6 +285,8 @@ class RelayedResponse(Response):
             raise unavailable_model(error) from None
         body = self._body
         await offload(0, lambda: engine.check_relayed(body.fields))
+        if engine.jumps_queue(body.fields):
+            body.drop(PRIORITY)
         salted = engine.capabilities.cache_salts
         if self._path in _ROUTES_WITHOUT_CACHE:
             salted = ()
@@ -268,7 +295,9 @@ class RelayedResponse(Response):
             body.size, lambda: body.content_for(engine.model, salt_fields(scope, body.fields, salted))
         )
         target = self._path + body.query_for(engine.model)
-        async with engine.client.relay(self._context.log.method, target, content, body.content_type) as response:
+        method = self._context.log.method
+        gives_json = self._path in RELAYED + _RELAYED_GETS
+        async with engine.client.relay(method, target, content, body.content_type, gives_json=gives_json) as response:
             await self._pass_on(engine, response, send)
 
     async def _pass_on(self, engine: Engine, response: httpx.Response, send: Send) -> None:
@@ -281,6 +310,8 @@ class RelayedResponse(Response):
         if passing.is_stream:
             headers.append((b"x-accel-buffering", b"no"))
         log.stream = passing.is_stream
+        if response.status_code >= 400:
+            log.engine_status = response.status_code
         self._has_begun = True
         await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
 
@@ -291,6 +322,8 @@ class RelayedResponse(Response):
                 log.record_first_token()
                 timeout = timeouts.idle
             await self._context.send_body({"type": "http.response.body", "body": passing.feed(data), "more_body": True})
+        if passing.is_stream and self._path in RELAYED and not passing.has_ending:
+            raise EndedEarly
         await self._context.send_body({"type": "http.response.body", "body": passing.finish()})
 
 
@@ -312,6 +345,7 @@ class ResponseFilter:
         self._clients_name = b'"model":' + encode(clients_name)
         self._usage = usage
         self._hides_cache = hides_cache
+        self.has_ending = False  # a stream has said that it is finished, or has failed
         self._held = b""  # it may end with the start of a match
 
     def feed(self, data: bytes) -> bytes:
@@ -324,6 +358,8 @@ class ResponseFilter:
             data = _LLAMACPP_PROGRESS.sub(rb"\g<1>{}", data)
         for key, count in _TOKEN_COUNT.findall(data):
             self._note_count(key, int(count))
+        if self.is_stream and not self.has_ending:
+            self.has_ending = bool(_ENDING.search(data))
         end_of_last_line = data.rfind(b"\n") + 1
         end = max(end_of_last_line, len(data) - _LONGEST_MATCH)
         self._held = data[end:]
