@@ -12,10 +12,11 @@ from ...core.errors import bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Effort, Request, Role, Tool, Turn
 from ..bodies import NO_ENTRIES, Entries, Options, validated
-from ..fields import Stops, TokenLimit, constraint_of
+from ..fields import constraint_of
 from ..openai import Content, OpenAIFields, parts_of
 from ..tools import INPUT, Offer, custom_as_function, force_tool, function_tool, offer_tools, without_mark
 from ..turns import json_text, text_of, text_parts
+from ..values import Stops, TokenLimit
 
 _REASONING_PARTS = ("thinking", "reasoning")  # the types of the parts in which some clients send reasoning back
 _ROLES: dict[str, Role] = {

@@ -18,9 +18,10 @@ from ...core.errors import ApiError, bad_request, unsupported
 from ...core.json import Json
 from ...core.request import Effort, MediaPart, Part, Request, ThinkingOptions, Tool, Turn
 from ..bodies import NO_ENTRIES, NO_MEMBERS, Entries, Options, refused, validated
-from ..fields import BodyFields, Stops, ThinkingSwitch, constraint_of
+from ..fields import BodyFields, ThinkingSwitch, constraint_of
 from ..tools import Offer, force_tool, function_tool, offer_tools
 from ..turns import SIGNATURE, call_turn, merge_replies, text_of, text_parts, unpack
+from ..values import Stops
 from .encode import thread_refusal
 
 # Claude Code's system prompt begins with this. It changes between requests, and so would spoil the prefix cache.

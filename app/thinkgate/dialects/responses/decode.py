@@ -14,10 +14,11 @@ from ...core.json import Json
 from ...core.request import Effort, Request, Turn
 from ..base import StoredItems, StoredReferences
 from ..bodies import NO_ENTRIES, NO_MEMBERS, Entries, Options, validated
-from ..fields import ReasoningOptions, Stops, TokenLimit, constraint_of
+from ..fields import ReasoningOptions, constraint_of
 from ..openai import OpenAIFields
 from ..tools import Offer, force_tool, offer_tools
 from ..turns import text_parts
+from ..values import Stops, TokenLimit
 from .items import COMPACTION_TRIGGER, TOOL_LISTS, is_reference, kind_of, to_turns
 from .tools import Toolbox
 
