@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.samples import CALLS, WEATHER
-from thinkgate_parsers import Message, Parser, fold, parse
+from tests.support.samples import CALLS, EXHAUSTIVE, WEATHER
+from thinkgate_parsers import CallAbort, Message, Parser, fold, parse
 
 CALL = CALLS["hermes"]
 ENVELOPE = CALL.split("\n")[1]
@@ -39,6 +39,42 @@ def test_a_mended_call_is_marked_and_is_no_call_with_recovery_off(text, slip, wi
     assert problems_of(text) == [("recovered", f"A slip was recovered: {slip}.")]
     assert [kind for kind, _ in problems_of(text, recover=False)] == without_recovery
     assert parse(text, "hermes", tools=[WEATHER], recover=False).calls == ()
+
+
+XML = CALLS["qwen-xml"]
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "reason", "before"),
+    [
+        ("hermes", CALL.replace('"Oslo"', "Os"), "`Os` has no quotes", '{"city": Os'),
+        ("hermes", CALL.replace("Oslo", 'Os"lo'), "`,` or `}` was expected", '{"city": "Os"'),
+        ("hermes", CALL.replace('"days":', '"days"'), "`:` was expected", '"days"'),
+        ("hermes", CALL.replace("2}}", '"2}}'), "a string never ends", '"2}}'),
+        ("hermes", CALL.replace("2}}\n", '"2}}\n ') + CALL, "runs on past its end", "</tool_call>"),
+        ("hermes", CALL.replace("Oslo", r"C:\temp\data"), "two readings", '"days": 2}'),
+        ("pythonic", '[weather(city="A", city="B")]', "the key `city` is repeated", "city="),
+        ("qwen-xml", XML.replace("=city>", " city"), "`<parameter=` or `</function>` was", "<function=weather>"),
+        ("qwen-xml", XML.replace("days", "city"), "the argument `city` is repeated", r"\n<parameter=city>"),
+        ("qwen-xml", XML[: XML.index("lo")], "a value never ends", r"<parameter=city>\nOs"),
+        ("harmony", CALLS["harmony"].replace("2}", "two}"), "`two` has no quotes", '"days": two'),
+    ],
+)
+def test_a_malformed_call_says_why_and_where(format, text, reason, before):
+    [(kind, message)] = problems_of(text, format)
+    assert kind == "malformed" and message.startswith("The call to weather was malformed: ")
+    assert reason in message and message.endswith(f"{before}`.")
+
+
+@pytest.mark.parametrize("format", CALLS)
+def test_each_malformed_call_has_one_short_reason_that_no_split_changes(format):
+    call = CALLS[format]
+    for at in range(0, len(call), 1 if EXHAUSTIVE else 7):
+        text = call[:at] + "§" * 100 + call[at + 1 :]
+        parser = Parser(format, tools=[WEATHER])
+        aborts = (parser.feed(text) + parser.finish()).count(CallAbort(cut=False))
+        messages = [message for kind, message in problems_of(text, format) if kind == "malformed"]
+        assert len(messages) == aborts and all(len(message) < 300 and "\n" not in message for message in messages)
 
 
 def test_each_call_counts():

@@ -7,5 +7,5 @@ Each reader handles one level of a reply, and calls those below it:
         call.py                   one call; boundaries.py finds where it begins and ends
           literals.py, tags.py    its arguments
 
-All of them read through the cursor, write to the output, and share one state.
+All of them read through the cursor, write to the output, and share one state. faults.py words why they give up.
 """

@@ -11,7 +11,8 @@ from functools import lru_cache
 
 from .._events import Slip
 from .._format.description import ID, KEY, NAME, PLACEHOLDERS, Head, Tags, stripped
-from .cursor import SPACE, Malformed, Step, drop
+from .cursor import SPACE, Step, drop
+from .faults import TOO_TANGLED, Malformed, quoted
 from .state import ReaderState, is_tag
 
 _VALID_NAME = re.compile(r"[^\s<>\"\ud800-\udfff]{1,256}")
@@ -26,6 +27,9 @@ _MOST_STRAYS = 4
 _ONLY_PUNCTUATION = "}]), \t\r\n"
 _QUOTE_OR_ESCAPE = re.compile(r"\\.|[\"']", re.DOTALL)
 _LOOK_BEHIND = 200  # characters; more than a value's closer and the whitespace after it
+
+# Why a call is malformed
+_ENDS_TWICE = "a second ending follows it, so the first may be a part of a value"
 
 
 class HeadReader:
@@ -68,9 +72,9 @@ class HeadReader:
         if name not in state.tools and not self._takes_any_name:
             is_doubtful = bool(state.output.slips) or not marked
             if state.only_offered or (state.tools and is_doubtful):
-                raise Malformed
+                raise Malformed(f"{quoted(name)} is not a tool that was offered")
         if not _VALID_NAME.fullmatch(name):
-            raise Malformed
+            raise Malformed(f"{quoted(name)} is not a valid name for a tool")
         state.call_name = name
         return name
 
@@ -220,9 +224,9 @@ class Boundaries:
             state.slip(Slip.MISSING_CLOSER)
         section_ends = yield from state.sees(state.take_loosely(self.section_closers))
         if not (closer or may_stop) and (yield from self._cursor.at_end()):
-            raise Malformed
+            raise Malformed("the reply ends with no closer, and more arguments might have followed")
         if not section_ends and not (yield from state.sees(self.no_text_follows())):
-            raise Malformed
+            raise Malformed("other text stands where an argument or the end of the call should")
 
     def no_text_follows(self) -> Step[bool]:
         """Whether the turn ends here or another call begins, with at most the closer of the section between."""
@@ -346,19 +350,19 @@ class LeftoverReader:
         if state.in_draft_call:
             # Any text after a draft undoes it, so only a leftover that could pass for stray closers matters.
             if (yield from state.sees(self._value_closer_follows())):
-                raise Malformed
+                raise Malformed(_ENDS_TWICE)
             return
         has_every_closer = Slip.MISSING_CLOSER not in state.output.slips
         if has_every_closer and (yield from state.sees(self._markup_follows())):
             return
         if self._cursor.has_reread_too_much:
-            raise Malformed
+            raise Malformed(TOO_TANGLED)
         if self._format.call.close:
             has_leftover = yield from self._take_endings(state.call_name, stops_at_call=state.awaits_call)
         else:
             has_leftover = yield from state.attempt(self._take_rest_of_literal())
         if has_leftover:
-            raise Malformed
+            raise Malformed(_ENDS_TWICE)
 
     def skip_rest_of_failed(self, name: str) -> Step[None]:
         """Consumes the rest of a malformed call, if that goes on past its first closer.

@@ -31,7 +31,8 @@ from .._format.description import (
 )
 from .._format.json_schema import ValueSchema
 from .boundaries import Boundaries, HeadReader
-from .cursor import SPACE, Malformed, Step
+from .cursor import SPACE, Step
+from .faults import Malformed, expected, unmended
 from .literals import WORD, literal_reader, translate
 from .state import Point, ReaderState
 from .tags import TagReader
@@ -81,7 +82,7 @@ class CallReader:
         cursor = self._cursor
         lacks_opener = marked and not opened and bool(self._format.call.open)
         if lacks_opener and not state.can_recover:
-            raise Malformed
+            raise Malformed("it has no opener")
         if marked and opened and state.opener_confirmed:  # at once, since an engine may have ended its stream here
             yield from state.reach(Point.CALL)
         yield from cursor.read_while(SPACE)
@@ -137,8 +138,9 @@ class CallReader:
 
         bracket = yield from self._cursor.peek_spaced(tuple(notations))
         if not bracket:
-            if not tag_reader or not (yield from tag_reader.can_begin()):
-                raise Malformed
+            if not tag_reader:
+                raise Malformed(expected((own.open,)))
+            yield from tag_reader.expect_beginning()
         elif notations[bracket] is not own and not state.awaits_call:
             state.slip(Slip.OTHER_NOTATION)  # before the call starts, since it may make the call doubtful
         yield from _start_call(state, name)
@@ -227,8 +229,7 @@ class CallReader:
         yield from self._cursor.take(call.open)
         name = yield from self._head.read(call.head, marked=marked)
         reader = TagReader(self._state, tags, self._boundaries, call.close)
-        if not (yield from reader.can_begin()):
-            raise Malformed
+        yield from reader.expect_beginning()
         yield from _start_call(self._state, name)
         yield from reader.arguments()
         return name
@@ -302,7 +303,7 @@ class _EnvelopeReader:
         while (yield from self._next_member()):
             yield from self._member()
         if self._other_keys and self._other_keys.intersection(self._parameter_names()):
-            raise Malformed  # an argument stands beside the arguments, and would be lost
+            raise Malformed("an argument stands beside the arguments, and would be lost")
         if self._streamed is None:
             self._emit_held_call()
         if self._state.format.ids == "nine":  # Other models write no id, unless they have strayed from their format.
@@ -316,7 +317,7 @@ class _EnvelopeReader:
         if arguments is None:
             # With no arguments, other members may be the arguments themselves, or those under a damaged key.
             if self._other_keys or not self._marked:
-                raise Malformed
+                raise Malformed("it has no member that holds the arguments")
             arguments = "{}"
         self._state.start_call(self._accept(self._name))
         self._state.output.calls.arguments(arguments.removesuffix("}"))
@@ -334,7 +335,7 @@ class _EnvelopeReader:
     def _tolerate(self, kind: Slip) -> None:
         """Keeps a slip until the call has started. Noted any sooner, it would demand an offered tool."""
         if not self._state.recover:
-            raise Malformed
+            raise Malformed(unmended(kind))
         self._tolerated.append(kind)
 
     # Members
@@ -358,7 +359,7 @@ class _EnvelopeReader:
             if key not in _IGNORED_KEYS and key != envelope.index:
                 self._other_keys.add(key)
             if self._other_keys and not (self._marked or self._has_arguments):
-                raise Malformed  # an answer in JSON, which should not be held back any longer
+                raise Malformed("it is an answer in JSON")  # which should not be held back any longer
             value = yield from self._value()
             if key == "id":
                 self._written_id = value.strip('"')
@@ -366,7 +367,7 @@ class _EnvelopeReader:
     def _arguments(self) -> Step[None]:
         cursor = self._cursor
         if self._has_arguments:
-            raise Malformed
+            raise Malformed("it gives its arguments twice")
         if self._name and (yield from cursor.peek(("{",))):
             start = cursor.position
             self._name = self._accept(self._name)
@@ -408,7 +409,7 @@ class _EnvelopeReader:
 
     def _string(self) -> Step[str]:
         if not (yield from self._cursor.peek(('"', "'"))):
-            raise Malformed
+            raise Malformed("a string in quotes was expected")
         value = yield from self._value()
         return str(json.loads(value))
 
@@ -430,7 +431,7 @@ class _EnvelopeReader:
         has_comma = punctuation == ","
         if not state.can_recover:
             if not has_comma:
-                raise Malformed
+                raise Malformed(expected((",", "}")))
             return True
 
         following = yield from cursor.peek_spaced(("}", "{", *PYTHON.quotes))
@@ -453,13 +454,13 @@ class _EnvelopeReader:
         state = self._state
         state.slip(Slip.BRACKET)
         if not self.ends_with_arguments:
-            raise Malformed
+            raise Malformed(expected((",", "}")))
         if not state.in_list and (yield from self._cursor.take(("]", ")"))):
             return
         if not (yield from self._call_ends()):
-            raise Malformed
+            raise Malformed(expected((",", "}")))
         if self._streamed and (yield from self._may_lack_an_inner_brace(self._streamed)):
-            raise Malformed
+            raise Malformed("a brace is missing, and may belong inside the arguments")
 
     def _call_ends(self) -> Step[bool]:
         """Whether what comes next shows that the call is over. In a format that has closers, it must be markup."""
@@ -515,5 +516,5 @@ def _as_object(value: str) -> str:
     if value == "null":
         return "{}"
     if not value.startswith("{"):
-        raise Malformed
+        raise Malformed("its arguments are not a JSON object")
     return value

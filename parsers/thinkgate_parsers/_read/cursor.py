@@ -28,6 +28,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
+from .faults import Malformed, expected
+
 T = TypeVar("T")
 Step = Generator[None, None, T]  # a read that may have to wait for more text, and then gives a T
 Sink = Callable[[str], object]
@@ -46,10 +48,6 @@ _REREADS = 4
 
 def drop(text: str) -> None:
     """The sink for text that is not wanted."""
-
-
-class Malformed(Exception):
-    """The text does not fit the format. Readers raise it among themselves; it never leaves the parser."""
 
 
 class MarkerSet:
@@ -286,7 +284,7 @@ class Cursor:
         """Consumes whitespace and then one of the markers, if there are any."""
         marker = yield from self.take_spaced(markers)
         if markers and not marker:
-            raise Malformed
+            raise Malformed(expected(markers))
 
     def characters(self, count: int) -> Step[str]:
         """The next `count` characters, or fewer at the end of the text."""

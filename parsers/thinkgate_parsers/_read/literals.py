@@ -16,7 +16,8 @@ import msgspec
 from .._events import Slip
 from .._format.description import JSON, PYTHON, Notation, stripped
 from .._format.json_schema import ValueSchema
-from .cursor import SPACE, Cursor, Malformed, Sink, Step
+from .cursor import SPACE, Cursor, Sink, Step
+from .faults import TOO_DEEP, Malformed, expected, quoted
 from .state import ReaderState, is_tag, starts_with_damaged
 
 MAX_DEPTH = 64
@@ -48,6 +49,12 @@ _LAST_CODE = 0x10FFFF
 _CLOSING_BRACKETS = re.compile(r"[\s)\]}]*")
 _UNQUOTED = re.compile(r"[^,{}\[\]<\"']*")
 _UNQUOTED_PHRASE = re.compile(r"[^:{}\[\]<]*")  # this one may hold commas and quotation marks
+
+# Why a call is malformed
+_INVALID_ESCAPE = "a string has an escape that is not valid"
+_NO_KEY = "a key in quotes was expected"
+_UNQUOTED_STRING = "a string lacks its quotes"
+_WRONG_BRACKET = "more follows a wrong bracket, and could belong to either of two levels"
 
 
 def literal_reader(state: ReaderState, notation: Notation, emit: Sink) -> "_LiteralReader":
@@ -96,6 +103,13 @@ def _scalar(word: str, notation: Notation) -> str:
     return _PYTHON_KEYWORDS.get(word, "")
 
 
+def _no_value(word: str) -> str:
+    """Why a call is malformed that has this word for a value."""
+    if not word:
+        return "a value was expected"
+    return f"{quoted(word)} has no quotes, and is no number or keyword"
+
+
 class _LiteralReader:
     """The reader of one literal in a notation. It gives `emit` the same value as JSON.
 
@@ -142,11 +156,11 @@ class _LiteralReader:
         readings: `C:\temp\data` may hold a tab, or a backslash and a t.
         """
         if self.has_unknown_escape and self._ambiguous_escape.search(self._cursor.text_since(self._start)):
-            raise Malformed
+            raise Malformed("it mixes known and unknown escapes, so its backslashes have two readings")
 
     def _value(self, depth: int) -> Step[None]:
         if depth > MAX_DEPTH:
-            raise Malformed
+            raise Malformed(TOO_DEEP)
         opener = yield from self._cursor.take(self._value_openers)
         if opener in self._notation.quotes:
             yield from self._string(opener)
@@ -186,7 +200,7 @@ class _LiteralReader:
             if assign:
                 key = yield from self._key(assign)
                 if key in keys and not self._is_json:
-                    raise Malformed  # a client would keep only one of the values
+                    raise Malformed(f"the key {quoted(key)} is repeated")  # a client would keep only one value
                 keys.add(key)
                 self._note_key(key, depth)
             yield from self._value(depth + 1)
@@ -218,7 +232,7 @@ class _LiteralReader:
             yield from self._bare_key()
         written = cursor.text_since(start).strip()
         if not (yield from cursor.take_spaced((assign,))):
-            yield from self._unexpected_assign()
+            yield from self._unexpected_assign(assign)
         self._emit(self._colon)
         yield from self._space()
         for quote in (*self._notation.quotes, '"', "'"):
@@ -241,7 +255,7 @@ class _LiteralReader:
     def _emit_space(self, space: str) -> None:
         if space and self._is_json:
             if space.strip(_JSON_SPACE):
-                raise Malformed
+                raise Malformed("it has a kind of space that JSON does not allow")
             self._emit(space)
 
     # Strings
@@ -295,23 +309,23 @@ class _LiteralReader:
     def _note_key(self, key: str, depth: int) -> None:
         pass
 
-    def _unexpected_assign(self) -> Step[None]:
-        raise Malformed
+    def _unexpected_assign(self, assign: str) -> Step[None]:
+        raise Malformed(expected((assign,)))
 
     def _unexpected_word(self, word: str) -> Step[None]:
-        raise Malformed
+        raise Malformed(_no_value(word))
 
     def _unexpected_key(self, key: str) -> Step[None]:
-        raise Malformed
+        raise Malformed(_NO_KEY)
 
     def _unexpected_punctuation(self, closer: str, assign: str) -> Step[str]:
-        raise Malformed
+        raise Malformed(expected((",", closer)))
 
     def _unexpected_character(self) -> Step[str]:
-        raise Malformed
+        raise Malformed("a string has a raw control character, or never ends")
 
     def _unexpected_escape(self, letter: str, digits: str = "") -> str:
-        raise Malformed
+        raise Malformed(_INVALID_ESCAPE)
 
 
 class _LooseLiteralReader(_LiteralReader):
@@ -328,7 +342,7 @@ class _LooseLiteralReader(_LiteralReader):
     def arguments(self) -> Step[None]:
         yield from super().arguments()
         if self._had_wrong_bracket and (yield from self._state.sees(self._literal_goes_on())):
-            raise Malformed
+            raise Malformed(_WRONG_BRACKET)
 
     def _parameters(self) -> ValueSchema:
         return ValueSchema(self._state.tools.get(self._state.call_name))
@@ -365,7 +379,7 @@ class _LooseLiteralReader(_LiteralReader):
             # Two strings in a list may be one string, so a comma is supplied only before an object.
             entry_follows = yield from state.sees(self._cursor.peek(("{",)))
         if not entry_follows:
-            raise Malformed
+            raise Malformed(expected((",", closer)))
         state.slip(Slip.COMMA)
         self._supplied_comma = bool(assign)
         return ","
@@ -373,19 +387,19 @@ class _LooseLiteralReader(_LiteralReader):
     def _note_key(self, key: str, depth: int) -> None:
         """An argument with no comma before it must be a parameter. If not, a quote may have cut the last one short."""
         if self._supplied_comma and depth == _OUTERMOST and not self._parameters().describes(key):
-            raise Malformed
+            raise Malformed(f"{quoted(key)} has no comma before it and is no parameter, so it may be in a string")
         self._supplied_comma = False
         self._last_key = key
 
-    def _unexpected_assign(self) -> Step[None]:
+    def _unexpected_assign(self, assign: str) -> Step[None]:
         """Reads the other sign between a key and its value, where quotes are special tokens and keys are bare."""
         if not self._has_token_quotes or not (yield from self._cursor.take((":", "="))):
-            raise Malformed
+            raise Malformed(expected((assign,)))
         self._state.slip(Slip.OTHER_NOTATION)
 
     def _after_comma(self, closer: str) -> Step[bool]:
         if self._had_wrong_bracket:
-            raise Malformed
+            raise Malformed(_WRONG_BRACKET)
         space = yield from self._cursor.read_while(SPACE)
         followers: tuple[str, ...] = (closer, ",")
         if closer == "]":
@@ -409,14 +423,14 @@ class _LooseLiteralReader(_LiteralReader):
         call = self._state.format.call
         character = yield from self._cursor.characters(1)
         if not character or (yield from self._cursor.peek(stripped(*call.close, *call.open))):
-            raise Malformed
+            raise Malformed("a string never ends")
         self._state.slip(Slip.CONTROL_CHARACTER)
         return escaped(character)
 
     def _unexpected_escape(self, letter: str, digits: str = "") -> str:
         """Keeps the backslash as text. Before an apostrophe or a line break it may be another language's escape."""
         if letter in ("", "'", "\n") or _BROKEN_CODE.match(digits):
-            raise Malformed
+            raise Malformed(_INVALID_ESCAPE)
         self.has_unknown_escape = True
         self._state.slip(Slip.UNKNOWN_ESCAPE)
         self._cursor.back_to(self._cursor.position - len(digits))
@@ -431,7 +445,7 @@ class _LooseLiteralReader(_LiteralReader):
             self._state.slip(Slip.QUOTING)
             self._emit(encode_basestring(key))
         else:
-            raise Malformed
+            raise Malformed(_NO_KEY)
 
     def _unexpected_word(self, word: str) -> Step[None]:
         if not word:
@@ -439,13 +453,13 @@ class _LooseLiteralReader(_LiteralReader):
             return
         keyword = _scalar(word, PYTHON)
         if not keyword:
-            raise Malformed  # it may be a variable
+            raise Malformed(_no_value(word))  # it may be a variable
         self._state.slip(Slip.QUOTING)
         self._emit(keyword)
 
     def _python_string(self) -> Step[None]:
         if not (yield from self._cursor.peek(PYTHON.quotes)):
-            raise Malformed
+            raise Malformed("a key or a value was expected")
         self._state.slip(Slip.QUOTING)
         forbidden = tuple(filter(is_tag, self._state.format.openers))
         if self._has_token_quotes:
@@ -481,12 +495,12 @@ class _LooseLiteralReader(_LiteralReader):
                 self._emit(value)
                 return
             if depth != _ARGUMENT_DEPTH:
-                raise Malformed
+                raise Malformed(_UNQUOTED_STRING)
             text = yield from self._unquoted_argument(text)
         if depth == _ARGUMENT_DEPTH and not self._parameters().describes(self._last_key):
-            raise Malformed
+            raise Malformed(_UNQUOTED_STRING)
         if starts_with_damaged(text, self._notation.quotes[0]):
-            raise Malformed
+            raise Malformed("a string begins with a damaged quote")
         self._state.slip(Slip.QUOTING)
         self._emit(encode_basestring(text))
 
@@ -496,9 +510,9 @@ class _LooseLiteralReader(_LiteralReader):
         if (yield from self._state.attempt(self._through_quote(pieces.append))):
             return "".join(pieces)
         if self._notation.assign in start.strip():
-            raise Malformed  # it may hold the next argument
+            raise Malformed(_UNQUOTED_STRING)  # it may hold the next argument
         if not (yield from self._state.sees(self._argument_ends())):
-            raise Malformed
+            raise Malformed(_UNQUOTED_STRING)
         return start.strip()
 
     def _through_quote(self, sink: Sink) -> Step[str]:

@@ -16,6 +16,7 @@ from .._format.description import Format
 from .._format.json_schema import ValueSchema
 from .._format.writer import is_usable_id, new_id
 from .cursor import MarkerSet
+from .faults import CallFault
 from .quotes import Quotes
 
 _NEWLINES = "\r\n"
@@ -32,9 +33,9 @@ class Output:
         "_text",
         "calls",
         "events",
+        "faults",
         "has_cut_call",
         "has_kept_marker",
-        "malformed_calls",
         "marks_messages",
         "quotes",
         "reasoning_quotes",
@@ -46,7 +47,7 @@ class Output:
         self.events: list[Event] = []  # those that the parser has not yet handed out
         self.recoveries: list[Recovery] = []
         self.slips: dict[Slip, int] = {}  # of the call being read, with their positions
-        self.malformed_calls = 0
+        self.faults: list[CallFault] = []  # one for each malformed call
         self.has_cut_call = False
         self.quotes = Quotes()  # in the answer
         self.reasoning_quotes = Quotes()
@@ -143,8 +144,6 @@ class Output:
         self.discard_calls()
         if is_call:
             self.events.append(CallAbort(cut=truncated))
-        if is_call and not truncated:
-            self.malformed_calls += 1
         if truncated and raw.strip():  # with no text, the cut came just after a call that is complete
             self.has_cut_call = True
         if truncated or was_sent:

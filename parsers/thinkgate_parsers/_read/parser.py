@@ -12,12 +12,14 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .._events import CallAbort, CallEnd, CallStart, Event, Message, ReadingProblem, Recovery, fold, merged
 from .._format.description import Format, find_format
 from .._format.prefills import Thinking, starting_mode
 from .channels import ChannelReader, open_message
 from .cursor import Cursor
+from .faults import CallFault
 from .inline import InlineReader
 from .output import Output
 from .state import Pause, Point, ReaderState
@@ -112,8 +114,8 @@ class Parser:
         for recovery in sorted(self._output.recoveries, key=lambda recovery: recovery.position):
             slip = recovery.kind.replace("_", " ")
             problems.append(ReadingProblem("recovered", f"A slip was recovered: {slip}."))
-        for _ in range(self._output.malformed_calls):
-            problems.append(ReadingProblem("malformed", "A call was malformed."))
+        for fault in self._output.faults:
+            problems.append(ReadingProblem("malformed", fault.message))
         if self._cursor.truncated:
             place = self._place_of_cut()
             problems.append(ReadingProblem("cut", f"The token limit or the context cut the reply{place}."))
@@ -142,7 +144,7 @@ class Parser:
 
         # Whatever is still held is the client's too, and must not come out later as if the model had written it.
         self._output.recoveries.clear()
-        self._output.malformed_calls = 0
+        self._output.faults.clear()
         self._cursor.release_unread()
         events += self.feed("")
         self._output.drop_pending_whitespace()
@@ -286,6 +288,10 @@ class MarkingParser(SteerableParser):
     def placed_recoveries(self) -> list[Recovery]:
         """The slips that have been read so far, with positions that count as those of the spans do."""
         return [Recovery(recovery.kind, self._in_reply(recovery.position)) for recovery in self.recoveries]
+
+    def placed_faults(self) -> list[CallFault]:
+        """What was wrong with each malformed call so far, with positions that count as those of the spans do."""
+        return [replace(fault, position=self._in_reply(fault.position)) for fault in self._output.faults]
 
     def _in_reply(self, position: int) -> int:
         return max(position - self._origin, 0)

@@ -18,11 +18,16 @@ from .._events import Slip
 from .._format.description import stripped
 from .boundaries import Boundaries, LeftoverReader
 from .call import CallReader
-from .cursor import SPACE, Malformed, Step, drop
+from .cursor import SPACE, Step, drop
+from .faults import CallFault, Malformed, end_of, expected
 from .state import Doubtful, ReaderState
 
 # After one of these slips a reader goes on inside a literal, and may run past the end of its call.
 _SLIPS_IN_LITERALS = (Slip.COMMA, Slip.CONTROL_CHARACTER, Slip.QUOTING, Slip.UNKNOWN_ESCAPE)
+
+# Why a call is malformed
+_CUT = "the token limit cut it"
+_RAN_ON = "a string in it runs on past its end"
 
 
 class SectionReader:
@@ -73,8 +78,8 @@ class SectionReader:
                 self._output.discard_calls()
                 self._cursor.rewind()
                 return False
-            except Malformed:
-                section_goes_on = yield from self._skip_failed_call(marked)
+            except Malformed as failure:
+                section_goes_on = yield from self._skip_failed_call(marked, failure.reason)
                 if not section_goes_on:
                     break
                 self._cursor.record()
@@ -155,7 +160,7 @@ class SectionReader:
             yield from self._section(marked)
             yield from self._skip_strays(())
             if cursor.position == start:
-                raise Malformed
+                raise Malformed("no call follows")
             yield from cursor.read_while(SPACE)
             if (yield from cursor.peek(self._format.openers + self.loose_openers())):
                 marked = True
@@ -214,7 +219,7 @@ class SectionReader:
         if self._format.section.listed == "maybe":
             return False
         if not (marked or self._state.in_draft_call):
-            raise Malformed
+            raise Malformed(expected(("[",)))
         self._state.slip(Slip.BRACKET)
         return True
 
@@ -300,7 +305,7 @@ class SectionReader:
             state.slip(Slip.BRACKET)
             section_ends = yield from cursor.peek(self._section_closers)
             if not section_ends and not (yield from state.sees(self._boundaries.no_text_follows())):
-                raise Malformed
+                raise Malformed(expected((",", "]")))
         self._commit()
         yield from self._skip_strays(self._section_closers)
         if not (yield from self._close_section()):
@@ -331,7 +336,7 @@ class SectionReader:
             if not is_at_end and not (yield from cursor.peek(format.end)):
                 return True
         if cursor.hit_token_limit:
-            raise Malformed
+            raise Malformed(_CUT)
         self._note_unclosed_section()
         return False
 
@@ -347,15 +352,15 @@ class SectionReader:
             self._commit()
             return False
 
-        expected = self._call_openers + self._section_closers
-        markers = expected + self._section_openers + state.misspellings(expected, in_text=True)
+        proper = self._call_openers + self._section_closers
+        markers = proper + self._section_openers + state.misspellings(proper, in_text=True)
         pieces: list[str] = []
         marker = yield from self._cursor.stream_before(markers, pieces.append)
         if not marker or marker in self._section_openers:
-            raise Malformed
+            raise Malformed("its section never closes")
         has_no_call = marker in self._section_closers and not state.call_name
         if has_no_call and "".join(pieces).strip():
-            raise Malformed  # prose that only mentions the section's two markers
+            raise Malformed("its section holds no call")  # prose that only mentions the two markers
         is_closed = yield from self._close_section()
         return not is_closed
 
@@ -364,8 +369,8 @@ class SectionReader:
             return False
         return (yield from self._state.sees(self._boundaries.offered_call_begins()))
 
-    def _skip_strays(self, expected: tuple[str, ...]) -> Step[None]:
-        if self._state.call_name and (yield from self._boundaries.skip_strays(expected)):
+    def _skip_strays(self, proper: tuple[str, ...]) -> Step[None]:
+        if self._state.call_name and (yield from self._boundaries.skip_strays(proper)):
             self._commit()
 
     def _close_section(self) -> Step[bool]:
@@ -374,7 +379,7 @@ class SectionReader:
             self._commit()
             return True
         if self._cursor.hit_token_limit:
-            raise Malformed
+            raise Malformed(_CUT)
         return False
 
     def _note_unclosed_section(self) -> None:
@@ -385,7 +390,7 @@ class SectionReader:
 
     # A call that failed
 
-    def _skip_failed_call(self, marked: bool) -> Step[bool]:
+    def _skip_failed_call(self, marked: bool, reason: str) -> Step[bool]:
         """Consumes the rest of a call that is cut or malformed, and says whether its section goes on."""
         cursor = self._cursor
         name = self._output.calls.name
@@ -394,6 +399,8 @@ class SectionReader:
         is_call = has_started
         if marked and not (has_started or is_cut):
             is_call = self._has_shown_a_call()
+        shown_name = name or self._state.call_name
+        stopped_at = cursor.position
         self._state.call_name = ""
 
         section_goes_on = False
@@ -401,8 +408,20 @@ class SectionReader:
             yield from cursor.stream_until((), drop)
         elif has_started:
             section_goes_on = yield from self._skip_malformed(name)
-        self._output.abort_call(cursor.recorded(), truncated=is_cut, is_call=is_call)
+        raw = cursor.recorded()
+        if is_call and not is_cut:
+            self._note_fault(shown_name, reason, stopped_at, raw)
+        self._output.abort_call(raw, truncated=is_cut, is_call=is_call)
         return section_goes_on
+
+    def _note_fault(self, name: str, reason: str, stopped_at: int, raw: str) -> None:
+        """Notes why the call that has just been skipped is malformed. `raw` is its text."""
+        end = self._cursor.position
+        if stopped_at > end:  # Reading went on into later text, and what it found there is no fault of this call's.
+            reason = _RAN_ON
+            stopped_at = end
+        before = raw[: len(raw) - (end - stopped_at)]
+        self._output.faults.append(CallFault(name, reason, stopped_at, end_of(before)))
 
     def _has_shown_a_call(self) -> bool:
         """Whether a text that broke before its first argument was a call, by an offered name or a second marker."""

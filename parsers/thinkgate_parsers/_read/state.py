@@ -23,7 +23,8 @@ from functools import lru_cache
 from .._events import Recovery, Slip
 from .._format.description import Format
 from .._format.prefills import Thinking
-from .cursor import SPACE, Cursor, Malformed, Step, T
+from .cursor import SPACE, Cursor, Step, T
+from .faults import Malformed, unmended
 from .output import Output, WrappedArguments
 
 _SHORTEST_TAG = 5  # characters
@@ -157,13 +158,13 @@ class ReaderState:
     def slip(self, kind: Slip) -> None:
         """Notes a slip in the call being read. Where none may be read, the call is malformed."""
         if not self.can_recover:
-            raise Malformed
+            raise Malformed(unmended(kind))
         self.output.slips.setdefault(kind, self.cursor.position)
 
     def tolerate(self, kind: Slip) -> None:
         """As `slip`, for one that leaves so little doubt that the tool need not be an offered one."""
         if not self.recover:
-            raise Malformed
+            raise Malformed(unmended(kind))
         self.output.slips.setdefault(kind, self.cursor.position)
 
     def tolerate_missing_closer(self, closers: tuple[str, ...]) -> None:

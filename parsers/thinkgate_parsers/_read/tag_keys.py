@@ -19,7 +19,8 @@ from .._events import Slip
 from .._format.description import KEY, Tags, stripped
 from .._format.json_schema import ValueSchema
 from .boundaries import Boundaries
-from .cursor import Malformed, Step
+from .cursor import Step
+from .faults import Malformed, expected, quoted
 from .quotes import Quotes
 from .state import ReaderState
 
@@ -73,10 +74,10 @@ class TagKeyReader:
     def note_given(self, key: str) -> None:
         """Notes the key of the next argument. A repeated one is malformed, since a client would keep only one value."""
         if key in self._given:
-            raise Malformed
+            raise Malformed(f"the argument {quoted(key)} is repeated")
         is_unknown = bool(self._declared) and not self._parameters.describes(key)
         if is_unknown and self._last_value_ends_in_quotation():
-            raise Malformed  # this tag may be quoted in that value
+            raise Malformed(f"{quoted(key)} is no parameter, and its tag may be quoted in the value before it")
         if not self.is_new(key):
             self.is_doubtful = True
         self._given.add(key)
@@ -98,8 +99,9 @@ class TagKeyReader:
 
     def check_complete(self) -> None:
         """Refuses a call in which a value may have run over an argument that is given nowhere else."""
-        if not self._seen_in_values <= self._given:
-            raise Malformed
+        lost = self._seen_in_values - self._given
+        if lost:
+            raise Malformed(f"a value may have run over the argument {quoted(min(lost))}")
 
     # Moving on from a value
 
@@ -127,19 +129,19 @@ class TagKeyReader:
         state = self._state
         cursor = self._cursor
         if state.can_recover and not (yield from self.is_at_tag()):
-            expected = (self._opener, *self._closers, *self._boundaries.markers)
-            yield from state.attempt(self._boundaries.take_stray_tag(expected))
+            proper = (self._opener, *self._closers, *self._boundaries.markers)
+            yield from state.attempt(self._boundaries.take_stray_tag(proper))
         if (yield from self.is_at_tag()):
             marker = yield from cursor.take((self._opener, *self._closers))
             return marker == self._opener
         if not state.can_recover:
-            raise Malformed
+            raise Malformed(expected((self._opener, *self._closers)))
         if (yield from state.sees(self.new_argument())):
             if not (yield from state.take_loosely((self._opener,))):
                 state.slip(Slip.MISSING_OPENER)
             return True
         if self._declared and not self._given and (yield from cursor.peek(self._boundaries.call_openers)):
-            raise Malformed  # the head may only have been written twice
+            raise Malformed("another call opens before its first argument")  # its head may be written twice
         # The end of the text could fall between two arguments, unless the tool has no more.
         is_complete = bool(self._given) and self._given.issuperset(self._declared)
         yield from self._boundaries.recover_closer(self._closers, may_stop=is_complete)
@@ -186,7 +188,7 @@ class TagKeyReader:
         name = text.strip()
         is_closing_tag = KEY in tags.close and name.startswith("/")  # `</city>` begins as `<city>` does
         if not name or is_closing_tag:
-            raise Malformed
+            raise Malformed("an argument's tag has no key")
         if (yield from cursor.take((tags.key_end, *stripped(tags.key_end)))):
             is_labelled = bool(tags.type)
         else:
@@ -249,13 +251,13 @@ class TagKeyReader:
             state.slip(Slip.MISSING_CLOSER)
             value_starts = tuple(filter(None, (tags.value_open, tags.value_open.strip(), tags.padding)))
             if name not in self._declared or not (yield from cursor.peek(value_starts)):
-                raise Malformed
+                raise Malformed(f"the key {quoted(name)} does not end with {quoted(tags.key_end)}")
         return name
 
     def _refuse_rest(self, rest: str) -> Step[None]:
         """Refuses a tag that seemed too short if the `rest` of it follows, since that may also begin the value."""
         if rest and (yield from self._cursor.peek((rest,))):
-            raise Malformed
+            raise Malformed(f"{quoted(rest)} may end a damaged tag, or begin the value")
 
 
 @lru_cache(maxsize=256)

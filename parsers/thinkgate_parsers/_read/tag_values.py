@@ -33,7 +33,8 @@ from msgspec import Struct
 from .._events import Slip
 from .._format.description import JSON, PYTHON, Tags, stripped
 from .boundaries import AnyValueCloser, Boundaries
-from .cursor import SPACE, Malformed, Sink, Step, drop
+from .cursor import SPACE, Sink, Step, drop
+from .faults import TOO_TANGLED, Malformed
 from .literals import escaped, translate
 from .state import ReaderState, is_tag, nearly_starts_with
 from .tag_keys import TagKeyReader
@@ -52,6 +53,10 @@ _CLOSING_TAG = re.compile(r"</(?P<name>[^<>\s]*)>?\s*\Z")
 _QUOTATION_MARKS = ("`", '"', "'")
 _LOOK_BEHIND = 120  # characters; more than any marker has
 _ROOM_FOR_DAMAGE = 2  # characters by which a damaged tag may be longer than a whole one
+
+# Why a call is malformed
+_NO_END = "a value never ends"
+_TWO_ENDS = "a value could end at more than one place"
 
 
 class TagValue:
@@ -133,7 +138,7 @@ class TagValue:
         if value is None:
             has_brackets = text.lstrip().startswith(("[", "{")) or text.rstrip().endswith(("]", "}"))
             if has_brackets and not self.can_be_text and self._types & {"array", "object"}:
-                raise Malformed
+                raise Malformed("a value should be a list or an object, and its syntax is damaged")
             return encode_basestring(text)
         if self._is_json:
             return value
@@ -315,7 +320,7 @@ class ValueEndReader:
 
     def _end_of_head(self) -> Step[int]:
         if not (yield from self._boundaries.any_call_begins()):
-            raise Malformed
+            raise Malformed("no call begins here")
         return self._cursor.position
 
     def _push(self, opening: _Opening) -> None:
@@ -337,7 +342,7 @@ class ValueEndReader:
             # An earlier closer of the value's own, with a damaged tag after it, is as good an end as this one.
             is_second_end = self._recovered_end is not None and self._recovered_end.slip is None
             if is_second_end or self._has_two_readings:
-                raise Malformed
+                raise Malformed(_TWO_ENDS)
             self._finish(end)
             return True
         else:
@@ -380,7 +385,7 @@ class ValueEndReader:
         """Notes a closer that closes nothing, and that no tag follows. It is text, unless that tag is damaged."""
         state = self._state
         if self._keys.is_doubtful:
-            raise Malformed
+            raise Malformed(_TWO_ENDS)
         self._has_stray_closer = True
         if (yield from state.sees(self._is_mention(marker, end))):
             return
@@ -389,7 +394,7 @@ class ValueEndReader:
             self._recovered_end = end
             self._hold(end)
         elif (yield from state.sees(self._damaged_tag_follows())):
-            raise Malformed
+            raise Malformed("a damaged tag follows a value")
 
     def _is_mention(self, marker: str, end: _End) -> Step[bool]:
         """Whether a closer stands in quotes, or ends a value in a way that a closer written twice would not."""
@@ -493,25 +498,25 @@ class ValueEndReader:
     def _end_unbalanced(self) -> None:
         """Chooses among the other readings, now that the turn is over."""
         if self._cursor.truncated:
-            raise Malformed
+            raise Malformed(_NO_END)
         recovered = self._recovered_end
         if recovered and recovered.key and recovered.key in self._later_keys:
             recovered = None  # the call gives that argument later, so this tag was a mention
         if recovered:
             if not recovered.is_certain:
-                raise Malformed
+                raise Malformed(_TWO_ENDS)
             self._finish(recovered)
         elif self._end_after_mention:
             self._keys.note_inside_value(self._end_after_mention.key)
             self._finish(self._end_after_mention)
         else:
-            raise Malformed
+            raise Malformed(_NO_END)
         self._keys.is_doubtful = True
 
     def _hold(self, end: _End) -> None:
         """Stops the value from streaming past a place where it may end."""
         if self._cursor.has_reread_too_much:
-            raise Malformed
+            raise Malformed(TOO_TANGLED)
         if self._held_from is None:
             self._held_from = end.text_end
 

@@ -12,7 +12,8 @@ from .._events import Slip
 from .._format.description import Tags, stripped
 from .._format.json_schema import ValueSchema, meant_types
 from .boundaries import Boundaries
-from .cursor import Malformed, Sink, Step
+from .cursor import Sink, Step
+from .faults import TOO_DEEP, Malformed, expected, quoted
 from .literals import MAX_DEPTH
 from .state import ReaderState, starts_with_damaged
 from .tag_keys import TagKey, TagKeyReader
@@ -20,6 +21,9 @@ from .tag_values import STRING, TagValue, ValueEndReader
 
 _STARTS_OF_LISTS = ("[", "(", "null", "None")
 _CONTAINERS = frozenset({"array", "object"})
+
+# Why a call is malformed
+_NO_OPENER = "a value lacks its opener"
 
 
 class TagReader:
@@ -39,9 +43,10 @@ class TagReader:
         self._parameters = ValueSchema(state.tools.get(state.call_name))
         self._keys = TagKeyReader(state, tags, boundaries, closers, self._parameters)
 
-    def can_begin(self) -> Step[bool]:
-        """Whether arguments come next, or the end of a call that has none."""
-        return self._keys.can_advance()
+    def expect_beginning(self) -> Step[None]:
+        """Raises unless arguments come next, or the end of a call that has none. It consumes only whitespace."""
+        if not (yield from self._keys.can_advance()):
+            raise Malformed(expected((self._opener, *self._closers)))
 
     def arguments(self) -> Step[None]:
         """Reads through the call's closer, but leaves the closing brace for the caller to send."""
@@ -95,7 +100,7 @@ class TagReader:
         if len(entries) > 1:
             emit(f"[{', '.join(entries)}]")
         elif entries[0].endswith(']"'):
-            raise Malformed  # a whole list after all, which has lost its opening bracket
+            raise Malformed("a list has lost its opening bracket")
         else:
             emit(entries[0])
 
@@ -148,7 +153,7 @@ class TagReader:
     def _verbatim_text(self, value: TagValue, ends: tuple[str, ...], closer: str) -> Step[None]:
         """Reads a value inside a wrapper such as CDATA, which cannot hold the wrapper's end."""
         if not (yield from self._cursor.stream_until(ends, value.add)):
-            raise Malformed
+            raise Malformed("a wrapped value never ends")
         yield from self._cursor.expect((closer,))
 
     def _unopened_text(self, value: TagValue, closer: str) -> Step[None]:
@@ -157,15 +162,15 @@ class TagReader:
         opener = self._tags.value_open.strip()
         self._state.slip(Slip.MISSING_OPENER)
         if not closer:
-            raise Malformed
+            raise Malformed(_NO_OPENER)
         first = yield from cursor.peek((opener[0], closer))
         if first == opener[0]:
-            raise Malformed  # it may be what is left of a damaged opener
+            raise Malformed(_NO_OPENER)  # this may be what is left of a damaged one
         pieces: list[str] = []
         marker = yield from cursor.stream_before((closer, opener, self._opener, *self._closers), pieces.append)
         text = "".join(pieces)
         if marker != closer or starts_with_damaged(text, opener):
-            raise Malformed
+            raise Malformed(_NO_OPENER)
         value.add(text)
         yield from cursor.take((closer,))
 
@@ -184,7 +189,7 @@ class TagReader:
         if marker != self._opener:
             return False
         if depth > MAX_DEPTH:
-            raise Malformed
+            raise Malformed(TOO_DEEP)
 
         first_key = yield from self._inner_key(closer)
         may_be_list = "array" in types or "object" not in types
@@ -198,7 +203,7 @@ class TagReader:
         self._emit("[")
         while key:
             if key.name != self._tags.item:
-                raise Malformed
+                raise Malformed(f"{quoted(key.name)} stands among the items of a list")
             yield from self._value(key, item_schema, (closer,), depth)
             key = yield from self._inner_key(closer)
             if key:
@@ -210,7 +215,7 @@ class TagReader:
         self._emit("{")
         while key:
             if key.name in given:
-                raise Malformed  # a client would keep only one of the values
+                raise Malformed(f"the key {quoted(key.name)} is repeated")  # a client would keep only one value
             given.add(key.name)
             self._emit(f"{encode_basestring(key.name)}: ")
             yield from self._member(key, schema.member(key.name), (closer,), depth)
@@ -225,5 +230,5 @@ class TagReader:
         if marker == closer:
             return None
         if not marker:
-            raise Malformed
+            raise Malformed(expected((self._opener, closer)))
         return (yield from self._keys.key())
