@@ -10,7 +10,7 @@ import pytest
 import redis
 
 from tests.support.servers import call, eventually, root_of, run, sdk
-from thinkgate.core.trace import Trace
+from thinkgate.core.trace import Trace, TraceSummary
 
 STORES = Path(__file__).with_name("released_stores")
 
@@ -98,7 +98,7 @@ async def test_a_trace(start, url):
     client = await start({"store": url, "api_keys": [{"name": "ann", "key": "new-key"}], "traces": traces})
     listing, trace = [
         (await call(client, "GET", path, headers={"authorization": "Bearer new-key"})).json()
-        for path in ("/traces", "/traces/released")
+        for path in ("/traces?problem=recovered&q=RELEASED", "/traces/released")
     ]
     assert [(each["id"], each["problems"]) for each in listing["data"]] == [("released", ["recovered"])]
     assert trace["request"]["messages"][0]["content"] == "Weather?" and trace["raw"].startswith("Why.</think>")
@@ -112,7 +112,7 @@ def test_the_types_of_a_trace_give_back_its_stored_bytes():
         [(summary, document)] = db.execute("SELECT summary, document FROM traces")
     trace = Trace.decode(document)
     assert trace.encode(hidden_key="") == document
-    assert msgspec.json.encode(trace.summary()) == summary
+    assert msgspec.json.encode(msgspec.json.decode(summary, type=TraceSummary)) == summary
 
 
 async def test_a_case():

@@ -4,9 +4,11 @@ import logging
 
 import pytest
 
-from tests.support.samples import HELLO, WEATHER, hermes
+from tests.support.samples import CHATML, HELLO, WEATHER, hermes
 from tests.support.servers import call, connected, eventually
 
+CHAT = "/v1/chat/completions"
+MESSAGES = "/v1/messages"
 FUNCTION = WEATHER["function"]
 BODIES = {
     "/v1/chat/completions": {"messages": HELLO, "tools": [WEATHER]},
@@ -65,6 +67,33 @@ async def test_it_takes_a_body_of_any_api_with_another_model_and_leaves_no_trace
     assert (prompt["route"], prompt["model"], prompt["text"]) == (route, "m", engine.prompts[0])
     await eventually(lambda: listed(client))
     assert len(await listed(client)) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "likely", "routes"),
+    [
+        ({"messages": HELLO}, "", [CHAT, MESSAGES]),
+        ({"messages": HELLO}, MESSAGES, [MESSAGES, CHAT]),
+        ({"messages": HELLO, "system": "Be brief."}, CHAT, [MESSAGES, None]),
+        ({"messages": [{"role": "system", "content": "Be brief."}, *HELLO]}, MESSAGES, [CHAT, None]),
+        (BODIES[CHAT], MESSAGES, [CHAT, None]),
+        ({"input": "Hi"}, "/v1/responses/compact", ["/v1/responses/compact", None]),
+    ],
+)
+async def test_a_refusal_says_which_api_the_body_was_taken_for(client, body, likely, routes):
+    reply = await call(client, "POST", f"/inspect?likely_route={likely}", json=body | {"model": "gpt-5"})
+    run = reply.json()["run"]
+    assert reply.status_code == 404 and [run["route"], run.get("other_route")] == routes
+
+
+async def test_a_key_inspects_only_its_own_models(start, engine):
+    models = {name: {"upstream": engine.url, "template": str(CHATML)} for name in ("m", "other")}
+    client = await start({"models": models, "api_keys": [{"name": "ann", "key": "anns", "models": ["m"]}]})
+    replies = [
+        await call(client, "POST", f"/inspect?model={name}", json={"messages": HELLO}, headers={"x-api-key": "anns"})
+        for name in ("m", "other")
+    ]
+    assert [reply.status_code for reply in replies] == [200, 404]
 
 
 async def listed(client):

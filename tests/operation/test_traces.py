@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 import sqlite3
+import time
 from contextlib import closing, suppress
 
 import openai
@@ -12,7 +14,7 @@ import redis
 from tests.support.client import ask
 from tests.support.loops import RUNNING
 from tests.support.samples import CALLS, CHATML, HELLO, WEATHER
-from tests.support.servers import call, eventually, root_of, run, sdk, serving
+from tests.support.servers import call, connected, eventually, root_of, run, sdk, serving
 from thinkgate.core.context import cache_scope
 from thinkgate.core.errors import too_costly
 from thinkgate.store.traces import TraceStore
@@ -34,6 +36,8 @@ FAILURES = [
     ({"text": CALL.replace("2}", '"two"}')}, ["off_schema"]),
     ({"text": CALL.replace("weather", "other")}, ["off_schema"]),
     ({"text": ["<think>", *["Once more, from the very start. " * 10] * 20]}, ["circle"]),
+    ({"text": "<think>Why.</think>\n\n"}, ["empty"]),
+    ({"text": " "}, ["empty"]),
     ({"text": "Half", "drop": True, "gap": 0.005}, ["error"]),
     ({"status": 500, "error": {}}, ["error"]),
 ]
@@ -106,6 +110,93 @@ async def test_the_parser_alone_words_a_problem_as_a_trace_does(start, engine, s
     traced = [(problem["kind"], problem["message"]) for problem in (await newest(client))["problems"]]
     message = parse(script["text"], "hermes", tools=[WEATHER], cut="finish" in script)
     assert [(problem.kind, problem.message) for problem in message.problems] == traced
+
+
+@pytest.mark.parametrize("route", BODIES)
+@pytest.mark.parametrize(
+    ("script", "moment"), [({"wait": 60}, "before the first token"), ({"hang": True}, "in the middle of the reply")]
+)
+async def test_a_client_that_leaves_is_a_failure(start, engine, route, script, moment):
+    client = await start({"traces": "failures"})
+    started = engine.writes("Half", **script).started
+    body = json.dumps(BODIES[route] | {"stream": True}).encode()
+    async with connected(client) as (reader, writer):
+        writer.write(b"POST %s HTTP/1.1\r\ncontent-length: %d\r\n\r\n%s" % (route.encode(), len(body), body))
+        await started.wait()
+        if "hang" in script:
+            await reader.readuntil(b"Half")
+    [row] = await listed(client, 1)
+    assert (row["status"], row["problems"]) == (499, ["left"]) and moment in row["wrong"]
+
+
+async def test_a_call_that_breaks_before_its_first_argument_is_counted_and_placed(start, engine, caplog):
+    caplog.set_level(logging.INFO, "thinkgate.requests")
+    client = await start({"traces": "failures"}, parser="qwen-xml")
+    engine.writes(text := "<tool_call>\n<function=weather>\n<parameter city Paris\n</function>\n</tool_call>")
+    assert (await ask(client, "chat", tools=[WEATHER], enable_thinking=False)).content == text
+    trace = await newest(client)
+    [problem] = trace["problems"]
+    assert problem["kind"] == "malformed" and "weather was malformed: `<parameter=` or" in problem["message"]
+    before, fault, *_ = trace["reply"]["choices"][0]["spans"]
+    assert before["text"].endswith("<function=weather>\n") and fault["reason"] in problem["message"]
+    assert '"malformed_calls":1' in caplog.text
+
+
+def said(role, *texts):
+    return {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
+
+
+@pytest.mark.parametrize(
+    ("body", "asked"),
+    [
+        ({"messages": [said("user", "Old"), said("user", "A note", "New\n  one"), said("tool", "18")]}, "New one"),
+        ({"messages": [*HELLO, {"role": "user", "content": [{"type": "tool_result"}]}, 7]}, HELLO[0]["content"]),
+        ({"input": "x" * 300}, "x" * 200 + "…"),
+        ({"input": [{"output": "First"}, {"output": "Last"}]}, "Last"),
+        ({"input": "x" * 197 + "key-ann"}, "x" * 197 + "***…"),
+        ({"messages": "Hi"}, None),
+    ],
+)
+async def test_a_row_says_what_was_asked_even_in_a_refused_body(start, body, asked):
+    client = (await start({"traces": "all", "api_keys": KEYS})).with_options(api_key="key-ann")
+    await call(client, "POST", "/v1/messages", json=body | {"max_tokens": "x"}, headers={"x-api-key": "key-ann"})
+    [row] = await listed(client, 1)
+    assert row.get("asked") == asked and row["wrong"].startswith("Invalid")
+
+
+async def test_filters_search_the_whole_store_in_bounded_steps(start, engine, url, monkeypatch):
+    async def found(query):
+        ids, page = [], {"has_more": True, "last_id": ""}
+        while page["has_more"]:
+            page = (await get(client, f"/traces?limit=2&after={page['last_id']}&{query}")).json()
+            ids += [trace["id"] for trace in page["data"]]
+        return "".join(ids)
+
+    monkeypatch.setattr("thinkgate.store.traces._SEARCH_BATCH", 2)
+    monkeypatch.setattr("thinkgate.store.traces._MOST_BATCHES", 2)
+    client = await start({"traces": "all", "store": url})
+    times = {}
+    for name in "ABCDEFGHIJ":
+        times[name] = time.time()
+        engine.writes({"A": "", "C": CALL.replace('"Oslo"', "Os")}.get(name, "Fine."))
+        body = {"messages": [said("user", f"Größe {name}?")], "tools": [WEATHER], "model": {"J": "gpt"}.get(name, "m")}
+        await call(client, "POST", "/v1/chat/completions", json=body, headers={"x-request-id": name})
+        await listed(client, len(times))
+    expected = {
+        "": "JIHGFEDCBA",
+        "problem=any": "JCA",
+        "problem=empty": "A",
+        "model=gpt": "J",
+        "model=m&problem=any": "CA",
+        "q=GRÖSSE b": "B",
+        "q=no quotes": "C",
+        "q=model_not_found": "J",
+        "q=nowhere": "",
+        f"since={times['C']}&until={times['G']}": "FEDC",
+    }
+    assert {query: await found(query) for query in expected} == expected
+    for query in ("problem=odd", "since=nan", "since=-1", f"until={times['A'] * 1000}"):
+        assert (await get(client, f"/traces?{query}")).json()["error"]["param"] == query.partition("=")[0]
 
 
 async def test_nothing_is_recorded_by_default(client, tmp_path):

@@ -14,6 +14,10 @@ from msgspec import Struct
 from .json import Json
 
 _SHORTEST_HIDDEN_KEY = 6  # A shorter key would be found in ordinary words.
+_LONGEST_EXCERPT = 200  # characters
+
+# The gravest comes first.
+PROBLEM_KINDS = ("error", "malformed", "off_schema", "left", "cut", "empty", "forbidden", "circle", "recovered")
 
 
 class TracedTokens(Struct):
@@ -68,13 +72,15 @@ class TraceSummary(TraceFacts, kw_only=True):
     """A trace as a listing shows it."""
 
     problems: list[str]  # each kind of problem that it has, once
+    asked: str = ""  # the start of the user's last message
+    wrong: str = ""  # the start of the message of its gravest problem
 
 
 class Problem(Struct, kw_only=True, omit_defaults=True):
     """Something that went wrong in a request."""
 
-    kind: str  # error, cut, malformed, recovered, off_schema, circle or forbidden
-    choice: int | None = None  # None for an error, which ends every choice
+    kind: str  # one of PROBLEM_KINDS
+    choice: int | None = None  # None for what ends every choice
     message: str
 
 
@@ -101,12 +107,16 @@ class TracedPart(Struct, kw_only=True, omit_defaults=True):
 
 
 class TracedSpan(Struct, omit_defaults=True):
-    """A stretch of a reply's raw text, and what became of it. A span of the kind `recovery` has a slip and no text."""
+    """A stretch of a reply's raw text, and what became of it.
+
+    Two kinds only mark a place, and have no text: `recovery` has a slip, and `fault` has why a call is malformed.
+    """
 
     kind: str
     text: str
     by_model: bool | None = None  # False for a prefill
     slip: str | None = None
+    reason: str | None = None
 
 
 class TracedChoice(Struct):
@@ -174,13 +184,21 @@ class Trace(Struct):
         """The document to store. It has stars for `hidden_key`, the caller's API key, which some clients repeat."""
         texts = msgspec.to_builtins(self.report)
         texts["request_text"] = self.request_text
-        if len(hidden_key) >= _SHORTEST_HIDDEN_KEY:
-            texts = _with_stars_for(hidden_key, texts)
-        return msgspec.json.encode(msgspec.to_builtins(self.facts) | texts)
+        return msgspec.json.encode(msgspec.to_builtins(self.facts) | _without_key(hidden_key, texts))
 
-    def summary(self) -> TraceSummary:
-        kinds = dict.fromkeys(problem.kind for problem in self.report.problems)
-        return TraceSummary(**msgspec.structs.asdict(self.facts), problems=list(kinds))
+    def summary(self, asked: str, hidden_key: str) -> TraceSummary:
+        """`asked` is the user's last message."""
+        problems = self.report.problems
+        kinds = dict.fromkeys(problem.kind for problem in problems)
+        wrong = ""
+        if problems:
+            wrong = min(problems, key=lambda problem: PROBLEM_KINDS.index(problem.kind)).message
+        return TraceSummary(
+            **msgspec.structs.asdict(self.facts),
+            problems=list(kinds),
+            asked=_excerpt(_without_key(hidden_key, asked)),
+            wrong=_excerpt(_without_key(hidden_key, wrong)),
+        )
 
 
 def with_request(document: bytes) -> bytes:
@@ -195,6 +213,21 @@ def with_request(document: bytes) -> bytes:
     except (ValueError, RecursionError):
         fields["request"] = fields["request_text"]
     return msgspec.json.encode(fields)
+
+
+def _excerpt(text: str) -> str:
+    """The start of a text, on one line."""
+    text = text.strip()
+    excerpt = " ".join(text[:_LONGEST_EXCERPT].split())
+    if len(text) > _LONGEST_EXCERPT:
+        return excerpt + "…"
+    return excerpt
+
+
+def _without_key(key: str, value: Any) -> Any:
+    if len(key) < _SHORTEST_HIDDEN_KEY:
+        return value
+    return _with_stars_for(key, value)
 
 
 def _with_stars_for(key: str, value: Any) -> Any:

@@ -70,13 +70,18 @@ class Recording:
         return self._prompt.size + deltas * _BYTES_PER_DELTA
 
     async def problems(self, *, checks_calls: bool = True) -> list[Problem]:
-        """What was cut, malformed, recovered or off its schema. Every call is checked, and not only strict ones."""
+        """What was cut, malformed, recovered, off its schema or empty. Every call is checked, strict or not."""
         most_calls = 0
         if checks_calls:
             most_calls = _MOST_CHECKED_CALLS
-        return await self._problems_of(range(len(self._readers)), most_calls)
+        indexes = range(len(self._readers))
+        problems = await self._problems_of(indexes, most_calls)
+        for index in indexes:
+            problems += _emptiness(index, await self._described(index))
+        return problems
 
     async def problems_of_choice(self, index: int) -> list[Problem]:
+        """Those that a client could not see in the choice itself, so its being empty is not among them."""
         return await self._problems_of([index], _MOST_CHECKED_CALLS)
 
     async def _problems_of(self, indexes: Sequence[int], most_calls: int) -> list[Problem]:
@@ -145,6 +150,17 @@ def _reading_problems(index: int, choice: TracedChoice, reader: ReplyReader) -> 
         yield structs.replace(shortfall, choice=index)
 
 
+def _emptiness(index: int, choice: TracedChoice) -> Iterator[Problem]:
+    """The problem of a choice that ended by itself, and gave its client nothing to show or to run."""
+    kinds = {part.type for part in choice.parts if part.type == "call" or part.text.strip()}
+    if choice.finish != "stop" or kinds - {"reasoning"}:
+        return
+    message = "The reply is empty: it has no answer and no call."
+    if kinds:
+        message = "The reply is only reasoning: it has no answer and no call."
+    yield Problem(kind="empty", choice=index, message=message)
+
+
 def _describe_request(choice: int, sent: SentRequest) -> TracedEngineRequest:
     raw = "".join(sent.texts)
     return TracedEngineRequest(choice, sent.path, sent.fields, sent.continues, sent.finish, sent.error, raw)
@@ -182,24 +198,27 @@ def _describe_parts(events: list[Event]) -> list[TracedPart]:
 
 
 def _describe_spans(prompt: Prompt, parser: MarkingParser) -> list[TracedSpan]:
-    """The text of the prompt's reply, divided wherever its kind or its writer changes, or a slip was recovered."""
+    """The text of the prompt's reply, divided wherever its kind or its writer changes, or a place is marked."""
     text = prompt.reply
     segments = [segment for segment in prompt.segments if not isinstance(segment, Rendered)]
     segment_ends = list(accumulate(len(segment.text) for segment in segments))
     marked = parser.spans()
     marked_ends = [span.end for span in marked]
 
-    recoveries: dict[int, list[TracedSpan]] = {}  # by their position in the text
+    places: dict[int, list[TracedSpan]] = {}  # by their position in the text
     for recovery in parser.placed_recoveries():
         position = min(recovery.position, len(text))
-        recoveries.setdefault(position, []).append(TracedSpan("recovery", "", slip=str(recovery.kind)))
+        places.setdefault(position, []).append(TracedSpan("recovery", "", slip=str(recovery.kind)))
+    for fault in parser.placed_faults():
+        position = min(fault.position, len(text))
+        places.setdefault(position, []).append(TracedSpan("fault", "", reason=fault.reason))
 
-    boundaries = {0, *segment_ends, *recoveries}
+    boundaries = {0, *segment_ends, *places}
     for span in marked:
         boundaries.add(min(span.start, len(text)))
         boundaries.add(min(span.end, len(text)))
 
-    described = recoveries.get(0, [])
+    described = places.get(0, [])
     for start, end in pairwise(sorted(boundaries)):
         kind = "markup"  # This is all the text that the parser has not marked.
         index = bisect_right(marked_ends, start)
@@ -207,7 +226,7 @@ def _describe_spans(prompt: Prompt, parser: MarkingParser) -> list[TracedSpan]:
             kind = marked[index].kind
         segment = segments[bisect_right(segment_ends, start)]
         described.append(TracedSpan(kind, text[start:end], by_model=isinstance(segment, Generated)))
-        described += recoveries.get(end, [])
+        described += places.get(end, [])
     return described
 
 

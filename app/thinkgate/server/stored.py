@@ -14,17 +14,19 @@ from ..config.schema import MB
 from ..core.errors import ApiError, bad_request, unsupported
 from ..core.json import Json
 from ..core.limits import Claim, offload
-from ..core.trace import TraceSummary, with_request
+from ..core.trace import PROBLEM_KINDS, with_request
 from ..dialects.base import StoredItems, StoredReferences
 from ..dialects.bodies import validated
 from ..dialects.responses.items import as_listed
 from ..store.inputs import InputIndex
+from ..store.traces import TraceFilter
 from .context import RequestContext
 
 router = APIRouter()
 
 _MOST_ITEMS = 50_000  # in a conversation
 _MOST_REFERENCES = 10_000  # in a body
+_LATEST_TIME = 10**10  # seconds since 1970. A larger number was surely meant as milliseconds.
 
 
 class Page(BaseModel):
@@ -38,6 +40,16 @@ class ItemsPage(Page):
     """The query of a listing of a response's input items."""
 
     order: Literal["asc", "desc"] = "desc"
+
+
+class TracesPage(Page):
+    """The query of a listing of traces."""
+
+    q: str = Field(default="", max_length=200)
+    model: str = ""
+    problem: str = Field(default="", pattern=f"^(|any|{'|'.join(PROBLEM_KINDS)})$")
+    since: float = Field(default=0, ge=0, le=_LATEST_TIME)
+    until: float | None = Field(default=None, ge=0, le=_LATEST_TIME)
 
 
 async def fetch_items(context: RequestContext, references: StoredReferences, body_size: int) -> StoredItems:
@@ -158,18 +170,15 @@ async def list_traces(http: Request) -> Response:
     """Lists the caller's traces, the newest first."""
     context = RequestContext.of(http)
     store = context.gateway.store
-    page = validated(Page, dict(http.query_params))
+    query = validated(TracesPage, dict(http.query_params))
+    wanted = TraceFilter(query.since, query.until, query.model, query.problem, query.q.strip())
     owner_ids = await store.owners.ids_of(context.owner)
-    found = await store.traces.summaries(owner_ids, page.after, page.limit + 1)
-    shown = found[: page.limit]
-    last_id = None
-    if shown:
-        last_id = msgspec.json.decode(shown[-1], type=TraceSummary).trace_id
+    page = await store.traces.page(owner_ids, wanted, query.after, query.limit)
     listing = {
         "object": "list",
-        "data": [msgspec.Raw(summary) for summary in shown],
-        "last_id": last_id,
-        "has_more": len(found) > page.limit,
+        "data": [msgspec.Raw(summary) for summary in page.summaries],
+        "last_id": page.last_key,
+        "has_more": page.has_more,
         "keep": store.traces.config.keep,
     }
     return _json_response(msgspec.json.encode(listing))

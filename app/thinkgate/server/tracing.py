@@ -20,7 +20,8 @@ from ..pipeline.recording import Recording
 from ..store.records import StoreUnavailable, TraceRecord
 from ..store.responses import Store
 from ..store.traces import new_trace_key
-from .log import RequestLog
+from .log import CLIENT_LEFT, RequestLog
+from .questions import last_question
 
 log = logging.getLogger("thinkgate")
 
@@ -45,7 +46,7 @@ class _WaitingTrace(Struct):
     def as_record(self, owner_id: str, report: GenerationReport) -> TraceRecord:
         facts = self.facts
         trace = Trace(facts, report, self.body.decode(errors="replace"))
-        summary = encode(trace.summary())
+        summary = encode(trace.summary(last_question(self.body), hidden_key=self.api_key))
         document = trace.encode(hidden_key=self.api_key)
         return TraceRecord(facts.trace_id, owner_id, (facts.id, facts.reply_id), summary, document)
 
@@ -138,6 +139,8 @@ class Tracer:
             problems = await recording.problems(checks_calls=checks_calls)
         if waiting.error:
             problems.append(Problem(kind="error", message=waiting.error))
+        if waiting.facts.status == CLIENT_LEFT:
+            problems.append(_departure(waiting.facts))
         if not problems and self._traces.config.keep != "all":
             return
         if recording:
@@ -153,3 +156,12 @@ class Tracer:
         if time.monotonic() - self._warned_at >= _SECONDS_BETWEEN_WARNINGS:
             log.warning("warning: a trace was not kept, which makes %d so far. %s", self._lost, reason)
             self._warned_at = time.monotonic()
+
+
+def _departure(facts: TraceFacts) -> Problem:
+    """The problem of a client that closed its connection. The gateway cannot tell a time-out from a user's Stop."""
+    moment = "in the middle of the reply"
+    if facts.first_token_ms is None:
+        moment = "before the first token"
+    message = f"The client left after {facts.ms / 1000:.1f} s, {moment}. It timed out, or its user stopped it."
+    return Problem(kind="left", message=message)

@@ -4,9 +4,13 @@ import re
 import secrets
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.json import decode
 
 from ..config.schema import MB, TraceConfig
 from ..core.errors import ApiError, SetupError
+from ..core.trace import TraceSummary
 from .health import StoreHealth
 from .owners import StoredOwners
 from .records import TraceBackend, TraceRecord
@@ -17,6 +21,46 @@ _MARK_LASTS = 3600  # seconds for which a deleted reply's trace is refused
 _LONGEST_WAIT = _MARK_LASTS / 2  # The other half is for clocks that differ.
 _TRACE_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _AFTER_EVERY_KEY = "~"
+_SEARCH_BATCH = 500  # summaries that are read at once, which holds the event loop for about a millisecond
+_MOST_BATCHES = 20  # for one page
+
+
+@dataclass(frozen=True, slots=True)
+class TraceFilter:
+    """Which traces a listing has. A field that is left out asks for nothing."""
+
+    since: float = 0  # in seconds since 1970
+    until: float | None = None
+    model: str = ""  # that answered, or that was asked for
+    problem: str = ""  # a kind, or "any"
+    text: str = ""  # in an id, the question, the problem or the error's code; case does not count
+
+    @property
+    def may_reject(self) -> bool:
+        """Whether it asks for more than a span of time, which the keys alone give."""
+        return bool(self.model or self.problem or self.text)
+
+    def passes(self, stored_summary: bytes) -> bool:
+        if not self.may_reject:
+            return True
+        trace = decode(stored_summary, type=TraceSummary)
+        if self.model and self.model not in (trace.model, trace.asked_model):
+            return False
+        if self.problem and not trace.problems:
+            return False
+        if self.problem not in ("", "any", *trace.problems):
+            return False
+        searched = "\n".join((trace.id, trace.reply_id, trace.trace_id, trace.asked, trace.wrong, trace.error))
+        return self.text.casefold() in searched.casefold()
+
+
+@dataclass(frozen=True, slots=True)
+class TracePage:
+    """One page of a listing. The next one begins after `last_key`."""
+
+    summaries: list[bytes]
+    last_key: str | None
+    has_more: bool
 
 
 class TraceStore:
@@ -76,21 +120,38 @@ class TraceStore:
                 return document
         raise _missing_trace(name)
 
-    async def summaries(self, owners: Sequence[str], after: str | None, limit: int) -> list[bytes]:
-        """The newest first. With `after`, only those that are older than every trace of that name."""
+    async def page(self, owners: Sequence[str], wanted: TraceFilter, after: str | None, limit: int) -> TracePage:
+        """The newest that pass the filter. With `after`, only those that are older than every trace of that name.
+
+        One call looks at a bounded number of traces. So a page may be short, or empty, and still have more after it.
+        """
+        since = max(self._since(), _first_key_at(wanted.since))
         before = _AFTER_EVERY_KEY
+        if wanted.until is not None:
+            before = _first_key_at(wanted.until)
         if after:
             keys = await self.keys(after, owners)
             if not keys:
                 raise _missing_trace(after)
-            before = keys[-1]
-        if not self._backend:
-            return []
-        found: list[tuple[str, bytes]] = []
-        for owner in owners:
-            found += await self._backend.summaries(owner, self._since(), before, limit)
-        found.sort(reverse=True)
-        return [summary for _, summary in found[:limit]]
+            before = min(before, keys[-1])
+
+        batch_size = limit + 1
+        if wanted.may_reject:
+            batch_size = _SEARCH_BATCH
+        shown: list[bytes] = []
+        last_key = None  # of the last trace that was shown or passed over
+        for _ in range(_MOST_BATCHES):
+            batch = await self._summaries(owners, since, before, batch_size)
+            for key, summary in batch:
+                if wanted.passes(summary):
+                    if len(shown) == limit:
+                        return TracePage(shown, last_key, has_more=True)
+                    shown.append(summary)
+                last_key = key
+            if len(batch) < batch_size:
+                return TracePage(shown, last_key, has_more=False)
+            before = batch[-1][0]
+        return TracePage(shown, last_key, has_more=True)
 
     async def delete(self, reply_id: str) -> None:
         """Deletes the trace of a reply, whether or not it has been written yet."""
@@ -108,6 +169,16 @@ class TraceStore:
     async def close(self) -> None:
         if self._backend:
             await self._backend.close()
+
+    async def _summaries(self, owners: Sequence[str], since: str, before: str, limit: int) -> list[tuple[str, bytes]]:
+        """The keys and summaries of all these owners together, the newest first."""
+        found: list[tuple[str, bytes]] = []
+        if self._backend:
+            with self._health.watching():
+                for owner in owners:
+                    found += await self._backend.summaries(owner, since, before, limit)
+        found.sort(reverse=True)
+        return found[:limit]
 
     async def _sweep(self, backend: TraceBackend) -> None:
         has_more = True
