@@ -27,7 +27,10 @@ _COMMANDS = {
     "render": (".offline", "run_render"),
     "parse": (".offline", "run_parse"),
     "trace": (".trace", "run"),
+    "client": (".client", "run"),
 }
+_OWN_FLAGS = ("--help", "--version")  # Any other flag with no command before it is for `serve`.
+_CLIENTS = ("claude-code", "codex", "opencode")
 _SOURCES = ("config", "upstream", "local")  # Only one of these flags may say where the models are.
 _FLAGS: dict[str, dict[str, Any]] = {
     "config": {"metavar": "FILE", "help": "a YAML file with any number of models and engines"},
@@ -57,7 +60,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "port": {"type": int, "default": 8080, "help": "default: 8080"},
     "workers": {"type": int, "default": 1, "help": "server processes (default: 1)"},
     "log-level": {"default": "info", "help": "debug, info (default), warning or error"},
-    "model": {"metavar": "NAME", "help": "which of the config's models"},
+    "model": {"metavar": "NAME", "help": "which model, where there are several"},
+    "url": {"default": "http://127.0.0.1:8080", "help": "the running gateway (default: http://127.0.0.1:8080)"},
+    "context-size": {"type": int, "metavar": "TOKENS", "help": "for the client to use (default: all of the model's)"},
 }
 _MODEL_FLAGS = ("config", "upstream", "template", "parser", "engine", "upstream-model", "upstream-key")
 
@@ -65,6 +70,8 @@ _MODEL_FLAGS = ("config", "upstream", "template", "parser", "engine", "upstream-
 def main(argv: list[str] | None = None) -> None:
     if argv is None:
         argv = sys.argv[1:]
+    if argv and argv[0].startswith("--") and argv[0] not in _OWN_FLAGS:  # as in `docker run thinkgate --upstream URL`
+        argv = ["serve", *argv]
     # Reading the flags may already log a warning, so the command is taken from the first word.
     is_server = argv[:1] == ["serve"]
     start_logging(as_json=is_server and not sys.stderr.isatty())
@@ -102,7 +109,9 @@ def _argument_parser() -> argparse.ArgumentParser:
     cli.add_argument("--version", action="version", version=version("thinkgate"))
     commands = cli.add_subparsers(dest="command", required=True)
 
-    serve = commands.add_parser("serve", help="run the gateway", epilog=_DESCRIPTION)
+    serve = commands.add_parser(
+        "serve", help="run the gateway (the default, if a flag comes first)", epilog=_DESCRIPTION
+    )
     _add_flags(serve, *_MODEL_FLAGS, "local", "tool-calls", "api-key", "no-auth", "store", "traces")
     _add_flags(serve, "no-remember-reasoning", "host", "port", "workers", "log-level")
 
@@ -132,6 +141,11 @@ def _argument_parser() -> argparse.ArgumentParser:
     _add_flags(trace, "config", "store")
     trace.add_argument("--json", action="store_true", help="print all of it as JSON")
     trace.add_argument("--case", metavar="FILE", help="write a small file for a bug report, which `parse` replays")
+
+    about_keys = "If the gateway has keys, put yours in THINKGATE_API_KEY."
+    client = commands.add_parser("client", help="print a coding agent's settings for a model", epilog=about_keys)
+    client.add_argument("name", choices=_CLIENTS, help="the agent")
+    _add_flags(client, "url", "model", "context-size")
     return cli
 
 
