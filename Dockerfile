@@ -16,4 +16,6 @@ VOLUME /data
 EXPOSE 8080
 HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \
     CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(p) if (p := os.environ.get('THINKGATE_PORT', '')).isdecimal() else 8080); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
-ENTRYPOINT ["thinkgate", "serve"]
+# Arguments that begin with a flag go to `serve` too.
+ENTRYPOINT ["thinkgate"]
+CMD ["serve"]

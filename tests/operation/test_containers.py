@@ -1,12 +1,13 @@
-"""The manual's Docker and Compose examples.
+"""The manual's Docker, Compose and Kubernetes examples.
 
 Each runs as the Dockerfile's entry point, with the image's environment and the example's own, but with no container.
-So only the port, the folders and the engine's address are this test's.
+So only the port, the folders and the engine's address are this test's. tests/live/test_image.py uses the image itself.
 """
 
+import asyncio
 import json
+import os
 import re
-import shlex
 import subprocess
 import sys
 
@@ -14,60 +15,85 @@ import pytest
 import yaml
 
 from tests.support.client import ask
+from tests.support.command import ForkedCommand
+from tests.support.containers import MANUAL, DockerRun, blocks, docker_scripts, read_script
 from tests.support.samples import ROOT
-from tests.support.servers import call, root_of, sdk, serving
+from tests.support.servers import call, free_port, run, running, sdk
+from thinkgate.config.schema import Config
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
-MANUAL = "".join(path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+IMAGES_VARIABLES = dict(re.findall(r"(THINKGATE_\w+)=(\S+)", re.search("^ENV .*", DOCKERFILE, re.MULTILINE)[0]))
 KEY = "what-the-shell-made"
 
 
-def blocks(language):
-    return re.findall(f"```{language}\n(.*?)```", MANUAL, re.DOTALL)
+@pytest.fixture
+def kind():
+    return "llamacpp"  # it hands out its template
 
 
-def docker_runs():
-    """Each one's variables and arguments. A bare `-e NAME` has a value only if its own block has exported one."""
-    for block in blocks("sh"):
-        for line in re.findall(r"^docker run (.*)", block.replace("\\\n", ""), re.MULTILINE):
-            words = shlex.split(line, comments=True)
-            image = words.index("thinkgate")
-            variables = {}
-            for option, value in zip(words[:image:2], words[1:image:2], strict=True):
-                if option == "-e" and "=" in value:
-                    variables.update([value.split("=", 1)])
-                elif option == "-e" and f"export {value}=" in block:
-                    variables[value] = KEY
-            yield variables, words[image + 1 :]
+def instruction(start):
+    return json.loads(re.search(rf"^{start} (\[.*\])", DOCKERFILE, re.MULTILINE)[1])
 
 
-def compose_services():
-    for block in blocks("yaml"):
-        if block.startswith("services:"):
-            service = yaml.safe_load(re.sub(r"\$\{\w+:\?.*?\}", KEY, block))["services"]["gateway"]
-            yield service["environment"], shlex.split(service.get("command", ""))
+def documents(start):
+    return [
+        yaml.safe_load(re.sub(r"\$\{\w+:\?.*?\}", KEY, block)) for block in blocks("yaml") if block.startswith(start)
+    ]
+
+
+async def assert_serves_only_its_key(stack, example):
+    port = str(free_port())
+    url = f"http://127.0.0.1:{port}"
+    env = os.environ | IMAGES_VARIABLES | example.variables | {"THINKGATE_PORT": port}
+    server = running(ForkedCommand(example.arguments or instruction("CMD"), env), url)
+    await asyncio.to_thread(server.__enter__)
+    stack.push_async_callback(asyncio.to_thread, server.__exit__, None, None, None)
+    async with sdk(url, example.variables["THINKGATE_API_KEY"]) as client:
+        assert (await call(client, "GET", "/v1/models")).status_code == 401
+        (model,) = (await client.models.list()).data
+        assert (await ask(client, "chat", model=model.id)).content == "Hello."
+    _, *health_check = instruction(" +CMD")
+    subprocess.run([sys.executable, *health_check], env={"THINKGATE_PORT": port}, check=True)
+    assert example.ports == ["127.0.0.1:8080:8080"]
 
 
 def test_no_example_is_overlooked():
-    assert len([*docker_runs()]) == len(re.findall(r"^\s*docker run", MANUAL, re.MULTILINE)) > 0
-    assert [*compose_services()] and 'ENTRYPOINT ["thinkgate", "serve"]' in DOCKERFILE
+    assert len([*docker_scripts()]) == len(re.findall(r"^\s*docker run", MANUAL, re.MULTILINE)) > 0
+    assert instruction("ENTRYPOINT") == ["thinkgate"]
 
 
-@pytest.mark.parametrize(("variables", "arguments"), [*docker_runs(), *compose_services()])
-@pytest.mark.parametrize("kind", ["llamacpp"])  # it hands out its template
-async def test_an_example_serves_only_its_key_and_is_healthy(engine, tmp_path, monkeypatch, variables, arguments):
-    def for_this_engine(text):
-        return re.sub(r"http://[\w.]+:8000", engine.url, text)
-
+@pytest.mark.parametrize("script", [*docker_scripts()])
+async def test_a_docker_run_does_as_the_manual_says(stack, engine, tmp_path, monkeypatch, script):
+    example = read_script(script, tmp_path, engine.url)
     monkeypatch.chdir(tmp_path)
-    if not (arguments or "THINKGATE_UPSTREAM" in variables):
-        (tmp_path / "config.yaml").write_text(for_this_engine((ROOT / "config.yaml").read_text()))
-    env = dict(re.findall(r"(THINKGATE_\w+)=(\S+)", re.search("^ENV .*", DOCKERFILE, re.MULTILINE)[0]))
-    env |= {name: for_this_engine(value) for name, value in variables.items()}
-    async with serving(*map(for_this_engine, arguments), env=env) as (_, stranger):
-        assert (await call(stranger, "GET", "/v1/models")).status_code == 401
-        async with sdk(root_of(stranger), KEY) as client:
-            (model,) = (await client.models.list()).data
-            assert (await ask(client, "chat", model=model.id)).content == "Hello."
-        _, *check = json.loads(re.search(r"CMD (\[.*\])", DOCKERFILE)[1])
-        subprocess.run([sys.executable, *check], env={"THINKGATE_PORT": str(stranger.base_url.port)}, check=True)
+    for source, target, *_ in (mount.split(":") for mount in example.mounts):
+        if f"WORKDIR {target}\n" in DOCKERFILE:
+            monkeypatch.chdir(source)
+    if example.arguments[:1] == ["check"]:
+        engine.writes('<tool_call>{"name": "get_weather", "arguments": {"city": "Paris"}}</tool_call>')
+        assert "No problems found." in (await run(*example.arguments, env=IMAGES_VARIABLES)).stdout
+    else:
+        await assert_serves_only_its_key(stack, example)
+
+
+async def test_the_compose_example_serves_only_its_key(stack, engine):
+    (document,) = documents("services:")
+    service = document["services"]["gateway"]
+    assert service["environment"]["THINKGATE_UPSTREAM"] == "http://engine:8000" and "engine" in document["services"]
+    variables = service["environment"] | {"THINKGATE_UPSTREAM": engine.url}
+    await assert_serves_only_its_key(stack, DockerRun([], variables, ports=service["ports"]))
+
+
+def test_kubernetes_waits_for_the_pause_and_then_for_the_grace():
+    ((settings, deployment),) = [
+        yaml.safe_load_all(block) for block in blocks("yaml") if block.startswith("apiVersion")
+    ]
+    config = Config.model_validate(yaml.safe_load(settings["data"]["config.yaml"]))
+    pod = deployment["spec"]["template"]["spec"]
+    _, pause = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    assert pod["terminationGracePeriodSeconds"] > int(pause) + config.shutdown_grace
+
+
+@pytest.mark.parametrize(("flag", "answer"), [("--help", "usage: thinkgate [-h]"), ("--version", "0.")])
+async def test_the_commands_own_flags_do_not_go_to_serve(flag, answer):
+    assert (await run(flag)).stdout.startswith(answer)
