@@ -9,9 +9,9 @@ FROM python:3.12-slim
 RUN useradd --uid 10001 --create-home thinkgate && install -d -o thinkgate /data
 COPY --from=build /opt/thinkgate /opt/thinkgate
 ENV PATH=/opt/thinkgate/bin:$PATH THINKGATE_HOST=0.0.0.0 XDG_DATA_HOME=/data HF_HOME=/data/huggingface
-USER 10001
 # With no flag and no variable that names an engine, a config.yaml mounted here is used.
 WORKDIR /etc/thinkgate
+USER 10001
 VOLUME /data
 EXPOSE 8080
 HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \

@@ -82,6 +82,7 @@ class Container:
 @pytest.fixture(scope="module")
 def container(tmp_path_factory):
     name = buildah("from", "--pull-never", os.environ["IMAGE"]).strip()
+    buildah("config", "--volume", "/data-", name)  # buildah may lay the image's own volume over one that a test mounts
     yield Container(name, tmp_path_factory)
     buildah("rm", name)
 
@@ -89,7 +90,7 @@ def container(tmp_path_factory):
 @pytest.fixture(scope="module")
 def upstream():
     port = free_port()
-    with llama_server(port, gguf=os.environ["LIVE_TOOLS_GGUF"]):
+    with llama_server(port, "--threads", "1", gguf=os.environ["LIVE_TOOLS_GGUF"]):
         yield f"http://127.0.0.1:{port}"
 
 
@@ -119,7 +120,7 @@ async def test_each_docker_run_of_the_manual(container, upstream, tmp_path, scri
 
 
 async def test_workers_need_no_temporary_folder(container, upstream, tmp_path):
-    read_only = [f"{tmp_path}:{place}:ro" for place in ("/tmp", "/var/tmp", "/home/thinkgate")]
+    read_only = [f"{tmp_path}:{place}:ro" for place in ("/tmp", "/var/tmp", "/dev/shm", "/home/thinkgate")]
     probe = container.command(["python", "-c", "import tempfile; tempfile.mkdtemp()"], mounts=read_only)
     assert "No usable temporary directory" in subprocess.run(probe, capture_output=True, text=True).stderr
     with container.serving(keyed(upstream, "--workers", "2", mounts=["data:/data", *read_only])) as url:
@@ -138,6 +139,11 @@ async def test_a_data_folder_of_roots_is_named_in_the_log_and_chat_still_works(c
             with pytest.raises(openai.InternalServerError, match="503"):
                 await client.responses.create(model="default", input="Hi")
     assert "/data/thinkgate: Permission denied" in (tmp_path / "log").read_text()
+
+
+def test_what_it_stores_goes_to_a_volume(container):
+    assert [*container.image["Volumes"]] == ["/data"]
+    assert container.output("sh", "-c", "echo $XDG_DATA_HOME $HF_HOME").split() == ["/data", "/data/huggingface"]
 
 
 def test_with_no_key_it_does_not_start(container, upstream):
