@@ -133,10 +133,11 @@ async def _prepared(context: RequestContext, data: bytes, model_name: str, facts
     context.log.model = model.name
     context.take_places(1)
 
-    request = await with_thoughts(context, model, exchange)
-    request = structs.replace(request, inspected=True, recorded=True, n=1)
+    request = exchange.request
     context.log.stream = request.stream
     try:
+        request = await with_thoughts(context, model, exchange)
+        request = structs.replace(request, inspected=True, recorded=True, n=1)
         generation = await Generation.prepare(model, request, gateway.config.limits, context.claim)
     except ApiError as error:
         if error.status >= 500:

@@ -1,41 +1,80 @@
 // Asks the gateway. Every failure becomes an Error whose message says what to do.
 
-import {key} from "./key.js";
+import {key, showKeyProblem} from "./key.js";
 
-const UNREACHABLE = "The gateway does not answer. Check that it is running, and send again.";
+export const API_NAMES = {
+  "/v1/chat/completions": "Chat Completions",
+  "/v1/responses": "Responses",
+  "/v1/responses/compact": "Responses, compact",
+  "/v1/messages": "Messages",
+};
 
 export class KeyProblem extends Error {}
 
+export class Unreachable extends Error {
+  message = "The gateway does not answer. Check that it is running.";
+}
+
+// An error of the gateway's own. For a run, `run` has what was known of it by then.
+export class Refusal extends Error {
+  constructor({error, run}) {
+    super(error.message);
+    this.code = error.code;
+    this.run = run;
+  }
+}
+
+// It dispatches "unreachable" whenever a request gets no answer from the gateway.
+export const gateway = new EventTarget();
+
 async function ask(path, options) {
   const sent = key;
-  if (/[^!-~]/.test(sent.text)) throw new KeyProblem("A key has only printable ASCII characters, and no spaces.");
-  const headers = {"content-type": "application/json", ...(sent.text && {authorization: `Bearer ${sent.text}`})};
+  if (/[^!-~]/.test(sent.text)) refuseKey("A key has only printable ASCII characters, and no spaces.");
+  const headers = {"content-type": "application/json"};
+  if (sent.text) headers.authorization = `Bearer ${sent.text}`;
   const response = await fetch(path, {...options, headers, cache: "no-store"}).catch(unreachable);
-  if (response.status === 401) throw new KeyProblem(sent.text ? "This API key is not accepted." : "Enter an API key.");
+  options.signal.throwIfAborted();
+  if (response.status === 401) refuseKey(sent.text ? "This API key is not accepted." : "Enter an API key.");
   sent.wasAccepted = true;
+  showKeyProblem("");
   if (response.ok) return response;
-  const failure = await response.json().catch(() => null); // a proxy's error is not JSON
-  throw new Error(failure?.error?.message ?? `${UNREACHABLE} (HTTP ${response.status})`);
+  const failure = await response.json().catch(() => null);
+  options.signal.throwIfAborted();
+  if (!failure?.error?.message) unreachable(); // A proxy has answered in the gateway's place.
+  throw new Refusal(failure);
 }
 
-function unreachable(error) {
-  throw error.name === "AbortError" ? error : new Error(UNREACHABLE);
+function refuseKey(message) {
+  showKeyProblem(message);
+  throw new KeyProblem(message);
 }
 
-export async function get(path) {
-  const {signal} = key;
-  const answer = await (await ask(path, {signal})).json().catch(unreachable);
-  signal.throwIfAborted(); // it may have arrived whole just before the key changed
+function unreachable(cause) {
+  if (cause?.name === "AbortError") throw cause;
+  gateway.dispatchEvent(new Event("unreachable"));
+  throw new Unreachable();
+}
+
+// A signal that is given to either function has to follow the key's.
+
+export async function get(path, signal = key.signal) {
+  const response = await ask(path, {signal});
+  const answer = await response.json().catch(unreachable);
+  signal.throwIfAborted(); // It may have arrived whole just before it was no longer wanted.
   return answer;
 }
 
-// Runs a request, and yields its events in the batches in which they arrive. `signal` has to follow the key's.
-export async function* inspect({body, route, model}, signal) {
-  const response = await ask(`inspect?${new URLSearchParams({route, model})}`, {method: "POST", body, signal});
+// Runs a request, and yields its events in the batches in which they arrive.
+export async function* inspect({body, route = "", likelyRoute = "", model}, signal) {
+  const query = new URLSearchParams({route, likely_route: likelyRoute, model});
+  const response = await ask(`inspect?${query}`, {method: "POST", body, signal});
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = "", read; !(read = await reader.read().catch(unreachable)).done;) {
+  let unread = "";
+  while (true) {
+    const {done, value} = await reader.read().catch(unreachable);
     signal.throwIfAborted();
-    const frames = (unread + read.value).split("\n\n");
+    if (done) return;
+    const frames = (unread + value).split("\n\n");
     unread = frames.pop();
     yield frames.map((frame) => JSON.parse(frame.slice("data: ".length)));
   }

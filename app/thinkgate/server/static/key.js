@@ -22,3 +22,19 @@ export function onKeyChange(forget) {
   }
   for (const type of ["input", "change"]) $("key").addEventListener(type, compare);
 }
+
+export function showKeyProblem(message) {
+  $("key-problem").textContent = message;
+  $("key").ariaInvalid = message ? "true" : null;
+}
+
+// Gives a function that begins a task, and ends the one before it. So of two clicks, the last one wins.
+// It returns the task's signal, which a change of key aborts too.
+export function oneAtATime() {
+  let latest = null;
+  return () => {
+    latest?.abort();
+    latest = new AbortController();
+    return AbortSignal.any([latest.signal, key.signal]);
+  };
+}

@@ -1,158 +1,101 @@
-// Connects the form, the traces and the panes.
+// Starts the page, and connects its parts.
 
-import {KeyProblem, get, inspect} from "./api.js";
-import {$, say} from "./dom.js";
-import * as form from "./form.js";
-import {key, onKeyChange} from "./key.js";
-import {forgetAll, recall, remember} from "./memory.js";
-import * as panes from "./panes.js";
-import {clearTraces, listTraces, markOpen} from "./traces.js";
+import {gateway} from "./api.js";
+import {composedRequest} from "./compose.js";
+import {$, onSubmit} from "./dom.js";
+import {clearFilters} from "./filters.js";
+import {clearForm, currentTab, restoreForm, showTab, tabs} from "./form.js";
+import {onKeyChange, showKeyProblem} from "./key.js";
+import {clearLink, linkedId, mayBeId} from "./link.js";
+import {forgetAll} from "./memory.js";
+import {clearModels, listModels} from "./models.js";
+import {clearDrafts, editRequestOf, pastedRequest} from "./paste.js";
+import * as result from "./result.js";
+import {clearTraces, listTraces, listTracesOnce, onRowChosen} from "./traces.js";
 
-let running = null; // the AbortController of the request that is being answered
-let opened = null; // the trace that "Run again" sends
-
-// Wraps a handler, so that its failure is shown: at the key's field if it is about the key.
-// One that began under an earlier key shows nothing.
-const reporting = (work) => async (...given) => {
-  const {signal} = key;
+// Sends what a tab stands for. A mistake in its fields is shown there.
+function send(tab, makeRequest) {
+  let request;
   try {
-    await work(...given);
-    showKeyProblem("");
+    request = makeRequest();
   } catch (error) {
-    if (signal.aborted) return;
-    showKeyProblem(error instanceof KeyProblem ? error.message : "");
-    say(error.message, true);
+    $(`${tab}-problem`).textContent = error.message;
+    result.markAsEarlier();
+    return;
   }
-};
-
-function showKeyProblem(message) {
-  if (!message && $("status").textContent === $("key-problem").textContent) say("");
-  $("key-problem").textContent = message;
-  $("key").ariaInvalid = message ? "true" : null;
+  $(`${tab}-problem`).textContent = "";
+  if (!$("model").value) listModels(); // The engine may have been down, or the key wrong.
+  result.run(request);
 }
 
-function describe({model, engine, format, thinking, finish, tokens}) {
-  const counts = tokens && `${tokens.prompt} tokens in, ${tokens.reasoning + tokens.answer} out`;
-  const found = engine ? [`${engine} engine`, `${format} format`, `thinking ${thinking}`] : [];
-  return [model, ...found, finish && `finish ${finish}`, counts].filter(Boolean).join(" · ");
+function runAgain() {
+  const {request_text: body, route, request} = result.trace;
+  result.run({body, route, model: $("again-model").value, ownModel: request?.model}, result.trace);
 }
 
-function showStatus(result) {
-  const error = result.problems.find((problem) => problem.kind === "error");
-  say([describe(result), error?.message].filter(Boolean).join(" · "), Boolean(error));
+// An id opens its trace, whatever the filters say.
+function search() {
+  const text = $("search").value.trim();
+  showTab("traces");
+  listTraces();
+  if (mayBeId(text)) result.openIfTrace(text);
 }
 
-function show(result) {
-  panes.begin(result.prompt);
-  panes.keepingScroll(() => panes.showReport(result));
-  showStatus(result);
+function followLink() {
+  const id = linkedId();
+  if (!id) return;
+  showTab("traces");
+  listTracesOnce();
+  result.openTrace(id);
 }
 
-async function run(request, signal) {
-  const sent = key;
-  let result = null, failure = null; // until the prompt comes, the panes keep the last result
-  const handlers = {
-    Prompt(event) {
-      panes.begin(event.text);
-      remember("result", null);
-      say(describe(result = event));
-    },
-    Finish: (event) => result.finish = event.reason,
-    Usage: ({prompt, completion, reasoning}) => result.tokens = {prompt, reasoning, answer: completion - reasoning},
-    Error: (event) => failure = event.message,
-    Report(report) {
-      result = {...result, ...report, text: undefined};
-      if (failure) result.problems.push({kind: "error", message: failure});
-      panes.showReport(result);
-      showStatus(result);
-      remember("result", result);
-    },
-  };
-  try {
-    for await (const events of inspect(request, signal)) {
-      panes.keepingScroll(() => events.forEach((event) => (handlers[event.type] ?? panes.addEvent)(event)));
-    }
-    if (!result?.problems) throw new Error(failure ?? "The reply broke off. Check the gateway's log, and send again.");
-  } catch (error) {
-    if (sent !== key) throw error;
-    const message = signal.aborted ? "Stopped." : error.message;
-    if (result) panes.keepingScroll(() => panes.breakOff(message));
-    if (!signal.aborted) throw error;
-    say(message);
-  }
+// Fetches what the page still lacks: at the start, under a new key, and when the gateway is back.
+function catchUp() {
+  if (currentTab() === "traces") listTracesOnce();
+  if (!result.trace) followLink();
 }
 
-function tracedRequest() {
-  if (!opened) throw new Error("Open a trace first.");
-  return {body: opened.request_text, route: opened.route};
+function connect() {
+  listModels();
+  catchUp();
 }
-
-async function send() {
-  const request = {compose: form.composedRequest, paste: form.pastedRequest, traces: tracedRequest}[form.currentTab()]();
-  setRunning(new AbortController());
-  try {
-    say("Waiting for the engine…");
-    if (!$("model").value) await form.listModels(); // the engine may have been down, or the key wrong
-    await run({...request, model: $("model").value}, AbortSignal.any([running.signal, key.signal]));
-  } finally {
-    setRunning(null);
-  }
-}
-
-function setRunning(controller) {
-  running = controller;
-  $("send").disabled = Boolean(running);
-  $("stop").disabled = !running;
-}
-
-const openTrace = reporting(async (traceId) => {
-  if (running) throw new Error("Stop the running request first.");
-  opened = await get(`traces/${traceId}`);
-  markOpen(traceId);
-  form.chooseModel(opened.model);
-  $("edit").disabled = false;
-  show(opened);
-  remember("result", {...opened, request: undefined});
-});
-
-const refresh = reporting(async () => {
-  await Promise.all([form.listModels(), form.currentTab() === "traces" && listTraces(openTrace)]);
-  markOpen(opened?.trace_id);
-});
 
 onKeyChange((old) => {
-  forgetAll();
-  panes.begin("");
+  result.clearResult();
+  if (old.wasAccepted) clearLink(); // Until then, a link waits for its key.
   clearTraces();
-  opened = null;
-  $("edit").disabled = true;
+  clearFilters();
   showKeyProblem("");
-  say("");
-  if (old.text && old.wasAccepted) form.clearForm(); // what was typed before a key, or beside a wrong one, stays
+  for (const id of ["compose-problem", "paste-problem"]) $(id).textContent = "";
+  if (old.text && old.wasAccepted) { // What was typed before a key, or beside a wrong one, stays.
+    clearForm();
+    clearDrafts();
+    clearModels();
+  }
+  forgetAll();
 });
-$("form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (!running) reporting(send)();
+$("key").addEventListener("change", connect);
+onSubmit("key-form", connect);
+onSubmit("compose", () => send("compose", composedRequest));
+onSubmit("paste", () => send("paste", pastedRequest));
+onSubmit("search-form", search);
+onSubmit("filters", listTraces);
+$("search").addEventListener("input", () => {
+  if (!$("search").value && currentTab() === "traces") listTraces();
 });
-$("stop").addEventListener("click", () => running?.abort());
-$("key").addEventListener("change", refresh);
-$("model").addEventListener("focus", refresh);
-$("refresh").addEventListener("click", refresh);
-$("older").addEventListener("click", reporting(() => listTraces(openTrace, {older: true})));
-$("edit").addEventListener("click", () => {
-  form.setField("body", opened.request_text);
-  form.setField("route", opened.route);
-  form.showTab("paste");
-});
-for (const tab of $("form").elements.tab) {
+onRowChosen(result.openTrace);
+$("again").addEventListener("click", runAgain);
+$("edit").addEventListener("click", () => editRequestOf(result.trace));
+$("stop").addEventListener("click", result.stop);
+for (const tab of tabs) {
   tab.addEventListener("change", () => {
-    form.showTab(tab.value);
-    if (tab.value === "traces") refresh();
+    showTab(tab.value);
+    if (tab.value === "traces") listTracesOnce();
   });
 }
+addEventListener("hashchange", followLink);
+gateway.addEventListener("back", catchUp);
 
-form.restoreForm();
-const last = recall("result");
-if (last) show(last);
-if (last?.trace_id) [opened, $("edit").disabled] = [last, false];
-refresh();
+restoreForm();
+result.restoreResult();
+connect();

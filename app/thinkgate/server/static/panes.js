@@ -14,9 +14,10 @@ export function keepingScroll(change) {
   panes.forEach((pane, at) => pane.scrollTop = places[at] ?? pane.scrollHeight);
 }
 
-export function begin(prompt) {
+export function begin(prompt, note = "") {
   for (const id of ["raw", "parsed"]) $(id).replaceChildren();
   $("prompt").textContent = prompt;
+  $("prompt-note").textContent = note;
   $("prompt").scrollTop = $("prompt").scrollHeight;
   open = null;
 }
@@ -35,12 +36,26 @@ export function addEvent(event) {
 
 // For a reply that ended with no report, as when it was stopped.
 export function breakOff(message) {
-  endCall("unfinished");
-  element($("parsed"), "p", "problem error", message);
+  keepingScroll(() => {
+    endCall("unfinished");
+    element($("parsed"), "p", "problem error", message);
+  });
 }
 
-export function showReport({reply, problems, engine_requests: requests}) {
+export function dropProblems() {
+  for (const problem of $("parsed").querySelectorAll(".problem")) problem.remove();
+}
+
+// A malformed call's place is brought into view. Otherwise a pane is at its end, where the problems are.
+export function showReport(report) {
+  keepingScroll(() => fill(report));
+  const fault = $("raw").querySelector(".fault");
+  if (fault) $("raw").scrollTop = fault.offsetTop - $("raw").clientHeight / 2;
+}
+
+function fill({reply, problems, engine_requests: requests, request_text: body}) {
   for (const id of ["raw", "parsed"]) $(id).replaceChildren();
+  if (!reply) $("prompt-note").textContent = "none, since the request ended before it was rendered";
   const choices = reply?.choices ?? [];
   for (const [index, choice] of choices.entries()) {
     for (const id of choices.length > 1 ? ["raw", "parsed"] : []) element($(id), "h3", "", `Choice ${index}`);
@@ -48,13 +63,16 @@ export function showReport({reply, problems, engine_requests: requests}) {
     choice.parts.forEach(addPart);
   }
   for (const problem of problems) element($("parsed"), "p", `problem ${problem.kind}`, problem.message);
-  requests.forEach(addEngineRequest);
+  const hasLeft = problems.some((problem) => problem.kind === "left");
+  requests.forEach((request, index) => addEngineRequest(request, index, hasLeft && index === requests.length - 1));
+  if (body) addDetails("The client's request", [body]);
   open = null;
 }
 
-function addSpan({kind, text, by_model: byModel, slip}) {
+function addSpan({kind, text, by_model: byModel, slip, reason}) {
   if (!kind && byModel) return $("raw").append(text);
   const span = element($("raw"), "span", byModel === false ? `${kind} prefill` : kind, text);
+  if (reason) span.dataset.reason = reason;
   if (slip) span.dataset.slip = `recovered: ${slip.replaceAll("_", " ")}`;
   const meaning = kind in ENDINGS ? `A call that was ${SPANS[kind]}` : SPANS[kind];
   span.title = [meaning, byModel === false && "Written for the model, not by it"].filter(Boolean).join(". ");
@@ -82,10 +100,18 @@ function markEnding(part, ending) {
   part.title.append(` (${ENDINGS[ending]})`);
 }
 
-function addEngineRequest(request, index) {
+function addEngineRequest(request, index, hasClientLeft) {
+  let ending = request.finish ?? "closed by the gateway";
+  if (hasClientLeft && !request.finish) ending = "closed because the client left";
+  if (request.error) ending = "failed";
+  const texts = [`${request.path}: ${JSON.stringify(request.fields, null, 1)}`];
+  if (request.continues) texts.push(`continues: ${request.continues}`);
+  if (request.raw) texts.push(`gave: ${request.raw}`);
+  addDetails(`Engine request ${index + 1}: ${ending}`, texts);
+}
+
+function addDetails(summary, texts) {
   const box = element($("parsed"), "details");
-  const ending = request.error ? "failed" : request.finish ?? "closed by the gateway";
-  element(box, "summary", "", `Engine request ${index + 1}: ${ending}`);
-  const texts = {[request.path]: JSON.stringify(request.fields, null, 1), continues: request.continues, gave: request.raw};
-  for (const [label, text] of Object.entries(texts)) if (text) element(box, "pre", "", `${label}: ${text}`);
+  element(box, "summary", "", summary);
+  for (const text of texts) element(box, "pre", "", text);
 }
