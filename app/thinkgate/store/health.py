@@ -1,8 +1,8 @@
 """Whether the store works, and what the operator is told when it does not.
 
 A store that can be read may still refuse to be written: its disk is full, or its Redis is. So after a write has failed,
-the store counts as down until a write succeeds. A balancer sends no requests to a gateway that is down, so that write
-cannot be left to a client. The probe makes one of its own, which it takes back.
+the store counts as down until a write succeeds. Meanwhile new responses are refused, so that write cannot be left to a
+client. The probe makes one of its own, which it takes back.
 """
 
 import asyncio

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _SIZE = 8 * 2**20  # bytes; twice what SQLite lets its log grow to
+_PIECE = 64 * 1024
 
 
 class DiskReserve:
@@ -24,7 +25,8 @@ class DiskReserve:
         self._is_kept = True
         with suppress(OSError), os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             size = file.seek(0, os.SEEK_END)
-            file.write(bytes(max(_SIZE - size, 0)))
+            for _ in range(size, _SIZE, _PIECE):
+                file.write(bytes(_PIECE))
 
     @contextmanager
     def lent(self) -> Iterator[None]:
