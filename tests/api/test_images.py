@@ -241,3 +241,12 @@ async def test_a_silent_host_is_given_up(start, monkeypatch):
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/red.png"
         with pytest.raises(openai.BadRequestError, match=r"within 0\.1 seconds"):
             await ask(await start(image_hosts=["127.0.0.1"]), "chat", looking_at(url))
+
+
+async def test_beyond_the_limit_the_oldest_images_become_notes_a_few_at_a_time(start, engine):
+    client = await start({"limits": {"images": 8}})
+    urls = [data_url(disc((shade, 0, 0))) for shade in range(11)]
+    for count in (8, 9, 10, 11):
+        await ask(client, "chat", screenshots(**{f"c{at:02}": url for at, url in enumerate(urls[:count])}))
+    assert [body["images"] for body in engine.requests] == [urls[:8], urls[2:9], urls[2:10], urls[4:11]]
+    assert engine.prompts[-1].count("too many images") == 4

@@ -132,6 +132,8 @@ async def test_the_operator_adds_routes_for_one_model(start, engine):
         ("vllm", {"kv_transfer_params": {"remote_host": "elsewhere"}}),
         ("vllm", {"messages": [{"content": [{"type": "image_url", "image_url": {"url": "file:///picture.png"}}]}]}),
         ("sglang", {"input": [{"image": "picture.png"}]}),
+        ("sglang", {"input": [{"image": "my pictures/one"}]}),
+        ("sglang", {"input": [{"audio": "file:sound"}]}),
         ("llamacpp", {"grammar": "%llguidance {}"}),
     ],
 )
@@ -141,6 +143,14 @@ async def test_what_may_not_reach_an_engine_on_any_route(start, engine, fields):
         engine.answers(path, VECTORS)
         assert (await call(client, "POST", path, json=fields)).status_code == 400
     assert not engine.relayed
+
+
+@pytest.mark.parametrize("caption", ["A cat on a mat.", "cat", "", "Figure 3: tides"])
+async def test_plain_words_under_the_name_of_a_medium_are_relayed(serve, engine, caption):
+    engine.answers("/v1/rerank", {"results": []})
+    body = {"query": "Cats?", "documents": [{"text": "One", "image": caption}]}
+    assert (await call(await serve(), "POST", "/v1/rerank", json=body)).status_code == 200
+    assert json.loads(engine.relayed[0]) == body | {"model": "m"}
 
 
 @pytest.mark.parametrize(

@@ -98,12 +98,23 @@ async def test_announcing_a_body_reserves_nothing(stack, start):
             "content": gzip.compress(json.dumps(BODIES[CHAT]("x" * MB)).encode()),
             "headers": {"content-encoding": "gzip"},
         },
+        {"json": {"messages": HELLO * 2000}},
+        {"json": BODIES[CHAT]("x" * 200_000 + "🌊")},
     ],
-    ids=["values", "choices", "gzip"],
+    ids=["values", "choices", "gzip", "turns", "an emoji"],
 )
 async def test_a_small_body_counts_for_what_it_becomes(start, options):
     reply = await call(await start({"limits": {"in_flight_mb": 1}}), "POST", CHAT, **options)
     assert reply.status_code == 413 and "in_flight_mb" in reply.text
+
+
+@pytest.mark.parametrize(
+    "text", ["x" * 400_000, "x" * 200_000 + "—", "潮" * 100_000], ids=["plain", "a dash", "Chinese"]
+)
+async def test_a_text_with_no_emoji_counts_for_less(start, engine, text):
+    engine.writes(status=503, error={})
+    reply = await call(await start({"limits": {"in_flight_mb": 1}}), "POST", CHAT, json=BODIES[CHAT](text))
+    assert "in_flight_mb" not in reply.text
 
 
 @pytest.mark.parametrize("way", ["previous_response_id", "item_reference", "input_items"])

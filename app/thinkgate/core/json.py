@@ -1,9 +1,10 @@
 """JSON that the gateway passes on without giving it a type, such as a client's schemas, and the limits on it.
 
-Both checks may meet a body of many megabytes, so neither has a loop in Python that runs for each value or byte.
+These functions may meet a body of many megabytes, so none has a loop in Python that runs for each value or byte.
 """
 
 import gc
+import sys
 from typing import Any
 
 from .errors import too_costly
@@ -24,6 +25,16 @@ def count_values(document: Json) -> int | None:
         if not level:
             return count
     return None
+
+
+def size_in_memory(document: Json) -> int:
+    """The bytes that a document's values take once decoded. `count_values` must have found it not too deep."""
+    size = 0
+    level = gc.get_referents(document)
+    while level:
+        size += sum(map(sys.getsizeof, level))
+        level = gc.get_referents(*level)
+    return size
 
 
 def check_size(data: bytes, what: str, marks: tuple[bytes, ...] = (b",", b"[", b"{")) -> None:

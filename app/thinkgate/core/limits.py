@@ -12,11 +12,15 @@ Work that is given to `offload` may be abandoned and run again, so it must have 
 
 import asyncio
 import math
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import NamedTuple, TypeVar
+
+from anyio.lowlevel import RunVar
 
 from .deadline import OutOfTime, within, within_wall_time
 from .errors import ApiError, too_costly
@@ -26,25 +30,46 @@ T = TypeVar("T")
 _MB = 2**20
 
 
+class _Threads:
+    """Threads that take new work only once the event loop has taken their last result.
+
+    A busy loop would otherwise let results pile up, which no claim has counted yet.
+    """
+
+    def __init__(self, count: int, name: str) -> None:
+        self._executor = ThreadPoolExecutor(count, name)
+        self._turns = RunVar[asyncio.Semaphore](name)  # for each event loop
+        self._count = count
+
+    async def run(self, seconds: float, work: Callable[[], T]) -> T:
+        turns = self._turns.get(None)
+        if turns is None:
+            turns = asyncio.Semaphore(self._count)
+            self._turns.set(turns)
+        async with turns:
+            return await asyncio.get_running_loop().run_in_executor(self._executor, within, seconds, work)
+
+
 class _Lane(NamedTuple):
     """A place for work of at most `size` bytes and `seconds`: of CPU time, if it has threads."""
 
     size: float
     seconds: float
-    threads: ThreadPoolExecutor | None
+    threads: _Threads | None
 
 
 _LANES = (
     _Lane(50_000, 0.005, None),  # This is the event loop itself, since a thread would cost more than the work.
-    _Lane(2_000_000, 0.25, ThreadPoolExecutor(3, "thinkgate-quick")),
-    _Lane(math.inf, 1, ThreadPoolExecutor(1, "thinkgate-large")),
-    _Lane(math.inf, 10, ThreadPoolExecutor(1, "thinkgate-slow")),
+    _Lane(2_000_000, 0.25, _Threads(3, "thinkgate-quick")),
+    _Lane(math.inf, 1, _Threads(1, "thinkgate-large")),
+    _Lane(math.inf, 10, _Threads(1, "thinkgate-slow")),
 )
 _LIGHT_SIZE = 1_000_000  # bytes of light work that are still tried on the event loop
 
 _LARGE_REQUEST = 4 * _MB
 _OWNERS_SHARE = 0.75
-_VALUE_SIZE = 32  # bytes that a decoded JSON value counts for, beside its text
+VALUE_SIZE = 32  # bytes that a decoded JSON value counts for, beside its text
+_STRING_HEADER = sys.getsizeof(chr(0xE9) * 3) - 4  # bytes beside those of the characters, and of the NUL that ends them
 
 
 async def offload(size: int, work: Callable[[], T], *, is_light: bool = False) -> T:
@@ -61,7 +86,7 @@ async def offload(size: int, work: Callable[[], T], *, is_light: bool = False) -
         try:
             if threads is None:
                 return within_wall_time(seconds, work)
-            return await asyncio.get_running_loop().run_in_executor(threads, within, seconds, work)
+            return await threads.run(seconds, work)
         except OutOfTime:
             continue
     raise too_costly(f"Preparing this request takes more than {seconds:g} seconds. Send fewer messages or tools.")
@@ -109,7 +134,7 @@ class Claim:
 
     def add(self, size: int, values: int = 0) -> None:
         """Holds more bytes and JSON values, or raises."""
-        more = size + values * _VALUE_SIZE
+        more = size + values * VALUE_SIZE
         self.expect(more)
         self._held += more
         self._budget.held += more
@@ -118,6 +143,17 @@ class Claim:
             self._budget.held_by_large += self._held - self._held_as_large
             self._held_as_large = self._held
 
+    def widen(self, texts: Sequence[str]) -> None:
+        """Holds at least the size of the one text that these will be joined into, or raises.
+
+        Python gives each character of a text the room of its widest one. So a single dash doubles the memory that a
+        prompt in English takes, and a single emoji makes it four times as much.
+        """
+        width = max(map(_bytes_for_each_character, filterfalse(str.isascii, texts)), default=1)
+        if width > 1:
+            size = width * sum(map(len, texts))
+            self.add(max(size - self._held, 0))
+
     def release(self) -> None:
         """Gives back all that it holds."""
         self._budget.held -= self._held
@@ -125,3 +161,8 @@ class Claim:
         self._budget.held_by_large -= self._held_as_large
         self._held = 0
         self._held_as_large = 0
+
+
+def _bytes_for_each_character(text: str) -> int:
+    """Read from the string's size, at no cost. It is too high for a string that also holds its own UTF-8."""
+    return min((sys.getsizeof(text) - _STRING_HEADER) // (len(text) + 1), 4)

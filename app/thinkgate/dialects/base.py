@@ -20,12 +20,16 @@ from thinkgate_parsers import ToolCall
 
 from ..core.errors import ApiError
 from ..core.events import Event, Preparation, Usage
-from ..core.json import Json
+from ..core.json import Json, size_in_memory
+from ..core.limits import VALUE_SIZE
 from ..core.request import Request
 from .bodies import read_counted, validated
 from .fields import BodyFields
 
 Body = TypeVar("Body", bound=BodyFields)
+
+_LARGE_BODY = 1_000_000  # bytes
+_VALUES_OF_A_MESSAGE = 8  # beside its own, since it is held as several objects
 
 
 class StoredReferences(Struct, frozen=True):
@@ -111,8 +115,13 @@ class Dialect(ABC, Generic[Body]):
     key_hint: ClassVar[str] = "'Authorization: Bearer KEY'"  # how to send a key, for the error that asks for one
 
     def read(self, data: bytes) -> tuple[Body, int]:
-        """The body, and how many JSON values it holds."""
+        """The body, and how many JSON values it counts for."""
         document, values = read_counted(data)
+        if len(data) > _LARGE_BODY:  # It may wait for its next step, and an emoji may have made it four times as large.
+            values = max(values, (size_in_memory(document) - len(data)) // VALUE_SIZE)
+        conversation = document.get("messages") or document.get("input")
+        if isinstance(conversation, list):
+            values += _VALUES_OF_A_MESSAGE * len(conversation)
         return validated(self.schema, document), values
 
     def references(self, body: Body) -> StoredReferences | None:

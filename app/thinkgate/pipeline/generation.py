@@ -65,7 +65,9 @@ class Generation:
         withheld = [PRIORITY] if chat.engine.jumps_queue(request.other_fields) else []
         generation = await offload(request.size, partial(cls, chat, request, goal, limits, claim, withheld))
         # The request's own size has been claimed already.
-        claim.add(_size_of_choices(request, generation.preparation.prompt) - request.size)
+        prompt = generation.preparation.prompt
+        claim.add(_size_of_choices(request, prompt) - request.size)
+        claim.widen([prompt.text])  # The template, or a tool's description, may be what widens it.
         if request.returns_ids or request.prompt_logprobs is not None:
             await generation._add_prompt_facts(request, claim)
         return generation

@@ -9,11 +9,12 @@ This is the only place where the gateway connects to an address that a client ga
 
 import asyncio
 import base64
+import math
 import re
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx
@@ -54,8 +55,32 @@ async def with_media_shown(request: Request, chat: ChatModel, limits: Limits, cl
     if images:
         why_no_images = await chat.vision.fault()
     if not why_no_images and len(images) > limits.images:
-        raise bad_request(f"A request may hold at most {limits.images} images (limits.images).", media[-1].param)
+        request = await offload(request.size, partial(_with_fewer_images, request, len(images), limits.images))
     return await replace_media(request, why_no_images, _ImageLoader(chat, limits, claim).load)
+
+
+def _with_fewer_images(request: Request, count: int, most: int) -> Request:
+    """The request with notes in place of its oldest images, so that an agent that takes screenshots can go on.
+
+    They go a quarter of the limit at a time, since each such change costs the engine its cache of the prompt.
+    """
+    step = max(most // 4, 1)
+    to_drop = math.ceil((count - most) / step) * step
+    newest = _newest_message(request)
+    turns = []
+    for index, turn in enumerate(request.turns):
+        content = list(turn.content)
+        is_kept = turn.role == "system" or _is_unanswered(turn, index, newest)
+        for at, part in enumerate(content):
+            if to_drop and not is_kept and isinstance(part, MediaPart) and part.url:
+                content[at] = _note_for(part, turn, "the conversation has too many images")
+                to_drop -= 1
+                count -= 1
+        turns.append(replace(turn, content=tuple(content)))
+    if count > most:
+        message = f"A request may hold at most {most} images (limits.images)."
+        raise bad_request(message, _media_of(request)[-1].param)
+    return replace(request, turns=turns)
 
 
 async def replace_media(request: Request, why_no_images: str, load: Loader) -> Request:
@@ -75,19 +100,27 @@ async def replace_media(request: Request, why_no_images: str, load: Loader) -> R
         why_unusable = str(found or "")
         if is_unanswered:
             raise unsupported(part.param, why_unusable or _why_not_loaded(part, why_no_images))
-        is_from_tool = turn.role == "tool" or turn.is_note
-        return TextPart(unshown_media(part.medium, why_unusable, from_tool=is_from_tool))
+        return _note_for(part, turn, why_unusable)
 
     def rewritten() -> Request:
         newest = _newest_message(request)
         turns = []
         for index, turn in enumerate(request.turns):
-            is_unanswered = turn.role == "user" and not turn.is_note and index >= newest
+            is_unanswered = _is_unanswered(turn, index, newest)
             content = tuple(shown(part, turn, is_unanswered) for part in turn.content)
             turns.append(replace(turn, content=content))
         return replace(request, turns=turns)
 
     return await offload(request.size, rewritten)
+
+
+def _note_for(part: MediaPart, turn: Turn, why_unusable: str) -> TextPart:
+    is_from_tool = turn.role == "tool" or turn.is_note
+    return TextPart(unshown_media(part.medium, why_unusable, from_tool=is_from_tool))
+
+
+def _is_unanswered(turn: Turn, index: int, newest: int) -> bool:
+    return turn.role == "user" and not turn.is_note and index >= newest
 
 
 def _media_of(request: Request) -> list[MediaPart]:
@@ -139,6 +172,7 @@ class _ImageLoader:
 
     def __init__(self, chat: ChatModel, limits: Limits, claim: Claim) -> None:
         self._engine = chat.engine
+        self._claim = claim
         self._max_bytes = int(limits.image_mb * MB)
         self._fetcher = _ImageFetcher(chat.config.image_hosts, self._max_bytes, int(limits.body_mb * MB), claim)
 
@@ -150,6 +184,7 @@ class _ImageLoader:
             image = await offload(len(data), lambda: _from_bytes(data))
         if image.media_type in self._engine.capabilities.unreadable_images:
             raise UnusableMedia(f"the engine ({self._engine.kind}) cannot read {image.media_type}; send PNG or JPEG")
+        self._claim.add(len(image.base64) // 2)  # for its copies, of which it has more than a text has
         return image
 
 

@@ -61,6 +61,7 @@ class _DirectRoute(APIRoute):
 router = APIRouter(route_class=_DirectRoute)
 
 SCHEMA_PLACE = "#/components/schemas/{model}"  # where the OpenAPI document has the schema of a body
+_SMALL_REQUEST = 2**20  # bytes
 _STREAM_HEADERS = (
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # for nginx
@@ -158,8 +159,6 @@ async def decode_body(
     body, values = await offload(len(data), lambda: dialect.read(data), is_light=True)
     context.claim.add(0, values)
     body.model = model or body.model or await context.only_model_name()
-    if context.grant.models:
-        await context.find_model(body.model)
     if not only_counts:
         dialect.check_reply(body)
 
@@ -171,6 +170,8 @@ async def decode_body(
     size = len(data) + stored.size
     exchange = await offload(size, lambda: dialect.decode(body, stored, size), is_light=True)
     request = exchange.request
+    if size > _SMALL_REQUEST:
+        context.claim.widen(request.texts())  # before its prompt is made
     context.refuse_other_adapters(request.other_fields)
     enter_session(session_id(context.owner, context.headers, body.prompt_cache_key, request.turns))
     if exchange.skipped:

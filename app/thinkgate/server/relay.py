@@ -46,7 +46,9 @@ _MODEL_PART = re.compile(
 )
 _MOST_PARTS = 256  # of a form, to search for the name in
 _MEDIA_KEY = re.compile(r"(image|video|audio)(s|_url|_data)?")
+_PLACE = re.compile(r"[/\\]|:\S|\.\w+\s*$")  # what a URL, a path or a file's name has
 _KEYS_OF_TOKEN_IDS = ("input", "prompt", "tokens")
+_KEYS_OF_TEXTS = ("input", "prompt", "messages", "content", "documents", "query", "input_prefix", "input_suffix")
 _ONLY_NUMBERS = re.compile(rb"[\d\s,\[\]]*")
 _COUNTS_OF_CHOICES = ("n", "best_of", "n_cmpl")
 _as_count = TypeAdapter(int).validate_python  # as the engines read one, so "8" is 8
@@ -92,6 +94,7 @@ async def _relay(http: Request, path: str) -> Response:
         body = RelayedBody(http.url.query, content, content_type, must_be_json=path in RELAYED)
         body.refuse_media_urls()
         body.count_choices(gateway.config.limits.choices)
+        body.forget_texts()
         return body
 
     body = await offload(len(content), read)
@@ -159,7 +162,7 @@ class RelayedBody:
         return self._boundary.join(parts)
 
     def refuse_media_urls(self) -> None:
-        """Some engines would fetch any URL, or open any path."""
+        """Some engines would fetch any URL, or open any path. Plain words, such as a caption, name neither."""
         unvisited: list[tuple[object, bool]] = [(self.fields, False)]  # each value, and whether it stands for media
         while unvisited:
             value, is_media = unvisited.pop()
@@ -169,7 +172,7 @@ class RelayedBody:
                     unvisited.append((member, holds_media))
             elif isinstance(value, list):
                 unvisited += [(item, is_media) for item in value]
-            elif is_media and isinstance(value, str) and not value.startswith("data:"):
+            elif is_media and isinstance(value, str) and not value.startswith("data:") and _PLACE.search(value):
                 raise bad_request("On this route, an image, a video or a sound must be given as a data: URL.")
 
     def count_choices(self, most: int) -> None:
@@ -183,6 +186,10 @@ class RelayedBody:
                 if isinstance(fields, dict) and fields.get(name) is not None:
                     for_each_prompt = max(for_each_prompt, _checked_count(name, fields[name], most))
         self.choices = for_each_prompt * self._count_prompts()
+
+    def forget_texts(self) -> None:
+        """Lets go of the decoded texts, which may take four times their size. The engine still gets them."""
+        self.fields = {name: value for name, value in self.fields.items() if name not in _KEYS_OF_TEXTS}
 
     def drop(self, name: str) -> None:
         """Keeps a field of a JSON object from the engine."""
