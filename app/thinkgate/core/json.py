@@ -12,6 +12,7 @@ from .errors import too_costly
 Json = dict[str, Any]
 MAX_NESTING = 100  # Templates and schema checks recurse over a client's JSON.
 MAX_VALUES = 500_000  # No other thread runs while they are decoded, and each takes up to 30 times its text.
+VALUE_SIZE = 32  # bytes that a decoded JSON value counts for, beside its text
 _WINDOW = 2**20  # bytes that are searched at a time
 
 

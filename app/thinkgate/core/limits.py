@@ -24,6 +24,7 @@ from anyio.lowlevel import RunVar
 
 from .deadline import OutOfTime, within, within_wall_time
 from .errors import ApiError, too_costly
+from .json import VALUE_SIZE
 
 T = TypeVar("T")
 
@@ -68,7 +69,6 @@ _LIGHT_SIZE = 1_000_000  # bytes of light work that are still tried on the event
 
 _LARGE_REQUEST = 4 * _MB
 _OWNERS_SHARE = 0.75
-VALUE_SIZE = 32  # bytes that a decoded JSON value counts for, beside its text
 _STRING_HEADER = sys.getsizeof(chr(0xE9) * 3) - 4  # bytes beside those of the characters, and of the NUL that ends them
 
 

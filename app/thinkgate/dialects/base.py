@@ -20,8 +20,7 @@ from thinkgate_parsers import ToolCall
 
 from ..core.errors import ApiError
 from ..core.events import Event, Preparation, Usage
-from ..core.json import Json, size_in_memory
-from ..core.limits import VALUE_SIZE
+from ..core.json import VALUE_SIZE, Json, size_in_memory
 from ..core.request import Request
 from .bodies import read_counted, validated
 from .fields import BodyFields
