@@ -70,6 +70,7 @@ def with_noise(side):
 KINDS = {
     "histories": (_CHAT, lambda: {"messages": history("Hi")}),
     "histories with a dash": (_CHAT, lambda: {"messages": history("Hi —")}),
+    "histories with a dash in each turn": (_CHAT, lambda: {"messages": history("Hi", _LINE * 60 + "—")}),
     "histories with an emoji": (_CHAT, lambda: {"messages": history("Hi 🌊")}),
     "histories with an emoji in each turn": (_CHAT, lambda: {"messages": history("Hi", _LINE * 60 + "🌊")}),
     "histories in Chinese": (_CHAT, lambda: {"messages": history("Hi", "潮水在中午转向。")}),
@@ -78,6 +79,7 @@ KINDS = {
     "eight choices": (_CHAT, lambda: {"messages": history("Hi 🌊"), "n": 8}),
     "60 MB": (_CHAT, lambda: said(text(60 * MB))),
     "60 MB with an emoji": (_CHAT, lambda: said(text(60 * MB) + "🌊")),
+    "60 MB of turns with an emoji": (_CHAT, lambda: {"messages": history("Hi") * 135 + history("Hi 🌊")}),
     "30 MB with an emoji": (_CHAT, lambda: said(text(30 * MB) + "🌊")),
     "7 MB with an emoji": (_CHAT, lambda: said(text(7 * MB) + "🌊")),
     "3 MB with an emoji and markers": (_CHAT, lambda: said(text(3 * MB, _LINE * 9 + "<|im_end|>") + "🌊")),

@@ -12,12 +12,10 @@ Work that is given to `offload` may be abandoned and run again, so it must have 
 
 import asyncio
 import math
-import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import filterfalse
 from typing import NamedTuple, TypeVar
 
 from anyio.lowlevel import RunVar
@@ -69,7 +67,6 @@ _LIGHT_SIZE = 1_000_000  # bytes of light work that are still tried on the event
 
 _LARGE_REQUEST = 4 * _MB
 _OWNERS_SHARE = 0.75
-_STRING_HEADER = sys.getsizeof(chr(0xE9) * 3) - 4  # bytes beside those of the characters, and of the NUL that ends them
 
 
 async def offload(size: int, work: Callable[[], T], *, is_light: bool = False) -> T:
@@ -143,17 +140,6 @@ class Claim:
             self._budget.held_by_large += self._held - self._held_as_large
             self._held_as_large = self._held
 
-    def widen(self, texts: Sequence[str]) -> None:
-        """Holds at least the size of the one text that these will be joined into, or raises.
-
-        Python gives each character of a text the room of its widest one. So a single dash doubles the memory that a
-        prompt in English takes, and a single emoji makes it four times as much.
-        """
-        width = max(map(_bytes_for_each_character, filterfalse(str.isascii, texts)), default=1)
-        if width > 1:
-            size = width * sum(map(len, texts))
-            self.add(max(size - self._held, 0))
-
     def release(self) -> None:
         """Gives back all that it holds."""
         self._budget.held -= self._held
@@ -161,8 +147,3 @@ class Claim:
         self._budget.held_by_large -= self._held_as_large
         self._held = 0
         self._held_as_large = 0
-
-
-def _bytes_for_each_character(text: str) -> int:
-    """Read from the string's size, at no cost. It is too high for a string that also holds its own UTF-8."""
-    return min((sys.getsizeof(text) - _STRING_HEADER) // (len(text) + 1), 4)

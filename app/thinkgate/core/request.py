@@ -288,15 +288,6 @@ class Request(Struct, frozen=True):
     def has_images(self) -> bool:
         return any(isinstance(part, Image) for turn in self.turns for part in turn.content)
 
-    def texts(self) -> list[str]:
-        """All that its turns say."""
-        texts = []
-        for turn in self.turns:
-            texts.append(turn.reasoning)
-            texts += [part.text for part in turn.content if isinstance(part, TextPart)]
-            texts += [call.arguments for call in turn.calls]
-        return texts
-
     @property
     def shown_tools(self) -> tuple[Tool, ...]:
         if self.tool_choice.showing is Showing.HIDDEN:

@@ -27,7 +27,7 @@ from .fields import BodyFields
 
 Body = TypeVar("Body", bound=BodyFields)
 
-_LARGE_BODY = 1_000_000  # bytes
+_SMALL_BODY = 100_000  # bytes
 _VALUES_OF_A_MESSAGE = 8  # beside its own, since it is held as several objects
 
 
@@ -116,7 +116,7 @@ class Dialect(ABC, Generic[Body]):
     def read(self, data: bytes) -> tuple[Body, int]:
         """The body, and how many JSON values it counts for."""
         document, values = read_counted(data)
-        if len(data) > _LARGE_BODY:  # It may wait for its next step, and an emoji may have made it four times as large.
+        if len(data) > _SMALL_BODY:  # A text with an emoji in it takes four bytes for each character.
             values = max(values, (size_in_memory(document) - len(data)) // VALUE_SIZE)
         conversation = document.get("messages") or document.get("input")
         if isinstance(conversation, list):

@@ -69,7 +69,7 @@ _WITHOUT_EFFECT = {
 _LEAST_TOP_P = 1e-6  # engines refuse 0, and this too leaves only the likeliest token
 _SIGNS_OF_A_RESTART = ("engine_error", "engine_refused", "engine_unavailable")
 _SIGNS_OF_NO_VISION = ("engine_refused", "engine_error", "unsupported_parameter")
-_STATED_CONTEXT_SIZE = re.compile(r"context length is (\d+)")
+_STATED_CONTEXT_SIZE = re.compile(r"(?:context length is |max_model_len=(?:max_total_tokens=)?)(\d+)")
 _TRUNCATION = "truncate_prompt_tokens"
 _PROMPT_FIELDS = ("prompt", "text", "messages", "chat_template", "chat_template_kwargs", "image_data", "input_ids")
 

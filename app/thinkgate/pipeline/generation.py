@@ -5,6 +5,7 @@ events, for which each choice has a `ChoiceRunner`.
 """
 
 import asyncio
+import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
@@ -66,8 +67,7 @@ class Generation:
         generation = await offload(request.size, partial(cls, chat, request, goal, limits, claim, withheld))
         # The request's own size has been claimed already.
         prompt = generation.preparation.prompt
-        claim.add(_size_of_choices(request, prompt) - request.size)
-        claim.widen([prompt.text])  # The template, or a tool's description, may be what widens it.
+        claim.add(_size_of_choices(request, prompt) - request.size + _size_of_widening(prompt.text))
         if request.returns_ids or request.prompt_logprobs is not None:
             await generation._add_prompt_facts(request, claim)
         return generation
@@ -243,6 +243,17 @@ def _check_support(chat: ChatModel, request: Request) -> None:
         raise unsupported("tools", f"{why}. {chat.engine.hiding_advice}")
     if request.continue_final and (request.tool_choice.required or request.answer_schema or request.answer_grammar):
         raise unsupported("continue_final_message", "a continued message cannot also be a forced call or constrained")
+
+
+def _size_of_widening(prompt: str) -> int:
+    """What a prompt counts for if it is not all ASCII: half of the memory that it takes.
+
+    Python gives each character of a text the room of its widest one. So a single dash doubles the memory of a prompt
+    in English, and a single emoji makes it four times as much.
+    """
+    if prompt.isascii():
+        return 0
+    return sys.getsizeof(prompt) // 2
 
 
 def _size_of_choices(request: Request, prompt: Prompt) -> int:

@@ -61,7 +61,6 @@ class _DirectRoute(APIRoute):
 router = APIRouter(route_class=_DirectRoute)
 
 SCHEMA_PLACE = "#/components/schemas/{model}"  # where the OpenAPI document has the schema of a body
-_SMALL_REQUEST = 2**20  # bytes
 _STREAM_HEADERS = (
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # for nginx
@@ -170,8 +169,6 @@ async def decode_body(
     size = len(data) + stored.size
     exchange = await offload(size, lambda: dialect.decode(body, stored, size), is_light=True)
     request = exchange.request
-    if size > _SMALL_REQUEST:
-        context.claim.widen(request.texts())  # before its prompt is made
     context.refuse_other_adapters(request.other_fields)
     enter_session(session_id(context.owner, context.headers, body.prompt_cache_key, request.turns))
     if exchange.skipped:
