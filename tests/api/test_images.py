@@ -14,7 +14,7 @@ from tests.support.prompts import past_call
 from tests.support.samples import CALLS, CHATML, HELLO, OSLO, WEATHER
 from tests.support.vllm import VllmStandIn
 from thinkgate.engines import vllm as vllm_module
-from thinkgate.pipeline import media
+from thinkgate.pipeline import image_fetching
 
 SEEING = ["vllm", "sglang", "lmdeploy", "trtllm", "llamacpp"]
 THINKS = "<think>\nA disc.\n</think>\n\n"
@@ -236,7 +236,7 @@ async def test_what_is_not_fetched(start, host, monkeypatch, listed, url, words,
 
 
 async def test_a_silent_host_is_given_up(start, monkeypatch):
-    monkeypatch.setattr(media, "_FETCH_SECONDS", 0.1)
+    monkeypatch.setattr(image_fetching, "_FETCH_SECONDS", 0.1)
     async with await asyncio.start_server(lambda reader, writer: reader.read(), "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/red.png"
         with pytest.raises(openai.BadRequestError, match=r"within 0\.1 seconds"):
