@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import io
 
 import openai
+import PIL.Image
 import pytest
 
 from tests.support.client import ask, every_way
@@ -185,6 +187,39 @@ async def test_an_unusable_image_is_an_error_and_later_a_note(start, engine, url
         await ask(client, "chat", looking_at(url))
     await ask(client, "chat", screenshots(a=url))
     assert words in engine.prompts[0] and engine.requests[0]["images"] == []
+
+
+def saved_as(kind, side=96):
+    PIL.Image.effect_noise((side, side), 64).convert("RGB").save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("file_kind", ["PNG", "JPEG", "GIF", "WEBP", "BMP"])
+async def test_an_image_that_is_cut_short_ends_no_conversation(client, engine, file_kind):
+    data = saved_as(file_kind)
+    whole = data_url(data, f"image/{file_kind.lower()}")
+    for length in (24, len(data) // 2, len(data) - 30):
+        cut = data_url(data[:length])
+        with pytest.raises(openai.BadRequestError, match="damaged"):
+            await ask(client, "chat", looking_at(cut))
+        await ask(client, "chat", [*screenshots(a=cut, b=whole), {"role": "assistant", "content": "Done."}, *HELLO])
+        assert engine.requests[-1]["images"] == [whole] and "damaged" in engine.prompts[-1]
+
+
+async def test_a_png_is_judged_by_whether_it_can_be_decoded(client, engine):
+    data = saved_as("PNG")
+    usable = {"more after its end": data + b"junk", "a wrong checksum at its end": data[:-4] + bytes(4)}
+    unusable = {"no end": data[:-12], "a hole": data[:60] + bytes(40) + data[100:]}
+    for what, changed in (usable | unusable).items():
+        await ask(client, "chat", screenshots(a=data_url(changed)))
+        assert bool(engine.requests[-1]["images"]) == (what in usable), what
+
+
+async def test_a_png_too_large_to_decode_is_checked_by_its_structure(client, engine):
+    PIL.Image.new("1", (6000, 6000)).save(file := io.BytesIO(), "PNG")
+    data = file.getvalue()
+    await ask(client, "chat", screenshots(a=data_url(data), b=data_url(data[:99] + b"\xff" + data[100:])))
+    assert engine.requests[-1]["images"] == [data_url(data)]
 
 
 async def test_too_many_images(start):

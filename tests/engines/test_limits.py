@@ -82,8 +82,12 @@ async def test_an_engine_that_keeps_its_context_size_to_itself_is_taken_at_its_w
 
 
 @pytest.mark.parametrize("kind", ["generic"])
-async def test_an_unknown_server_that_states_its_context_gets_a_limit_that_fits(client, engine):
-    engine.writes(status=400, error={"message": "The maximum context length is 100 tokens."})
+@pytest.mark.parametrize(
+    "message",
+    ["The maximum context length is 100 tokens.", "max_tokens=4096 cannot be greater than max_model_len=100."],
+)
+async def test_an_unknown_server_that_states_its_context_gets_a_limit_that_fits(client, engine, message):
+    engine.writes(status=400, error={"message": message})
     assert (await ask(client, "chat")).content == "Hello."
     assert engine.requests[1]["max_tokens"] == 100 - len(tokens(engine.prompts[1]))
 

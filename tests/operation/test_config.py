@@ -85,6 +85,8 @@ def test_yaml_guesses_no_types_except_in_template_kwargs(read, monkeypatch):
         ("api_keys: [{name: ann, key: ' '}]", "line 5: api_keys.0.key"),
         ("api_keys:", "line 5: api_keys"),
         ("  n:\n    upstream: localhost:8000", "line 6: .*expected a URL"),
+        ("  n:\n    upstream: [http://a, http://b]", "line 6: .*give that of a router"),
+        ("api_keys: [{name: ann, key: k, models: [n]}]", "line 5: api_keys: ann may use 'n'"),
         ("  n: {}", "line 5: models.n.upstream: Field required"),
     ],
 )

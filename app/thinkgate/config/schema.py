@@ -61,6 +61,12 @@ def _base_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
+def _one_url(url: object) -> object:
+    if isinstance(url, list):
+        raise ValueError("expected one URL; for several engines, give that of a router (docs/deployment.md has how)")
+    return url
+
+
 def _key(key: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
         raise ValueError("a key must be printable ASCII with no spaces, and not empty")
@@ -153,7 +159,7 @@ class Timeouts(Settings):
 class ModelConfig(Settings):
     """One entry under `models`."""
 
-    upstream: Annotated[str, AfterValidator(_base_url)]
+    upstream: Annotated[str, BeforeValidator(_one_url), AfterValidator(_base_url)]
     upstream_model: str | None = None
     upstream_key: Key | None = None
     upstream_ca: str | None = None

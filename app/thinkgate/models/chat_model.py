@@ -324,6 +324,7 @@ class Vision:
         self._engine = engine
         self._profile = profile
         self._fault = ""
+        self._logged_fault = ""
         self._expires = 0.0
         self._asking = SingleFlight[str]()
 
@@ -341,10 +342,12 @@ class Vision:
                 self._expires = math.inf
         return self._fault
 
+    def warn_once(self, fault: str) -> None:
+        """Logs a fault that a request has met. For an image in a tool's result, no client hears the cure."""
+        if fault and fault != self._logged_fault:
+            log.warning("warning: %s cannot be shown images: %s.", self._engine.model, fault)
+        self._logged_fault = fault
+
     async def _ask(self) -> str:
         question = Request("", [Turn("user", (SAMPLE_IMAGE, TextPart("What is this?")))])
-        fault = await self._engine.image_fault(render(self._profile, question))
-        # It is logged because an image in a tool's result only becomes a note, and then no client hears the cure.
-        if fault and fault != self._fault:
-            log.warning("warning: %s cannot be shown images: %s.", self._engine.model, fault)
-        return fault
+        return await self._engine.image_fault(render(self._profile, question))

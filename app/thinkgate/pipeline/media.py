@@ -19,7 +19,7 @@ from ..core.request import Image, MediaPart, Part, Request, TextPart, Turn
 from ..models.chat_model import ChatModel
 from ..templates.instructions import unshown_media
 from .image_fetching import ImageFetcher
-from .image_files import UnusableMedia, from_bytes, from_data_url
+from .image_files import UnusableMedia, check_whole, from_bytes, from_data_url
 
 _FETCHES_AT_ONCE = 4
 
@@ -35,6 +35,7 @@ async def with_media_shown(request: Request, chat: ChatModel, limits: Limits, cl
     why_no_images = ""
     if images:
         why_no_images = await chat.vision.fault()
+        chat.vision.warn_once(why_no_images)
     if not why_no_images and len(images) > limits.images:
         request = await offload(request.size, partial(_with_fewer_images, request, len(images), limits.images))
     return await replace_media(request, why_no_images, _ImageLoader(chat, limits, claim).load)
@@ -165,5 +166,6 @@ class _ImageLoader:
             image = await offload(len(data), lambda: from_bytes(data))
         if image.media_type in self._engine.capabilities.unreadable_images:
             raise UnusableMedia(f"the engine ({self._engine.kind}) cannot read {image.media_type}; send PNG or JPEG")
+        await check_whole(image)
         self._claim.add(len(image.base64) // 2)  # for its copies, of which it has more than a text has
         return image
