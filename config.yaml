@@ -3,6 +3,7 @@
 
 # api_keys:
 #   - {name: ci, key: "${CI_KEY}"}   # ${NAME} is read from the environment
+#   - {name: ann, key: "${ANNS_KEY}", models: [qwen3], concurrent_requests: 8}
 # traces: failures                   # record each request that goes wrong
 # remember_reasoning: false          # store nothing of a tool loop's reasoning, not even encrypted
 
