@@ -87,6 +87,8 @@ def test_yaml_guesses_no_types_except_in_template_kwargs(read, monkeypatch):
         ("  n:\n    upstream: localhost:8000", "line 6: .*expected a URL"),
         ("  n:\n    upstream: [http://a, http://b]", "line 6: .*give that of a router"),
         ("api_keys: [{name: ann, key: k, models: [n]}]", "line 5: api_keys: ann may use 'n'"),
+        ("api_keys:\n  - key: k\n    models:\n    # - m", "line 7: api_keys.0.models: it has no value"),
+        ("metrics_key:", "line 5: metrics_key: it has no value"),
         ("  n: {}", "line 5: models.n.upstream: Field required"),
     ],
 )

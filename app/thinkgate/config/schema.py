@@ -128,7 +128,15 @@ def _shape(value: object) -> str:
     return MAPPING
 
 
+def _not_left_empty(value: object) -> object:
+    """A key with no value is null in YAML. For a restriction, that must not pass for having none."""
+    if value is None:
+        raise ValueError("it has no value; give it one, or leave it out")
+    return value
+
+
 Key = Annotated[SecretStr, AfterValidator(_key)]
+_Names = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 _ParserWord = Annotated[str, AfterValidator(_parser_name), Tag(WORD)]
 _ParserMapping = Annotated[Format, Tag(MAPPING)]
 _ReasoningWord = Annotated[Literal["auto", "none"], Tag(WORD)]
@@ -240,7 +248,7 @@ class ApiKey(Settings):
 
     key: Key
     name: Annotated[str, AfterValidator(_key_name)] | None = None
-    models: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None  # None is all
+    models: Annotated[_Names | None, BeforeValidator(_not_left_empty)] = None  # None is all
     concurrent_requests: Count | None = None
 
     @property
@@ -300,7 +308,7 @@ class Config(Settings):
         AfterValidator(_one_meaning_each),
         AfterValidator(_name_known_models),
     ] = []
-    metrics_key: Annotated[Key, AfterValidator(_no_api_key)] | None = None
+    metrics_key: Annotated[Key | None, BeforeValidator(_not_left_empty), AfterValidator(_no_api_key)] = None
     no_auth: bool = False
     cors_origins: list[str] = []
     reasoning_field: Literal["reasoning_content", "reasoning", "both"] = "reasoning_content"
