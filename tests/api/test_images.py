@@ -16,7 +16,7 @@ from tests.support.prompts import past_call
 from tests.support.samples import CALLS, CHATML, HELLO, OSLO, WEATHER
 from tests.support.vllm import VllmStandIn
 from thinkgate.engines import vllm as vllm_module
-from thinkgate.pipeline import image_fetching
+from thinkgate.pipeline import image_fetching, image_files
 
 SEEING = ["vllm", "sglang", "lmdeploy", "trtllm", "llamacpp"]
 THINKS = "<think>\nA disc.\n</think>\n\n"
@@ -220,6 +220,13 @@ async def test_a_png_too_large_to_decode_is_checked_by_its_structure(client, eng
     data = file.getvalue()
     await ask(client, "chat", screenshots(a=data_url(data), b=data_url(data[:99] + b"\xff" + data[100:])))
     assert engine.requests[-1]["images"] == [data_url(data)]
+
+
+async def test_a_request_has_only_so_many_pixels_decoded(client, engine, monkeypatch):
+    monkeypatch.setattr(image_files, "_MOST_PIXELS_OF_A_REQUEST", 2 * 96 * 96)
+    cut = {name: data_url(saved_as("JPEG")[:-500]) for name in "abcde"}
+    await ask(client, "chat", screenshots(**cut))
+    assert engine.prompts[0].count("damaged") == 2 and len(engine.requests[0]["images"]) == 3
 
 
 async def test_too_many_images(start):

@@ -63,7 +63,6 @@ _LANES = (
     _Lane(math.inf, 1, _Threads(1, "thinkgate-large")),
     _Lane(math.inf, 10, _Threads(1, "thinkgate-slow")),
 )
-MORE_THAN_INLINE = int(_LANES[0].size) + 1  # the size to give for work that must not run on the event loop
 _LIGHT_SIZE = 1_000_000  # bytes of light work that are still tried on the event loop
 
 _LARGE_REQUEST = 4 * _MB

@@ -19,7 +19,7 @@ from ..core.request import Image, MediaPart, Part, Request, TextPart, Turn
 from ..models.chat_model import ChatModel
 from ..templates.instructions import unshown_media
 from .image_fetching import ImageFetcher
-from .image_files import UnusableMedia, check_whole, from_bytes, from_data_url
+from .image_files import DamageCheck, UnusableMedia, from_bytes, from_data_url
 
 _FETCHES_AT_ONCE = 4
 
@@ -155,6 +155,7 @@ class _ImageLoader:
     def __init__(self, chat: ChatModel, limits: Limits, claim: Claim) -> None:
         self._engine = chat.engine
         self._claim = claim
+        self._damage = DamageCheck()
         self._max_bytes = int(limits.image_mb * MB)
         self._fetcher = ImageFetcher(chat.config.image_hosts, self._max_bytes, int(limits.body_mb * MB), claim)
 
@@ -166,6 +167,6 @@ class _ImageLoader:
             image = await offload(len(data), lambda: from_bytes(data))
         if image.media_type in self._engine.capabilities.unreadable_images:
             raise UnusableMedia(f"the engine ({self._engine.kind}) cannot read {image.media_type}; send PNG or JPEG")
-        await check_whole(image)
+        await self._damage.check(image)
         self._claim.add(len(image.base64) // 2)  # for its copies, of which it has more than a text has
         return image
