@@ -131,7 +131,6 @@ async def _prepared(context: RequestContext, data: bytes, model_name: str, facts
     model = await context.find_model(exchange.request.model)
     facts["model"] = model.name
     context.log.model = model.name
-    context.take_places(1)
 
     request = exchange.request
     context.log.stream = request.stream
