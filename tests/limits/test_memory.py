@@ -99,7 +99,7 @@ async def test_announcing_a_body_reserves_nothing(stack, start):
             "headers": {"content-encoding": "gzip"},
         },
         {"json": {"messages": HELLO * 2000}},
-        {"json": BODIES[CHAT]("x" * 200_000 + "🌊")},
+        {"json": BODIES[CHAT]("x" * 150_000 + "🌊")},
     ],
     ids=["values", "choices", "gzip", "turns", "an emoji"],
 )
@@ -109,7 +109,7 @@ async def test_a_small_body_counts_for_what_it_becomes(start, options):
 
 
 @pytest.mark.parametrize(
-    "text", ["x" * 400_000, "x" * 200_000 + "—", "潮" * 100_000], ids=["plain", "a dash", "Chinese"]
+    "text", ["x" * 400_000, "x" * 150_000 + "—", "潮" * 100_000], ids=["plain", "a dash", "Chinese"]
 )
 async def test_a_text_with_no_emoji_counts_for_less(start, engine, text):
     engine.writes(status=503, error={})
