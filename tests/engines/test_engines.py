@@ -38,6 +38,13 @@ async def test_an_engine_that_adds_a_bos_though_told_not_to_gets_none_from_the_t
     assert engine.prompts[0].count(BOS) == 1
 
 
+@pytest.mark.parametrize("kind", ["trtllm"])
+async def test_a_bos_of_several_tokens_is_not_taken_for_one_that_the_engine_adds(start, engine):
+    bos = "the start of it"
+    await ask(await start(template_kwargs={"bos_token": bos}), "chat")
+    assert engine.prompts[-1].startswith(bos + "<|im_start|>")
+
+
 @every_engine
 async def test_an_engine_that_adds_no_bos_gets_the_templates(client, engine):
     engine.adds_bos = False

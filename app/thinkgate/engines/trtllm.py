@@ -54,10 +54,12 @@ class Trtllm(ImagesThroughChat):
         return super().generate(request)
 
     async def adds_bos(self, bos: str) -> bool:
-        """Its route that tokenizes bypasses the input processor, so only a request that generates can tell."""
+        """Its route that tokenizes bypasses the input processor, so only a request that generates can tell.
+
+        It is told to add none, and nearly always obeys. So only a count of exactly two BOS shows that it does not.
+        """
         request = await self.stream_request(EngineRequest(Prompt((Rendered(bos),)), max_tokens=1))
-        length = await self._count_by_generating(request)
-        return length is not None and length > 1
+        return await self._count_by_generating(request) == 2
 
     async def body(self, request: EngineRequest) -> Json:
         body = self.common_fields(request) | KEEP_SPECIAL_TOKENS | running_usage(request)
